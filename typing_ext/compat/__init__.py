@@ -1,0 +1,48 @@
+"""Every private name of numba-cuda that we use, so that a new release breaks one package only."""
+
+from numba.cuda import config
+
+if config.ENABLE_CUDASIM:
+    raise ImportError(
+        "devkit's types need Numba's compiler, which NUMBA_ENABLE_CUDASIM switches off. Unset it "
+        "and call devkit.launch(kernel, grid, block, ...) with DEVKIT_DEVICE=cpu instead: that "
+        "runs the compiled kernel on the CPU."
+    )
+
+from numba.cuda import cgutils, types
+from numba.cuda.args import ArgHint
+from numba.cuda.core.errors import NumbaError
+from numba.cuda.core.imputils import builtin_registry as lowering_registry
+from numba.cuda.descriptor import cuda_target
+from numba.cuda.dispatcher import CUDADispatcher
+from numba.cuda.extending import core_models as models
+from numba.cuda.extending import register_model
+from numba.cuda.np.numpy_support import FROM_DTYPE, from_dtype
+from numba.cuda.typeconv import Conversion
+from numba.cuda.typing.templates import AbstractTemplate, AttributeTemplate, signature
+from numba.cuda.typing.templates import builtin_registry as typing_registry
+from numba.cuda.typing.typeof import typeof
+
+from . import workarounds
+
+workarounds.install()
+
+__all__ = [
+    "FROM_DTYPE",
+    "AbstractTemplate",
+    "ArgHint",
+    "AttributeTemplate",
+    "CUDADispatcher",
+    "Conversion",
+    "NumbaError",
+    "cgutils",
+    "cuda_target",
+    "from_dtype",
+    "lowering_registry",
+    "models",
+    "register_model",
+    "signature",
+    "typeof",
+    "types",
+    "typing_registry",
+]

@@ -1,0 +1,67 @@
+"""Faults of numba-cuda 0.30 that stop devkit. Each patch only turns an error into a result."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+from numba.cuda import dispatcher
+from numba.cuda.cudadrv import driver
+
+ASSUMED_CAPABILITY = (9, 0)
+
+
+@functools.cache
+def has_gpu() -> bool:
+    """Whether the driver finds a device. The first call initialises the driver."""
+    return bool(cuda.is_available())
+
+
+def install() -> None:
+    _restore_row_stack()
+    _compile_without_a_device()
+    _copy_ml_dtypes_arrays()
+
+
+def _restore_row_stack() -> None:
+    """NumPy 2.5 removed this alias, which numba-cuda reads on its first compile."""
+    vars(np).setdefault("row_stack", np.vstack)
+
+
+def _compile_without_a_device() -> None:
+    """Lowering asks the current device for a capability that the IR does not depend on."""
+    current_device = dispatcher.get_current_device
+    compile_and_load = dispatcher.CUDADispatcher.compile
+    assumed = SimpleNamespace(compute_capability=ASSUMED_CAPABILITY)
+    dispatcher.get_current_device = lambda: current_device() if has_gpu() else assumed
+
+    @functools.wraps(compile_and_load)
+    def compile_or_declare(self: Any, signature: Any) -> Any:
+        if has_gpu():
+            return compile_and_load(self, signature)
+        # A kernel with an explicit signature is loaded as it is decorated.
+        argument_types, _ = dispatcher.sigutils.normalize_signature(signature)
+        vars(self).setdefault("_declared_types", []).append(argument_types)
+        return None
+
+    def disable_compile(self: Any, val: bool = True) -> None:
+        self._can_compile = not val
+
+    disable_when_loaded = dispatcher.CUDADispatcher.disable_compile
+    dispatcher.CUDADispatcher.compile = compile_or_declare
+    dispatcher.CUDADispatcher.disable_compile = lambda self, val=True: (
+        disable_compile if "_declared_types" in vars(self) else disable_when_loaded
+    )(self, val)
+
+
+def _copy_ml_dtypes_arrays() -> None:
+    """Copies go through the buffer protocol, which has no code for bfloat16 or FP8."""
+    exportable = driver._workaround_for_datetime
+
+    def as_integers(host: Any) -> Any:
+        if isinstance(host, np.ndarray) and host.dtype.type.__module__ == "ml_dtypes":
+            return host.view(f"u{host.itemsize}")
+        return exportable(host)
+
+    driver._workaround_for_datetime = as_integers

@@ -1,0 +1,98 @@
+"""How vectors rest in LLVM values and in memory.
+
+A vector is a struct of LLVM vectors of up to 16 bytes. A struct, because Numba makes arrays of
+no other custom model; LLVM vectors, because they carry the alignment of a 128-bit access. Lanes
+under 32 bits are packed into words, which NVVM moves whole.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from .compat import models, register_model, types
+from .formats import BOOL, Float8, Format
+from .registers import Registers, batched, lanes_in_a_word
+from .types import Vector, count_of, require_format
+
+WIDEST_ACCESS = 16
+
+
+class Chunk(types.Type):
+    """The part of a vector that one access moves."""
+
+    def __init__(self, format: Format, count: int) -> None:
+        lanes = min(count, WIDEST_ACCESS // format.dtype.itemsize)
+        packing = lanes_in_a_word(format, count)
+        word = format.llvm if packing == 1 else ir.IntType(format.bits * packing)
+        self.words, self.bytes = lanes // packing, lanes * format.dtype.itemsize
+        self.repeats = count // lanes
+        self.llvm = ir.VectorType(word, self.words) if self.words > 1 else word
+        super().__init__(f"chunk({format}x{count})")
+
+    def gather(self, builder: ir.IRBuilder, words: list[ir.Value]) -> list[ir.Value]:
+        if self.words == 1:
+            return words
+        chunks = []
+        for group in batched(words, self.words):
+            chunk = self.llvm(ir.Undefined)
+            for i, word in enumerate(group):
+                chunk = builder.insert_element(chunk, word, ir.IntType(32)(i))
+            chunks.append(chunk)
+        return chunks
+
+    def scatter(self, builder: ir.IRBuilder, chunks: list[ir.Value]) -> list[ir.Value]:
+        if self.words == 1:
+            return chunks
+        places = [ir.IntType(32)(i) for i in range(self.words)]
+        return [builder.extract_element(chunk, place) for chunk in chunks for place in places]
+
+
+@register_model(Chunk)
+class ChunkModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, chunk: Chunk) -> None:
+        super().__init__(manager, chunk, chunk.llvm)
+
+
+@register_model(Vector)
+class VectorModel(models.StructModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        if vector.format is BOOL:
+            members = [types.boolean] * vector.count
+        else:
+            chunk = Chunk(vector.format, vector.count)
+            members = [chunk] * chunk.repeats
+        super().__init__(manager, vector, [(f"part{i}", t) for i, t in enumerate(members)])
+
+
+@register_model(Float8)
+class Float8Model(models.StructModel):
+    def __init__(self, manager: Any, float8: Float8) -> None:
+        super().__init__(manager, float8, [("code", types.uint8)])
+
+
+def members(builder: ir.IRBuilder, struct: ir.Value) -> list[ir.Value]:
+    return [builder.extract_value(struct, i) for i in range(len(struct.type.elements))]
+
+
+def struct_of(builder: ir.IRBuilder, values: list[ir.Value]) -> ir.Value:
+    struct = ir.LiteralStructType([value.type for value in values])(ir.Undefined)
+    for i, value in enumerate(values):
+        struct = builder.insert_value(struct, value, i)
+    return struct
+
+
+def unpack(builder: ir.IRBuilder, numba_type: Any, value: ir.Value) -> Registers:
+    """A Numba value, vector or scalar, as registers."""
+    format, count = require_format("this", numba_type), count_of(numba_type)
+    parts = members(builder, value) if isinstance(numba_type, (Vector, Float8)) else [value]
+    if isinstance(numba_type, Vector) and format is not BOOL:
+        parts = Chunk(format, count).scatter(builder, parts)
+    return Registers(builder, format, count, parts)
+
+
+def pack(numba_type: Any, registers: Registers) -> ir.Value:
+    """Registers as a Numba value of `numba_type`, which has their format and count."""
+    builder, parts = registers.builder, registers.words()
+    if isinstance(numba_type, Vector) and registers.format is not BOOL:
+        parts = Chunk(registers.format, registers.count).gather(builder, parts)
+    return struct_of(builder, parts) if isinstance(numba_type, (Vector, Float8)) else parts[0]

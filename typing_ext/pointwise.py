@@ -1,0 +1,41 @@
+"""Functions of each lane that are written once for scalars and for vectors of any format."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .convert import convert
+from .define import Plan, Value, inlined, plan_call
+from .formats import BOOL, FLOAT32, FLOAT64, INT64
+from .lanes import map_lanes
+from .registers import Registers
+from .types import Vector, count_of, require_format
+
+
+def pointwise(
+    name: str, single: Callable[..., Any], double: Callable[..., Any] | None = None
+) -> Callable[[Any], Plan]:
+    """The rule of a function with a body for float32 vectors, and one for a float64 scalar.
+
+    With no `double`, `single` is exact and serves vectors of every format.
+    """
+    vector_body, scalar_body = inlined(single), double and inlined(double)
+
+    def rule(x: Any) -> Plan:
+        given = require_format(name, x)
+        if scalar_body is None:
+            working = INT64 if given is BOOL else given
+        else:
+            working = FLOAT64 if given is FLOAT64 else FLOAT32
+        inner = Vector(working, count_of(x))
+        is_mapped = scalar_body is not None and working is FLOAT64
+        call = map_lanes(scalar_body, inner) if is_mapped else plan_call(vector_body, inner)
+        format = given if given.is_float else working
+        result = Vector(format, inner.count) if isinstance(x, Vector) else format.widened.scalar
+
+        def emit(x: Value) -> Registers:
+            computed = call.emit(x.beside(inner, convert(x.registers(), working)))
+            return convert(x.beside(inner, computed).registers(), require_format(name, result))
+
+        return Plan(result, emit)
+
+    return rule

@@ -1,0 +1,112 @@
+"""`at`: where the lanes that an epilog stage sees lie in the result."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from .compat import models, register_model, types
+from .define import Plan, Value, attributes, device_function
+from .errors import refuse
+from .formats import BOOL, INT64
+from .models import members, struct_of
+from .registers import Registers, each
+from .softfloat import I64
+from .types import Vector, describe
+
+
+class Position(types.Type):
+    """The first lane's index on each of `rank` axes, then the length of the last axis."""
+
+    def __init__(self, rank: int, count: int) -> None:
+        self.rank, self.count = rank, count
+        super().__init__(f"position({rank}d, {count} lanes)")
+
+
+@register_model(Position)
+class PositionModel(models.StructModel):
+    def __init__(self, manager: Any, position: Position) -> None:
+        fields = [(f"field{i}", types.int64) for i in range(position.rank + 1)]
+        super().__init__(manager, position, fields)
+
+
+def rank_of(name: str, index: Any) -> int:
+    """The number of axes of an index or shape."""
+    items = list(index) if isinstance(index, types.BaseTuple) else [index]
+    if not items or not all(isinstance(item, types.Integer) for item in items):
+        raise refuse(f"{name} must be an integer or a tuple of integers, not {describe(index)}")
+    return len(items)
+
+
+def coordinates(index: Value) -> list[ir.Value]:
+    """Of an integer, a tuple or a position, as int64."""
+    if isinstance(index.type, Position):
+        return members(index.builder, index.llvm)[:-1]
+    items = index.items() if isinstance(index.type, types.BaseTuple) else [index]
+    return [item.cast(types.int64) for item in items]
+
+
+def row_length(at: Value) -> ir.Value:
+    return members(at.builder, at.llvm)[-1]
+
+
+def make_position(index: Value, count: int, length: ir.Value) -> Value:
+    place = coordinates(index)
+    return index.beside(Position(len(place), count), struct_of(index.builder, [*place, length]))
+
+
+def _columns(at: Value) -> Registers:
+    builder, first, count = at.builder, coordinates(at)[-1], at.type.count
+    return Registers(builder, INT64, count, [builder.add(first, I64(i)) for i in range(count)])
+
+
+def inside(at: Value) -> Registers:
+    length = row_length(at)
+    return each(lambda b, column: b.icmp_unsigned("<", column, length), _columns(at), format=BOOL)
+
+
+def _indices(count: int) -> Plan:
+    result = types.UniTuple(types.int64, count) if count else types.Tuple(())
+    return Plan(
+        result, lambda at: at.context.make_tuple(at.builder, result, coordinates(at)[:count])
+    )
+
+
+@attributes(Position)
+def _attribute(at: Position, name: str) -> Plan:
+    plans = {
+        "row": Plan(types.int64, lambda at: [I64(0), *coordinates(at)][-2]),
+        "column": Plan(types.int64, lambda at: coordinates(at)[-1]),
+        "batch": _indices(max(0, at.rank - 2)),
+        "index": _indices(at.rank),
+        "columns": Plan(Vector(INT64, at.count), _columns),
+        "inside": Plan(Vector(BOOL, at.count), inside),
+    }
+    if name not in plans:
+        raise refuse(f"a position has no attribute .{name}; it has .{', .'.join(plans)}")
+    return plans[name]
+
+
+@device_function
+def grid_index(shape: Any, matrix: Any, row: Any, column: Any) -> Plan:
+    """The index of an element of the `matrix`-th matrix of an array, counted row-major.
+
+    If there is no such matrix or row, the index is outside the array.
+    """
+    rank = rank_of("shape", shape)
+    result = types.UniTuple(types.int64, rank)
+
+    def emit(shape: Value, *place: Value) -> ir.Value:
+        builder = shape.builder
+        rest, row, column = (value.cast(types.int64) for value in place)
+        index = [row, column][-rank:]
+        for extent in reversed(coordinates(shape)[1:-2]):
+            index.insert(0, builder.urem(rest, extent))
+            rest = builder.udiv(rest, extent)
+        if rank > 2:
+            index.insert(0, rest)
+        else:
+            excess = builder.or_(rest, row) if rank == 1 else rest
+            index[0] = builder.select(builder.icmp_signed("==", excess, I64(0)), index[0], I64(-1))
+        return shape.context.make_tuple(builder, result, index)
+
+    return Plan(result, emit)

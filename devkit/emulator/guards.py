@@ -1,0 +1,133 @@
+"""Checks around everything in a kernel that could bring the process down.
+
+Works on IR as LLVM prints it, after every value has been given a plain name.
+"""
+
+import re
+from collections.abc import Iterator
+
+from .errors import EmulatorError
+from .fibers import THREAD, Fault, State, field
+
+_OPENERS, _CLOSERS = "([{<", ")]}>"
+_ACCESS = re.compile(
+    r"  (?:%\S+ = )?(load|store|atomicrmw|cmpxchg) (?:atomic |volatile |weak )*(.*)"
+)
+_ORDERING = re.compile(
+    r'( syncscope\(".*"\))?( (unordered|monotonic|acquire|release|acq_rel|seq_cst))*$'
+)
+_BLOCK_CALL = re.compile(r".*call void @llvm\.mem(cpy|move|set)[\w.]*\((.*)\)")
+_DIVISION = re.compile(r"  (%\S+) = ([su])(div|rem) (?:exact )?(i\d+) (\S+), (\S+)$")
+_TO_INTEGER = re.compile(r"  (%\S+) = (fpto[su]i) (float|double) (\S+) to (i32|i64)$")
+_INDIRECT_CALL = re.compile(r"\bcall [^@]*? %[\w.]+\(")
+_TRAP = f"  call i64 @emu.wait(i64 {State.FAULT:d}, i64 {Fault.TRAP:d}, i64 0, i64 0, i64 0)"
+
+
+def split_operands(text: str) -> list[str]:
+    """At the commas that no bracket encloses."""
+    operands, depth, start = [], 0, 0
+    for i, character in enumerate(text):
+        depth += (character in _OPENERS) - (character in _CLOSERS)
+        if character == "," and not depth:
+            operands.append(text[start:i].strip())
+            start = i + 1
+    return [*operands, text[start:].strip()]
+
+
+def leading_type(operand: str) -> str:
+    depth = 0
+    for i, character in enumerate(operand):
+        depth += (character in _OPENERS) - (character in _CLOSERS)
+        if character in " ," and not depth:
+            return operand[:i]
+    return operand
+
+
+def size_of(llvm_type: str, count: str = "i32 1") -> str:
+    return f"i64 ptrtoint (ptr getelementptr ({llvm_type}, ptr null, {count}) to i64)"
+
+
+def _alignment(operands: list[str]) -> str:
+    return next(operand for operand in operands if operand.startswith("align ")).split()[1]
+
+
+def _check(pointer: str, size: str, alignment: str, writes: bool) -> str:
+    return f"  call void @emu.check({pointer}, {size}, i64 {alignment}, i64 {writes:d})"
+
+
+def _access_check(opcode: str, text: str) -> str:
+    operands = split_operands(text.split(" ", 1)[1] if opcode == "atomicrmw" else text)
+    value, pointer = operands[:2] if opcode in ("load", "store") else operands[1::-1]
+    size = size_of(leading_type(value))
+    return _check(_ORDERING.sub("", pointer), size, _alignment(operands), opcode != "load")
+
+
+def _block_checks(kind: str, text: str) -> Iterator[str]:
+    target, source, size, _ = split_operands(text)
+    yield _check(target, size, "1", writes=True)
+    if kind != "set":
+        yield _check(source, size, "1", writes=False)
+
+
+def _safe_division(result: str, sign: str, opcode: str, kind: str, a: str, b: str) -> Iterator[str]:
+    """A GPU gives some number for x / 0 and for the lowest integer / -1; x86 traps."""
+    lowest = -(2 ** (int(kind[1:]) - 1))
+    yield f"  {result}.zero = icmp eq {kind} {b}, 0"
+    yield f"  {result}.lowest = icmp eq {kind} {a}, {lowest}"
+    yield f"  {result}.minus = icmp eq {kind} {b}, {-1 if sign == 's' else 0}"
+    yield f"  {result}.overflows = and i1 {result}.lowest, {result}.minus"
+    yield f"  {result}.traps = or i1 {result}.zero, {result}.overflows"
+    yield f"  {result}.divisor = select i1 {result}.traps, {kind} 1, {kind} {b}"
+    yield f"  {result} = {sign}{opcode} {kind} {a}, {result}.divisor"
+
+
+def _local_array(line: str) -> str:
+    result, text = line.split(" = alloca ")
+    llvm_type, *rest = operands = split_operands(text)
+    count = rest[0] if len(rest) > 1 else "i32 1"
+    if "%" in count:
+        raise EmulatorError("the CPU emulator cannot run a local array whose size is not constant")
+    size = size_of(llvm_type, count)
+    return f"{result} = call ptr @emu.allocate({size}, i64 {_alignment(operands)})"
+
+
+def _guarded_instruction(line: str, earlier_labels: set[str]) -> Iterator[str]:
+    if match := _DIVISION.match(line):
+        yield from _safe_division(*match.groups())
+        return
+    if match := _TO_INTEGER.match(line):  # A GPU saturates.
+        result, opcode, source, value, target = match.groups()
+        suffix = "f32" if source == "float" else "f64"
+        yield f"  {result} = call {target} @llvm.{opcode}.sat.{target}.{suffix}({source} {value})"
+        return
+    if match := _ACCESS.match(line):
+        yield _access_check(*match.groups())
+    elif match := _BLOCK_CALL.match(line):
+        yield from _block_checks(*match.groups())
+    elif line.startswith("  ret "):
+        yield f"  call void @emu.set(i64 {field(THREAD, 'top')}, i64 %emu.top)"
+    elif line.startswith("  unreachable") or re.search(r"@llvm\.(debug)?trap", line):
+        yield _TRAP
+    elif earlier_labels.intersection(re.findall(r"label %([\w.]+)", line)):
+        yield "  call void @emu.turn()"
+    elif _INDIRECT_CALL.search(line):
+        raise EmulatorError("the CPU emulator cannot run a call through a function pointer")
+    yield line
+
+
+def _guarded_function(match: re.Match[str]) -> str:
+    # A switch is printed with each case on a line of its own.
+    header, entry_label, *body = re.sub(r"\n(    i\d|  \])", r" \1", match[0]).splitlines()
+    lines = [header, entry_label, "  %emu.top = call i64 @emu.enter()"]
+    lines += [_local_array(line) for line in body if " = alloca " in line]
+    labels: set[str] = set()
+    for line in body:
+        if label := re.match(r"([\w.]+):", line):
+            labels.add(label[1])
+        if " = alloca " not in line and "@llvm.lifetime" not in line:
+            lines += _guarded_instruction(line, labels)
+    return "\n".join(lines)
+
+
+def guarded(text: str) -> str:
+    return re.sub(r"(?ms)^define .*?^\}$", _guarded_function, text)

@@ -1,0 +1,69 @@
+"""From NVVM's IR to IR that the host's LLVM takes.
+
+What only a GPU has becomes a call to an undefined function: `nvvm.NAME` for an intrinsic and
+`ptx.TEXT` for inline PTX. `definitions` supplies those that the emulator knows.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+from .fibers import THREAD, field
+
+_STRING = r'"[^"]*"'  # IR writes a quote inside a string as \22
+_INLINE_PTX = re.compile(rf'\basm (?:sideeffect )?\s*"([^"]*)", ({_STRING})\s*')
+_GPU_ONLY = re.compile(rf"{_STRING}|( addrspace\(\d+\)|\b(?:alwaysinline|optnone|noinline)\b)")
+_SAME_SPACE_CAST = re.compile(rf"{_STRING}|\b(addrspacecast)\b")
+_METADATA = re.compile(r"(?:,? ![\w.]+ !\d+)+(?=\s*\{?\s*$)")
+_LOCATION = re.compile(r"^!(\d+) = !DILocation\(.*?\bline: (\d+)", re.MULTILINE)
+_DROPPED = re.compile(r'!|target |source_filename|@"?llvm\.used|\s*#dbg_|[^=]*@"?llvm\.dbg\.')
+_REFLECT = re.compile(r'call i32 @"?__nvvm_reflect"?\(.*')
+_CONVERGENT = re.compile(r'call .*@"?(nvvm\.barrier|ptx\.activemask)')
+_site_numbers = itertools.count(1)
+
+
+def _set(name: str, value: int) -> str:
+    return f"  call void @emu.set(i64 {field(THREAD, name)}, i64 {value})"
+
+
+def _without_gpu_syntax(line: str) -> str:
+    line = _GPU_ONLY.sub(lambda m: "" if m[1] else m[0], line)
+    line = _SAME_SPACE_CAST.sub(lambda m: "bitcast" if m[1] else m[0], line)
+    # No architecture, so every instruction takes its portable form. And the linker must keep a
+    # device function that it meets before its caller.
+    return _REFLECT.sub("add i32 0, 0", line).replace("define linkonce_odr", "define weak_odr")
+
+
+def _lines(text: str, traced: str | None) -> Iterator[str]:
+    source_lines = dict(_LOCATION.findall(text))
+    is_traced, current = False, None
+    for line in text.splitlines():
+        if _DROPPED.match(line):
+            continue
+        if line.startswith("define"):
+            is_traced = f'@"{traced}"(' in line
+        elif not line.startswith(" "):
+            current = None  # a block may be entered from any line
+        elif is_traced and (location := re.search(r"!dbg !(\d+)$", line)) and " = phi " not in line:
+            number = int(source_lines.get(location[1], 0))
+            if number and number != current:
+                yield _set("line", current := number)
+        if line.startswith(" ") and _CONVERGENT.search(line):
+            yield _set("site", next(_site_numbers))
+        yield _without_gpu_syntax(_METADATA.sub("", line))
+
+
+def for_host(text: str, traced: str | None = None) -> str:
+    """Threads will note their source line as they run the function named `traced`."""
+    statements: dict[str, None] = {}
+
+    def as_call(match: re.Match[str]) -> str:
+        statements[name := f'@"ptx.{match[1]} :: {match[2][1:]}'] = None
+        return name
+
+    text = _INLINE_PTX.sub(as_call, re.sub(r'(@"?)llvm\.nvvm\.', r"\1nvvm.", text))
+    declarations = [f"declare void {name}()" for name in statements]
+    return "\n".join([*_lines(text, traced), *declarations, _DECLARE_SET * ("emu.set" not in text)])
+
+
+_DECLARE_SET = "declare void @emu.set(i64, i64)"

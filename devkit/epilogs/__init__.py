@@ -1,0 +1,1 @@
+"""Elementwise stages that fuse into any kernel."""

@@ -1,0 +1,53 @@
+"""`apply`: an epilog over a whole array."""
+
+import functools
+from typing import Any
+
+from numba import cuda
+
+from typing_ext.access import load, store
+from typing_ext.formats import format_of_dtype
+from typing_ext.position import grid_index
+
+from ..runtime import arrays, checks
+from ..runtime.tiling import cover, locate, matrices_of
+from .chain import require_epilog
+from .fusion import check_fusion
+
+BYTES_A_THREAD = 16
+
+
+@functools.cache
+def _kernel(lanes: int) -> Any:
+    @cuda.jit
+    def apply_epilog(x: Any, out: Any, epilog: Any, origin: Any) -> None:
+        matrix, row, column = locate(origin, lanes)
+        index = grid_index(x.shape, matrix, row, column)
+        store(out, index, epilog(load(x, index, lanes), index, x.shape))
+
+    return apply_epilog
+
+
+def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
+    """Run `epilog` over `x` in one pass, and return an array of x's kind.
+
+    The result has `dtype`, or out's, or x's; integers that the epilog turns into floats stay
+    floats. `out` may be `x` itself.
+    """
+    source, epilog = arrays.require("x", x), require_epilog("epilog", epilog)
+    target = None if out is None else arrays.require("out", out)
+    format = None if dtype is None else format_of_dtype(arrays.numpy_dtype(dtype))
+    if target:
+        checks.require_output("out", target, source.shape)
+        stored = format_of_dtype(target.dtype, "the dtype of out")
+        if format not in (None, stored):
+            raise ValueError(f"dtype is {format}, and out has dtype {stored}")
+    given = format_of_dtype(source.dtype, "the dtype of x")
+    lanes = BYTES_A_THREAD // given.dtype.itemsize
+    computed = check_fusion(epilog, source, lanes, target)
+    if target is None:
+        format = format or (computed if computed.is_float and not given.is_float else given)
+        target = arrays.empty_beside(source, source.shape, format.dtype)
+    views = source.for_any_view(writable=False), target.for_any_view(writable=True)
+    cover(_kernel(lanes), matrices_of(source.shape), lanes, *views, epilog)
+    return target.owner

@@ -1,0 +1,199 @@
+"""`Epilog`, a chain of stages with their operands, and the decorator that makes stages."""
+
+import contextlib
+import functools
+import inspect
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from typing_ext.compat import ArgHint, CUDADispatcher, kernels, typeof
+from typing_ext.define import inlined
+from typing_ext.epilog import EpilogType, Stage, stage_of
+from typing_ext.formats import format_of_dtype
+from typing_ext.operands import PYTHON_FLOAT, OperandArray, Slot
+
+from ..runtime import arrays, driver, staging
+from ..runtime.arguments import element_type, require_writable_if_written
+from ..runtime.fingerprints import READERS
+
+
+class _ArrayOperand(ArgHint):
+    """Takes arrays through a plain Numba launch that it would refuse or copy wrongly."""
+
+    def __init__(self, value: Any, numba_type: OperandArray) -> None:
+        super().__init__(value)
+        self.numba_type = numba_type
+
+    def to_device(self, retr: list[Any], stream: Any = 0) -> Any:
+        array, handle = arrays.require("an operand", self.value), driver.stream_handle(stream)
+        require_writable_if_written(self.numba_type, array)
+        if array.device is None:
+            array = self._staged(array, handle, retr)
+        elif array.size and array.device != driver.device_of(0):
+            raise ValueError(f"{self.numba_type.slot} is on {array.place}, not the current GPU")
+        elif array.stream != handle:
+            driver.order_after(handle, array.stream)
+        return kernels.plain_launch_array(
+            array.address, array.shape, array.strides, array.dtype, array.size
+        )
+
+    @staticmethod
+    def _staged(array: arrays.Array, stream: int, cleanups: list[Any]) -> arrays.Array:
+        before = array.as_numpy().astype(array.dtype.newbyteorder("="))
+        copy, copies = arrays.of_numpy(before.copy()), contextlib.ExitStack()
+        moves = copies.enter_context(staging.on_gpu([copy], stream))
+
+        def write_back() -> None:
+            copies.close()
+            # Numba copies each argument apart, so an untouched alias must not undo a result.
+            if array.writable and copy.owner.tobytes() != before.tobytes():
+                array.as_numpy()[...] = copy.owner
+
+        cleanups.append(write_back)
+        return moves.get(copy, copy)
+
+
+def _bound(slot: Slot, value: Any) -> tuple[Any, Any]:
+    """An operand's Numba type, and the form in which it is launched."""
+    if type(value) is float:
+        with np.errstate(over="ignore"):
+            return PYTHON_FLOAT, (
+                np.float32(value),
+                np.uint64(*struct.unpack("Q", struct.pack("d", value))),
+            )
+    if isinstance(value, np.generic) and not isinstance(value, np.complexfloating):
+        value = format_of_dtype(value.dtype, f"the dtype of {slot}").widened.dtype.type(value)
+    if isinstance(value, (int, complex, np.generic)):
+        return typeof(value), value
+    array = arrays.describe(value)
+    if array is None:
+        raise TypeError(f"{slot} must be an array or a number, not {type(value).__name__}")
+    return _operand_type(array.dtype, len(array.shape), slot), value
+
+
+@functools.lru_cache(maxsize=1024)
+def _operand_type(dtype: np.dtype[Any], rank: int, slot: Slot) -> OperandArray:
+    return OperandArray(element_type(dtype), rank, slot)
+
+
+_epilog_type = functools.lru_cache(maxsize=1024)(EpilogType)
+ShapeCheck = Callable[[tuple[int, ...]], None]
+
+
+class Epilog:
+    """Stages with their operands. Chain with `|`; pass to a kernel, `apply` or `mx.quantize`.
+
+    Inside a kernel, `epilog(v, index)` runs the stages on the lanes at `index`, and
+    `epilog(v, index, shape)` also keeps them from the lanes outside `shape`, which become 0.
+    """
+
+    def __init__(
+        self,
+        stages: tuple[Stage, ...] = (),
+        operands: tuple[tuple[Any, Any], ...] = (),
+        checks: tuple[ShapeCheck, ...] = (),
+    ) -> None:
+        self._stages, self._operands, self._checks = stages, operands, checks
+        self._numba_type_ = _epilog_type(stages, tuple(t for t, _ in operands))
+
+    def __or__(self, other: Any) -> "Epilog":
+        other = require_epilog("what follows |", other)
+        return Epilog(
+            self._stages + other._stages,
+            self._operands + other._operands,
+            self._checks + other._checks,
+        )
+
+    def __ror__(self, other: Any) -> "Epilog":
+        return require_epilog("what precedes |", other) | self
+
+    def __call__(self, *args: Any) -> Any:
+        """A stage with no operands needs no binding, but allows it."""
+        if args:
+            raise TypeError(f"{self!r} takes no operands; to run it on an array, use devkit.apply")
+        return self
+
+    def __repr__(self) -> str:
+        return str(self._numba_type_)
+
+    def __bool__(self) -> bool:
+        return True
+
+    # A plain Numba launch takes an epilog apart as it does a tuple.
+
+    def __len__(self) -> int:
+        return len(self._operands)
+
+    def __iter__(self) -> Iterator[Any]:
+        for numba_type, value in self._operands:
+            yield (
+                _ArrayOperand(value, numba_type) if isinstance(numba_type, OperandArray) else value
+            )
+
+    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
+        key.append(self._stages)
+        for _, value in self._operands:
+            READERS[type(value)](value, key, values)
+
+    def _arrays(self) -> list[tuple[Slot, arrays.Array]]:
+        bound = ((t.slot, value) for t, value in self._operands if isinstance(t, OperandArray))
+        return [(slot, arrays.require(str(slot), value)) for slot, value in bound]
+
+
+def bind(stage: Stage, *operands: Any, check: ShapeCheck | None = None) -> Epilog:
+    bound = tuple(_bound(*pair) for pair in zip(stage.slots, operands, strict=True))
+    return Epilog((stage,), bound, (check,) if check else ())
+
+
+class UnboundStage:
+    """A decorated function that has operands. Calling it binds them."""
+
+    def __init__(self, dispatcher: Any, stage: Stage, operands: inspect.Signature) -> None:
+        functools.update_wrapper(self, dispatcher.py_func, updated=())
+        self._stage, self._signature = stage, operands
+        self._numba_type_ = dispatcher._numba_type_  # so that one stage can call another
+
+    def __call__(self, *args: Any, **keywords: Any) -> Epilog:
+        try:
+            operands = self._signature.bind(*args, **keywords)
+        except TypeError as error:
+            raise TypeError(f"stage {self._stage.name}: {error}") from None
+        operands.apply_defaults()
+        return bind(self._stage, *operands.args)
+
+    def __or__(self, other: Any) -> Epilog:
+        return self() | other
+
+    def __repr__(self) -> str:
+        return f"stage {self._stage.name}{self._signature}"
+
+
+def require_epilog(name: str, value: Any) -> Epilog:
+    if isinstance(value, UnboundStage):
+        return value()
+    if not isinstance(value, Epilog):
+        raise TypeError(
+            f"{name} must be an epilog, such as devkit.gelu or a function decorated with "
+            f"@devkit.epilog, not {type(value).__name__}"
+        )
+    return value
+
+
+def epilog(function: Callable[..., Any]) -> Any:
+    """Make a stage of `function(v, at, *operands)`. Calling the result binds the operands."""
+    if isinstance(function, CUDADispatcher):
+        function = function.py_func
+    if not inspect.isfunction(function):
+        raise TypeError(f"@epilog decorates a Python function, not {type(function).__name__}")
+    parameters = list(inspect.signature(function).parameters.values())
+    if len(parameters) < 2 or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
+        raise TypeError(f"stage {function.__name__} must take (v, at), then each operand by name")
+    dispatcher, operands = inlined(function), parameters[2:]
+    stage = stage_of(dispatcher, function.__name__, [p.name for p in operands])
+    return UnboundStage(dispatcher, stage, inspect.Signature(operands)) if operands else bind(stage)
+
+
+identity = Epilog()

@@ -1,0 +1,33 @@
+"""Checking an epilog against the array that a host operation runs it over."""
+
+from typing_ext.epilog import result_format
+from typing_ext.formats import Format, format_of_dtype
+
+from ..runtime import checks
+from ..runtime.arrays import Array
+from .chain import Epilog
+
+
+def _broadcasts(operand: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return all(n in (1, extent) for n, extent in zip(operand[::-1], shape[::-1], strict=False))
+
+
+def check_fusion(epilog: Epilog, x: Array, lanes: int, out: Array | None = None) -> Format:
+    """Refuse what would go wrong in the kernel, and return the format of the epilog's result."""
+    format, shape = format_of_dtype(x.dtype, "the dtype of x"), x.shape or (1,)
+    operands = epilog._arrays()
+    inputs = [("x", x), *((str(slot), array) for slot, array in operands)]
+    outputs = [("out", out)] if out else []
+    checks.require_usable_together(inputs + outputs)
+    for check in epilog._checks:
+        check(shape)
+    result = result_format(epilog._numba_type_, format, lanes, len(shape))
+    for slot, array in operands:
+        if "read" in slot.uses and not _broadcasts(array.shape, shape):
+            raise ValueError(f"{slot} has shape {array.shape}, which does not broadcast to {shape}")
+        if "written" in slot.uses:
+            checks.require_output(str(slot), array, shape)
+            outputs.append((str(slot), array))
+    for name, output in outputs:
+        checks.require_no_hazard(name, output, inputs)
+    return result

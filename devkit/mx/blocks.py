@@ -1,0 +1,55 @@
+"""Device functions on a block of 32 elements, held by one thread or by neighbours in a warp."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.define import specialised
+from typing_ext.errors import refuse
+from typing_ext.lanes import bitcast
+from typing_ext.types import Vector, describe
+
+from .formats import BLOCK, ELEMENTS, ROUNDINGS, option
+from .scales import decode_scale, encode_scale, invert_scale
+
+_WHOLE_WARP = 0xFFFFFFFF
+
+
+def _require_floats(name: str, v: Any) -> None:
+    if not (isinstance(v, Vector) and v.format.is_float):
+        raise refuse(f"{name}() takes a vector of floats, not {describe(v)}")
+
+
+@specialised
+def block_amax(v: Any) -> Any:
+    """The largest magnitude, as float32, in the block that `v` is part of. NaN wins.
+
+    With fewer than 32 lanes, 32 / len(v) neighbouring threads hold the block, and every thread
+    of the warp that has not returned must make the call.
+    """
+    _require_floats("block_amax", v)
+    steps = (BLOCK // v.count).bit_length() - 1
+
+    def amax(v: Any) -> Any:
+        # Magnitudes order as their bits do, with NaN on top.
+        bits = bitcast(np.float32(abs(v).max()), np.int32)
+        for step in range(steps):
+            bits = max(bits, np.int32(cuda.shfl_xor_sync(_WHOLE_WARP, bits, 1 << step)))
+        return bitcast(bits, np.float32)
+
+    return amax
+
+
+@specialised
+def quantize_block(v: Any, format: Any = "e4m3", rounding: Any = "rceil") -> Any:
+    """The FP8 lanes for `v`, and the scale byte of its block. Threads share as in `block_amax`."""
+    _require_floats("quantize_block", v)
+    name, rule = option("format", format, ELEMENTS), option("rounding", rounding, ROUNDINGS)
+    element = ELEMENTS[name].dtype
+
+    def quantize(v: Any) -> Any:
+        byte = encode_scale(block_amax(v), name, rule)
+        return (v.astype(np.float32) * decode_scale(invert_scale(byte))).astype(element), byte
+
+    return quantize

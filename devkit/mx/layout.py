@@ -1,0 +1,39 @@
+"""Where scale bytes lie. A tile holds the scales of 128 rows by 4 blocks, in 512 bytes."""
+
+import operator
+from typing import Any
+
+from typing_ext.define import host_and_device
+
+from ..runtime.tiling import matrices_of
+from .formats import BLOCK
+
+TILE_ROWS, TILE_COLUMNS = 128, 4 * BLOCK
+
+
+@host_and_device
+def tiled_offset(row: Any, column: Any, columns: Any) -> Any:
+    """Where the scale of element (row, column) lies, for a matrix with `columns` columns.
+
+    Works inside kernels, and on the host with integers or NumPy arrays.
+    """
+    tile = (row >> 7) * ((columns + 127) >> 7) + (column >> 7)
+    return tile * 512 + (row & 31) * 16 + ((row >> 5) & 3) * 4 + ((column >> 5) & 3)
+
+
+def padded_to_tiles(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    count, rows, columns = matrices_of(shape)
+    return count, -(-rows // TILE_ROWS) * TILE_ROWS, -(-columns // TILE_COLUMNS) * TILE_COLUMNS
+
+
+def tiled_size(shape: tuple[int, ...]) -> int:
+    """The number of tiled scale bytes, padding included, for an array of `shape`."""
+    shape = tuple(map(operator.index, shape))
+    if not shape or min(shape) < 0:
+        raise ValueError(f"shape must have one or more extents, none negative, not {shape}")
+    count, rows, columns = padded_to_tiles(shape)
+    return count * rows * columns // BLOCK
+
+
+def scales_shape(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    return (tiled_size(shape),) if layout == "tiled" else (*shape[:-1], -(-shape[-1] // BLOCK))

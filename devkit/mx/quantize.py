@@ -1,0 +1,84 @@
+"""`quantize`: a whole array into MXFP8, behind an epilog."""
+
+import functools
+import operator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.access import load, store
+from typing_ext.errors import DTypeError
+from typing_ext.position import grid_index
+
+from ..epilogs.chain import identity, require_epilog
+from ..epilogs.fusion import check_fusion
+from ..runtime import arrays, checks
+from ..runtime.tiling import cover, locate, matrices_of
+from .addressing import SCALE_INDEX
+from .array import MXArray
+from .blocks import quantize_block
+from .formats import BLOCK, ELEMENTS, LAYOUTS, ROUNDINGS
+from .layout import padded_to_tiles, scales_shape
+
+LANES = 16  # one 128-bit store
+_BYTE = np.dtype(np.uint8)
+
+
+@functools.cache
+def _kernel(format: str, rounding: str, layout: str, lanes: int) -> Any:
+    scale_index = SCALE_INDEX[layout]
+
+    @cuda.jit
+    def quantize(x: Any, data: Any, scales: Any, epilog: Any, origin: Any) -> None:
+        matrix, row, column = locate(origin, lanes)
+        index = grid_index(x.shape, matrix, row, column)
+        v = epilog(load(x, index, lanes), index, x.shape)
+        elements, byte = quantize_block(v, format, rounding)
+        store(data, index, elements)
+        if column & (BLOCK - 1) == 0:
+            store(scales, scale_index(x.shape, index, matrix, row, column), byte)
+
+    return quantize
+
+
+def quantize(
+    x: Any,
+    format: str = "e4m3",
+    rounding: str = "rceil",
+    layout: str = "rows",
+    axis: int = -1,
+    epilog: Any = None,
+) -> MXArray:
+    """`x`, after `epilog` if one is given, in blocks of 32 along its last axis. One pass."""
+    checks.require_choice("format", format, ELEMENTS)
+    checks.require_choice("rounding", rounding, ROUNDINGS)
+    checks.require_choice("layout", layout, LAYOUTS)
+    source = arrays.require("x", x)
+    if not source.shape:
+        raise ValueError("x must have at least one axis")
+    if operator.index(axis) not in (-1, len(source.shape) - 1):
+        raise ValueError(f"axis must be the last of x's {len(source.shape)} axes, not {axis}")
+    epilog = identity if epilog is None else require_epilog("epilog", epilog)
+    computed = check_fusion(epilog, source, LANES)
+    if not computed.is_float:
+        raise DTypeError(f"x must hold floats, and its values are {computed}")
+
+    element = ELEMENTS[format].dtype
+    data = arrays.empty_beside(
+        source, source.shape, element if source.kind in ("numpy", "torch") else _BYTE
+    )
+    scales = arrays.empty_beside(source, scales_shape(source.shape, layout), _BYTE)
+    # Threads cover the padding of tiles too, and write the zeros there.
+    count, rows, columns = (padded_to_tiles if layout == "tiled" else matrices_of)(source.shape)
+    cover(
+        _kernel(format, rounding, layout, LANES),
+        (count, rows, -(-columns // BLOCK) * BLOCK),
+        LANES,
+        source.for_any_view(writable=False),
+        replace(data, dtype=element).for_any_view(writable=True),
+        scales.for_any_view(writable=True),
+        epilog,
+    )
+    return MXArray(data.owner, scales.owner, format, layout)

@@ -1,0 +1,210 @@
+"""One description for NumPy, Numba, CuPy and torch arrays."""
+
+import functools
+import math
+import sys
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.compat import kernels
+from typing_ext.errors import DTypeError
+
+from . import driver
+
+
+@dataclass(slots=True, eq=False)
+class Array:
+    """Where an array lies. `device` is None on the host; strides count bytes.
+
+    `stream` is the one that its owner orders work on. `any_layout` keeps the strides out of its
+    Numba type, so that one compiled kernel serves every view.
+    """
+
+    owner: Any
+    kind: str
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    device: int | None = None
+    stream: int = 0
+    writable: bool = True
+    any_layout: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def place(self) -> str:
+        return "the host" if self.device is None else f"GPU {self.device}"
+
+    def span(self) -> tuple[int, int]:
+        """The first byte, and one past the last."""
+        if not self.size:
+            return self.address, self.address
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return self.address + low, self.address + high + self.dtype.itemsize
+
+    def is_contiguous(self, order: str) -> bool:
+        expected = self.dtype.itemsize
+        axes = list(zip(self.shape, self.strides, strict=True))
+        for extent, stride in reversed(axes) if order == "C" else axes:
+            if extent != 1 and stride != expected:
+                return not self.size
+            expected *= extent
+        return True
+
+    def as_numpy(self) -> np.ndarray[Any, Any]:
+        """A view of the same addresses. For a device array, only its geometry may be used."""
+        interface = {
+            "data": (self.address or 1, False),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.dtype.itemsize}",
+            "version": 3,
+        }
+        holder = SimpleNamespace(__array_interface__=interface, owner=self.owner)
+        return np.asarray(holder).view(self.dtype)
+
+    def for_any_view(self, writable: bool) -> "Array":
+        """As an argument of devkit's own kernels, which take no 0-D array."""
+        shape, strides = self.shape or (1,), self.strides or (self.dtype.itemsize,)
+        return replace(self, shape=shape, strides=strides, writable=writable, any_layout=True)
+
+
+def _row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def of_numpy(array: np.ndarray[Any, Any]) -> Array:
+    if isinstance(array, np.ma.MaskedArray) or array.dtype.hasobject:
+        raise DTypeError("masked arrays and arrays of Python objects cannot go to a kernel")
+    address, writable = array.ctypes.data, array.flags.writeable
+    return Array(
+        array, "numpy", address, array.shape, array.strides, array.dtype, writable=writable
+    )
+
+
+def numba_location(array: Any) -> tuple[int, int]:
+    """The address and device of a Numba array, which take microseconds to find."""
+    location = vars(array).get("_devkit_location")
+    if location is None:
+        address = kernels.address_of(array)
+        location = array._devkit_location = address, driver.device_of(address)
+    return location
+
+
+def _of_numba(array: Any) -> Array:
+    address, device = numba_location(array)
+    shape, strides = tuple(array.shape), tuple(array.strides)
+    return Array(array, "numba", address, shape, strides, array.dtype, device, int(array.stream))
+
+
+@functools.cache
+def _dtype_of_torch(dtype: Any) -> np.dtype[Any]:
+    try:
+        return np.dtype(str(dtype).removeprefix("torch."))
+    except TypeError:
+        raise DTypeError(f"tensors of {dtype} are not supported") from None
+
+
+def torch_stream_getter() -> Any:
+    """A function from a device's number to torch's current stream there."""
+    torch = sys.modules["torch"]
+    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)
+
+
+def _of_torch(tensor: Any) -> Array:
+    if not (tensor.is_cuda or tensor.is_cpu) or tensor.layout is not sys.modules["torch"].strided:
+        raise ValueError(
+            f"tensors must be dense, on a GPU or the CPU, not {tensor.layout} on {tensor.device}"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("call resolve_conj() and resolve_neg() on a lazily negated tensor first")
+    dtype = _dtype_of_torch(tensor.dtype)
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    array = Array(tensor, "torch", tensor.data_ptr(), tuple(tensor.shape), strides, dtype)
+    if tensor.is_cuda:
+        array.device = tensor.get_device()
+        array.stream = torch_stream_getter()(array.device)
+    return array
+
+
+def _of_cupy(array: Any) -> Array:
+    device = array.device.id
+    stream = sys.modules["cupy"].cuda.get_current_stream(device).ptr
+    return Array(
+        array, "cupy", array.data.ptr, array.shape, array.strides, array.dtype, device, stream
+    )
+
+
+def _of_interface(owner: Any, interface: dict[str, Any]) -> Array:
+    if interface.get("mask") is not None:
+        raise ValueError("masked arrays cannot go to a kernel")
+    dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
+    if dtype.kind == "V":  # The interface has no code for bfloat16 or FP8.
+        dtype = np.dtype(getattr(owner, "dtype", interface.get("descr", dtype)))
+    strides = tuple(interface.get("strides") or _row_major_strides(shape, dtype.itemsize))
+    address, is_read_only = interface["data"]
+    device, stream = driver.device_of(address), interface.get("stream") or 0
+    return Array(owner, "numba", address, shape, strides, dtype, device, stream, not is_read_only)
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the module: whoever has such a value has imported it."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def describe(value: Any) -> Array | None:
+    """None for anything that is not an array."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, kernels.DeviceArray):  # before NumPy: mapped arrays are both
+        return _of_numba(value)
+    if isinstance(value, np.ndarray):
+        return of_numpy(value)
+    if is_instance(value, "torch", "Tensor"):
+        return _of_torch(value)
+    if is_instance(value, "cupy", "ndarray"):
+        return _of_cupy(value)
+    interface = getattr(value, "__cuda_array_interface__", None)
+    return interface and _of_interface(value, interface)
+
+
+def require(name: str, value: Any) -> Array:
+    array = describe(value)
+    if array is None:
+        given = type(value).__name__
+        raise TypeError(f"{name} must be a NumPy, Numba, CuPy or torch array, not {given}")
+    return array
+
+
+def numpy_dtype(dtype: Any) -> Any:
+    """A torch dtype as NumPy's; anything else as it is."""
+    return _dtype_of_torch(dtype) if is_instance(dtype, "torch", "dtype") else dtype
+
+
+def empty_beside(like: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A new array of the same kind, on the same device and stream."""
+    made: Any
+    if like.kind == "numpy":
+        made = np.empty(shape, dtype)
+    elif like.kind == "torch":
+        made = like.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+    elif like.kind == "cupy":
+        with like.owner.device:
+            made = sys.modules["cupy"].empty(shape, dtype)
+    else:
+        stream = getattr(like.owner, "stream", None)
+        with driver.on_device(like.device):
+            if not isinstance(like.owner, kernels.DeviceArray):
+                stream = cuda.external_stream(like.stream) if like.stream else 0
+            made = cuda.device_array(shape, dtype, stream=stream)
+    return require("the result", made)

@@ -1,0 +1,96 @@
+"""The quick look at arguments that finds a prepared launch.
+
+A reader appends to `key` everything that decides types, shapes, device and stream, and to
+`values` the addresses and scalars. It raises `Unrepeatable` if there is no quick way.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from typing_ext.compat import kernels
+
+from . import arrays
+
+Reader = Callable[[Any, list[Any], list[Any]], None]
+
+
+class Unrepeatable(Exception):
+    pass
+
+
+def _refuse(value: Any, key: list[Any], values: list[Any]) -> None:
+    raise Unrepeatable
+
+
+def _scalar(value: Any, key: list[Any], values: list[Any]) -> None:
+    key.append(type(value))
+    values.append(value)
+
+
+def _integer(value: int, key: list[Any], values: list[Any]) -> None:
+    if not -(2**63) < value < 2**63:
+        raise Unrepeatable
+    key.append(int)
+    values.append(value)
+
+
+def _tuple(value: Any, key: list[Any], values: list[Any]) -> None:
+    key += type(value), len(value)
+    for item in value:
+        READERS[type(item)](item, key, values)
+
+
+def _described(array: arrays.Array, key: list[Any], values: list[Any]) -> None:
+    key += array.shape, array.strides, array.dtype, array.device, array.stream
+    key += array.writable, array.any_layout
+    values.append(array.address)
+
+
+def _numba(array: Any, key: list[Any], values: list[Any]) -> None:
+    address, device = arrays.numba_location(array)
+    key += array.shape, array.strides, array.dtype, device, int(array.stream)
+    values.append(address)
+
+
+def _torch_reader() -> Reader:
+    current_stream, strided = arrays.torch_stream_getter(), sys.modules["torch"].strided
+
+    def read(tensor: Any, key: list[Any], values: list[Any]) -> None:
+        device, dtype = tensor.get_device(), tensor.dtype
+        if device < 0 or dtype.is_complex or tensor.layout is not strided or tensor.is_neg():
+            raise Unrepeatable
+        key += tensor.shape, tensor.stride(), dtype, device, current_stream(device)
+        values.append(tensor.data_ptr())
+
+    return read
+
+
+def _cupy(array: Any, key: list[Any], values: list[Any]) -> None:
+    _described(arrays.require("", array), key, values)
+
+
+class _Readers(dict[type, Reader]):
+    def __missing__(self, kind: type) -> Reader:
+        def derives_from(module: str, name: str) -> bool:
+            return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+        reader: Reader = getattr(kind, "_fingerprint", _refuse)
+        if issubclass(kind, tuple):
+            reader = _tuple
+        elif issubclass(kind, kernels.DeviceArray) and kind is not kernels.DeviceRecord:
+            reader = _numba
+        elif derives_from("torch", "Tensor"):
+            reader = _torch_reader()
+        elif derives_from("cupy", "ndarray"):
+            reader = _cupy
+        elif issubclass(kind, np.integer) and not issubclass(kind, np.timedelta64):
+            reader = _scalar
+        self[kind] = reader
+        return reader
+
+
+READERS = _Readers({int: _integer, arrays.Array: _described})
+READERS.update(dict.fromkeys((bool, float, np.bool_, np.float32, np.float64), _scalar))

@@ -1,0 +1,52 @@
+"""The shape of a launch."""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+Dim3 = tuple[int, ...]
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+MAX_THREADS = 1024
+MAX_SHARED_BYTES = 227 * 1024
+
+
+def _dim3(name: str, given: Any, least: int, limits: Dim3) -> Dim3:
+    try:
+        extents = [
+            operator.index(n) for n in (given if isinstance(given, (tuple, list)) else [given])
+        ]
+    except TypeError:
+        raise TypeError(
+            f"{name} must be an integer or a tuple of integers, not {given!r}"
+        ) from None
+    if not 1 <= len(extents) <= 3:
+        raise ValueError(f"{name} has one to three extents, not {given!r}")
+    if not all(least <= n <= limit for n, limit in zip(extents, limits, strict=False)):
+        raise ValueError(f"{name} {given!r} is out of range: extents run from {least} to {limits}")
+    return (*extents, 1, 1)[:3]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: Dim3
+    block: Dim3
+    shared: int
+
+    @classmethod
+    def checked(cls, grid: Any, block: Any, shared: Any) -> "Geometry":
+        geometry = cls(
+            _dim3("grid", grid, 0, MAX_GRID),
+            _dim3("block", block, 1, MAX_BLOCK),
+            operator.index(shared),
+        )
+        if math.prod(geometry.block) > MAX_THREADS:
+            raise ValueError(f"block {block!r} has more than {MAX_THREADS} threads")
+        if not 0 <= geometry.shared <= MAX_SHARED_BYTES:
+            raise ValueError(f"shared must be 0 to {MAX_SHARED_BYTES} bytes, not {shared}")
+        return geometry
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.grid

@@ -1,0 +1,152 @@
+"""Launching on a GPU, straight through the driver."""
+
+import ctypes
+import functools
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver as api
+
+from typing_ext.compat import kernels
+
+from ..memory.driver import check, checked
+from . import driver, staging
+from .arguments import Call, flatten
+from .arrays import Array
+from .geometry import Geometry
+
+_END, _BUFFER, _BUFFER_SIZE = 0, 1, 2  # the keys of cuLaunchKernelEx's `extra`
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid_block_shared", ctypes.c_uint * 7),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """ctypes, with its arguments made once, costs a third of what cuda.bindings does."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+class Prepared:
+    """A launch that lacks only its addresses and scalars. One thread owns it."""
+
+    def __init__(self, loaded: Any, geometry: Geometry, stream: int, call: Call) -> None:
+        self._loaded = loaded
+        self._prepare_parameters(call)
+        config = _LaunchConfig((*geometry.grid, *geometry.block, geometry.shared), stream)
+        self._launch = functools.partial(
+            _library().cuLaunchKernelEx,
+            ctypes.byref(config),
+            ctypes.c_void_p(kernels.handle_of(loaded)),
+            None,
+            self._extra if self._size.value else None,
+        )
+        self._context = int(checked(api.cuCtxGetCurrent))
+        self._current = ctypes.c_void_p()
+        self._find_context = functools.partial(
+            _library().cuCtxGetCurrent, ctypes.byref(self._current)
+        )
+
+    def _prepare_parameters(self, call: Call) -> None:
+        """Fixed parameters become byte strings between the ones that change."""
+        parameters, packed = list(call.parameters()), call.packed()
+        codes, layout, position = "", "=", 0
+        self._fields: list[Any] = []
+        self.values = [value for _, value, changes in parameters if changes]
+        for code, _, changes in parameters:
+            codes += code
+            if changes:
+                end = struct.calcsize(codes)
+                fixed = packed[position : end - struct.calcsize(code)]
+                layout, position = f"{layout}{len(fixed)}s{code}", end
+                self._fields += [fixed, None]
+        self._fields.append(packed[position:])
+        self._pack_into = struct.Struct(f"{layout}{len(packed) - position}s").pack_into
+        self._buffer, self._size = (
+            ctypes.create_string_buffer(len(packed)),
+            ctypes.c_size_t(len(packed)),
+        )
+        addresses = ctypes.addressof(self._buffer), ctypes.addressof(self._size)
+        self._extra = (ctypes.c_void_p * 5)(_BUFFER, addresses[0], _BUFFER_SIZE, addresses[1], _END)
+
+    def run(self, values: list[Any]) -> bool:
+        """False, with nothing launched, if this thread's context is no longer the one prepared."""
+        self._find_context()
+        if self._current.value != self._context:
+            return False
+        fields = self._fields
+        fields[1::2] = values
+        self._pack_into(self._buffer, 0, *fields)
+        if status := self._launch():
+            check(api.CUresult(status), f"launching {self._loaded.entry_name}")
+        return True
+
+
+def common_device(arrays: Sequence[Array]) -> int | None:
+    devices = sorted({a.device for a in arrays if a.device is not None and a.size})
+    if len(devices) > 1:
+        raise ValueError(
+            f"the arrays are on different devices: GPU {devices[0]} and GPU {devices[1]}"
+        )
+    return devices[0] if devices else None
+
+
+def _allow_shared_bytes(loaded: Any, shared: int, device: int) -> None:
+    kernel = api.CUkernel(kernels.handle_of(loaded))
+    limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    is_allowed = shared <= checked(api.cuKernelGetAttribute, limit, kernel, device)
+    if not is_allowed and api.cuKernelSetAttribute(limit, shared, kernel, device)[0]:
+        raise ValueError(f"shared={shared} is more than this GPU gives a block of this kernel")
+
+
+def _start(loaded: Any, geometry: Geometry, stream: int, call: Call) -> Prepared | None:
+    if loaded.debug or loaded.cooperative:
+        words = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
+        packed = [struct.pack(code, value) for code, value, _ in call.parameters()]
+        values = [words[len(data)].from_buffer_copy(data) for data in packed]
+        kernels.launch_through_numba(
+            loaded, values, geometry.grid, geometry.block, stream, geometry.shared
+        )
+        return None
+    prepared = Prepared(loaded, geometry, stream, call)
+    prepared.run(prepared.values)
+    return prepared
+
+
+def launch(
+    kernel: Any,
+    parameters: tuple[Any, ...],
+    args: Sequence[Any],
+    geometry: Geometry,
+    stream: int | None,
+) -> Prepared | None:
+    """Returns the launch if repeating it needs no copy and no ordering between streams."""
+    call = flatten(kernel, parameters, args, stream or 0)
+    streams = list(dict.fromkeys(a.stream for a in call.arrays if a.device is not None))
+    stream, *others = (streams or [0]) if stream is None else [stream]
+    with driver.on_device(common_device(call.arrays)) as context:
+        loaded = kernels.load(kernel, parameters)
+        call.check_operands()
+        if geometry.is_empty:
+            return None
+        if geometry.shared:
+            _allow_shared_bytes(loaded, geometry.shared, context.device.id)
+        for other in others:
+            driver.order_after(stream, other)
+        with staging.native(call.arrays) as swapped:
+            readable = call.moved(swapped)
+            with staging.on_gpu(readable.arrays, stream) as copied:
+                prepared = _start(loaded, geometry, stream, readable.moved(copied))
+        for other in others:
+            driver.order_after(other, stream)
+    for cleanup in call.cleanups:
+        cleanup()
+    return None if others or copied or kernel.extensions else prepared

@@ -1,0 +1,91 @@
+"""`launch`: the choice between GPU and emulator, and the short path for a repeated launch."""
+
+import functools
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from typing_ext.compat.workarounds import has_gpu
+
+from . import gpu
+from .arguments import parameter_types, scalars_are_exact
+from .driver import stream_handle
+from .fingerprints import READERS, Unrepeatable
+from .geometry import Geometry
+
+_MOST_PREPARED = 4096
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.prepared: dict[tuple[Any, ...], gpu.Prepared] = {}
+
+
+_thread = _PerThread()
+
+
+@functools.cache
+def _announce_emulator() -> None:
+    logging.getLogger("devkit").warning(
+        "devkit: no GPU found, so kernels run on the CPU emulator (DEVKIT_DEVICE=cpu silences this)"
+    )
+
+
+def uses_gpu() -> bool:
+    """Whether kernels go to a GPU, rather than to the emulator."""
+    choice = os.environ.get("DEVKIT_DEVICE", "")
+    if choice not in ("", "cpu", "cuda"):
+        raise ValueError(f"DEVKIT_DEVICE must be 'cpu' or 'cuda', not {choice!r}")
+    if choice == "cpu":
+        return False
+    if not has_gpu():
+        if choice:
+            raise RuntimeError("DEVKIT_DEVICE is 'cuda', but no CUDA driver or GPU was found")
+        _announce_emulator()
+    return has_gpu()
+
+
+def launch(
+    kernel: Any, grid: Any, block: Any, *args: Any, stream: Any = None, shared: int = 0
+) -> None:
+    """Launch a `@cuda.jit` kernel on the GPU or, without one, on the CPU emulator.
+
+    NumPy arguments are copied in and written back, and make the call block. With no `stream`,
+    the launch is ordered on the stream of its device arrays. `shared` is the number of bytes of
+    dynamic shared memory. A grid with no blocks does nothing.
+    """
+    if stream is not None:
+        stream = stream_handle(stream)
+    key = [kernel, grid, block, stream, shared]
+    values: list[Any] = []
+    try:
+        for arg in args:
+            READERS[type(arg)](arg, key, values)
+        fingerprint = tuple(key)
+        prepared = _thread.prepared.get(fingerprint)
+    except (Unrepeatable, TypeError):  # TypeError: a grid given as a list
+        _launch_in_full(kernel, grid, block, args, stream, shared)
+        return
+    if prepared is not None and prepared.run(values):
+        return
+    prepared = _launch_in_full(kernel, grid, block, args, stream, shared)
+    if prepared is not None:
+        if len(_thread.prepared) >= _MOST_PREPARED:
+            _thread.prepared.clear()
+        _thread.prepared[fingerprint] = prepared
+
+
+def _launch_in_full(
+    kernel: Any, grid: Any, block: Any, args: Sequence[Any], stream: int | None, shared: int
+) -> gpu.Prepared | None:
+    geometry, parameters = Geometry.checked(grid, block, shared), parameter_types(kernel, args)
+    if uses_gpu():
+        prepared = gpu.launch(kernel, parameters, args, geometry, stream)
+        # An explicit signature may convert scalars, which the short path does not.
+        return prepared if prepared and scalars_are_exact(parameters, args) else None
+    from ..emulator.launch import emulate  # not at import: most processes never need it
+
+    emulate(kernel, parameters, args, geometry)
+    return None

@@ -173,6 +173,16 @@ for _format in (FLOAT16, BFLOAT16, E4M3, E5M2):
         _native = _PACKED.get((_name, _format), {})
         _row(_name, _format, _registers, _native, through_float32(_name, _format))
 
+
+def _extreme_e5m2(name: str, builder: ir.IRBuilder, *pairs: ir.Value) -> ir.Value:
+    """e5m2 is the top byte of float16. Narrowing would saturate its infinities."""
+    halves = [INSTRUCTIONS["to_halves", E5M2](builder, pair) for pair in pairs]
+    return join(builder, split(builder, INSTRUCTIONS[name, FLOAT16](builder, *halves), 4)[1::2])
+
+
+for _name in ("min", "max"):
+    _row(_name, E5M2, "hhh", {}, partial(_extreme_e5m2, _name))
+
 for _format, _first in ((FLOAT16, ALL), (BFLOAT16, 90)):
     for _name, _order in COMPARISONS.items():
         _native = {_first: f"set.{_name}.u32.{_format.ptx}x2"}

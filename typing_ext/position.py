@@ -106,7 +106,9 @@ def grid_index(shape: Any, matrix: Any, row: Any, column: Any) -> Plan:
             index.insert(0, rest)
         else:
             excess = builder.or_(rest, row) if rank == 1 else rest
-            index[0] = builder.select(builder.icmp_signed("==", excess, I64(0)), index[0], I64(-1))
+            index[0] = builder.select(
+                builder.icmp_signed("==", excess, I64(0)), index[0], I64(-(2**62))
+            )
         return shape.context.make_tuple(builder, result, index)
 
     return Plan(result, emit)

@@ -191,7 +191,20 @@ own:
   %is_own = call i1 @lies_in(i64 %address, i64 %size, i64 %local, i64 %used)
   %regions = call ptr @launch_pointer(i64 L_regions)
   %count = call i64 @emu.launch_field(i64 L_region_count)
-  br i1 %is_own, label %end, label %next
+  br i1 %is_own, label %next_local, label %next
+next_local:
+  %above = phi i64 [%top, %own], [%below, %look_local]
+  %has_local = icmp ugt i64 %above, %local
+  br i1 %has_local, label %look_local, label %fault
+look_local:
+  %footer_address = sub i64 %above, 24
+  %footer_slot = inttoptr i64 %footer_address to ptr
+  %footer = load {i64, i64, i64}, ptr %footer_slot, align 1
+  %local_start = extractvalue {i64, i64, i64} %footer, 0
+  %local_length = extractvalue {i64, i64, i64} %footer, 1
+  %below = extractvalue {i64, i64, i64} %footer, 2
+  %is_local = call i1 @lies_in(i64 %address, i64 %size, i64 %local_start, i64 %local_length)
+  br i1 %is_local, label %end, label %next_local
 next:
   %i = phi i64 [0, %own], [%following, %look]
   %has_more = icmp ult i64 %i, %count
@@ -215,7 +228,8 @@ end:
   ret void
 }
 
-; Local arrays live apart from the machine's stack, where an overrun could hit a return address.
+; Local arrays live apart from the machine's stack. A footer after each holds its start, its
+; size and the top before it, so that an overrun is caught at its first element.
 define ptr @emu.allocate(i64 %size, i64 %alignment) {
   %top = call i64 @emu.get(i64 T_top)
   %high_bits = sub i64 0, %alignment
@@ -223,15 +237,21 @@ define ptr @emu.allocate(i64 %size, i64 %alignment) {
   %rounded = and i64 %negated, %high_bits
   %start = sub i64 0, %rounded
   %local = call i64 @emu.get(i64 T_local)
-  %fits = call i1 @lies_in(i64 %start, i64 %size, i64 %local, i64 LOCAL_BYTES)
+  %with_footer = add i64 %size, 24
+  %fits = call i1 @lies_in(i64 %start, i64 %with_footer, i64 %local, i64 LOCAL_BYTES)
   br i1 %fits, label %end, label %fault
 fault:
   call i64 @emu.wait(i64 S_FAULT, i64 F_LOCAL_MEMORY, i64 0, i64 0, i64 0)
   br label %end
 end:
-  %new_top = add i64 %start, %size
+  %new_top = add i64 %start, %with_footer
   call void @emu.set(i64 T_top, i64 %new_top)
   %pointer = inttoptr i64 %start to ptr
+  %footer_slot = getelementptr i8, ptr %pointer, i64 %size
+  %one = insertvalue {i64, i64, i64} undef, i64 %start, 0
+  %two = insertvalue {i64, i64, i64} %one, i64 %size, 1
+  %footer = insertvalue {i64, i64, i64} %two, i64 %top, 2
+  store {i64, i64, i64} %footer, ptr %footer_slot, align 1
   ret ptr %pointer
 }
 

@@ -33,13 +33,19 @@ def libm(name: str, builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
 
 
 def is_libm(name: str) -> bool:
-    return name in _ARITY or name.removesuffix("f") in _ARITY
+    return bool({name, name.removesuffix("f")} & {*_ARITY, "jn", "yn"})
 
 
 @defines(rf"__nv_({'|'.join(_ARITY)})(f?)")
 def _standard(name: str, is_single: str) -> Definition:
     real = F32 if is_single else F64
     return Definition(real, [real] * _ARITY[name], partial(libm, name))
+
+
+@defines(r"__nv_([jy]n(f?))")
+def _bessel(name: str, is_single: str) -> Definition:
+    real = F32 if is_single else F64
+    return Definition(real, [I32, real], lambda builder, *args: call(builder, name, real, *args))
 
 
 @defines(r"__nv_sincos(f?)")

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 
 from .fibers import THREAD, field
+from .guards import size_of
 
 _STRING = r'"[^"]*"'  # IR writes a quote inside a string as \22
 _INLINE_PTX = re.compile(rf'\basm (?:sideeffect )?\s*"([^"]*)", ({_STRING})\s*')
@@ -19,6 +20,7 @@ _LOCATION = re.compile(r"^!(\d+) = !DILocation\(.*?\bline: (\d+)", re.MULTILINE)
 _DROPPED = re.compile(r'!|target |source_filename|@"?llvm\.used|\s*#dbg_|[^=]*@"?llvm\.dbg\.')
 _REFLECT = re.compile(r'call i32 @"?__nvvm_reflect"?\(.*')
 _CONVERGENT = re.compile(r'call .*@"?(nvvm\.barrier|ptx\.activemask)')
+_ZEROED_ARRAY = re.compile(r"store (\[\d{3,} x .*\]) zeroinitializer, \1\* (%\S+)$")
 _site_numbers = itertools.count(1)
 
 
@@ -29,6 +31,11 @@ def _set(name: str, value: int) -> str:
 def _without_gpu_syntax(line: str) -> str:
     line = _GPU_ONLY.sub(lambda m: "" if m[1] else m[0], line)
     line = _SAME_SPACE_CAST.sub(lambda m: "bitcast" if m[1] else m[0], line)
+    # LLVM would split the store that clears a large local array into one for each element.
+    line = _ZEROED_ARRAY.sub(
+        lambda m: f"call void @llvm.memset.p0.i64(ptr {m[2]}, i8 0, {size_of(m[1])}, i1 false)",
+        line,
+    )
     # No architecture, so every instruction takes its portable form. And the linker must keep a
     # device function that it meets before its caller.
     return _REFLECT.sub("add i32 0, 0", line).replace("define linkonce_odr", "define weak_odr")
@@ -62,7 +69,8 @@ def for_host(text: str, traced: str | None = None) -> str:
         return name
 
     text = _INLINE_PTX.sub(as_call, re.sub(r'(@"?)llvm\.nvvm\.', r"\1nvvm.", text))
-    declarations = [f"declare void {name}()" for name in statements]
+    defined = "".join(re.findall(r"(?m)^define.*", text))
+    declarations = [f"declare void {name}()" for name in statements if f" {name}(" not in defined]
     return "\n".join([*_lines(text, traced), *declarations, _DECLARE_SET * ("emu.set" not in text)])
 
 

@@ -66,12 +66,11 @@ def launch(
         fingerprint = tuple(key)
         prepared = _thread.prepared.get(fingerprint)
     except (Unrepeatable, TypeError):  # TypeError: a grid given as a list
-        _launch_in_full(kernel, grid, block, args, stream, shared)
-        return
+        fingerprint, prepared = (), None
     if prepared is not None and prepared.run(values):
         return
     prepared = _launch_in_full(kernel, grid, block, args, stream, shared)
-    if prepared is not None:
+    if prepared is not None and fingerprint:
         if len(_thread.prepared) >= _MOST_PREPARED:
             _thread.prepared.clear()
         _thread.prepared[fingerprint] = prepared

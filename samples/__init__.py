@@ -1,0 +1,1 @@
+"""Tutorials that run: `python -m samples.NAME`."""

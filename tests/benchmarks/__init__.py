@@ -1,0 +1,1 @@
+"""Speed, as ratios to peers in one run on one GPU: `python -m tests.benchmarks`."""

@@ -13,6 +13,7 @@ from .formats import BOOL, SUPPORTED, UINT8, Format, format_of_scalar
 from .operands import OperandArray, note_use
 from .position import Position, coordinates, rank_of, row_length
 from .registers import Registers
+from .regular import RegularArray
 from .softfloat import I8, I64
 from .transfer import Run, branch
 from .types import Vector, common_count, constant, count_of, describe, lane_count, require_format
@@ -50,9 +51,8 @@ def _run(array: Value, place: list[ir.Value], count: int, broadcasts: bool = Fal
         length = builder.select(builder.icmp_unsigned("<", index, extent), length, I64(0))
     row = builder.gep(builder.bitcast(fields.data, I8.as_pointer()), [offset])
     format = require_format("", array.type.dtype)
-    return Run(
-        builder, UINT8 if format is BOOL else format, count, row, strides[-1], column, length
-    )
+    stored, is_regular = UINT8 if format is BOOL else format, isinstance(array.type, RegularArray)
+    return Run(builder, stored, count, row, strides[-1], column, length, is_regular)
 
 
 def _to_memory(value: Value, format: Format, count: int) -> Registers:
@@ -60,7 +60,7 @@ def _to_memory(value: Value, format: Format, count: int) -> Registers:
     return convert(stored, UINT8 if format is BOOL else format).repeated(count)
 
 
-def _load_one(run: Run, fill: Registers) -> Registers:
+def _load_splat(run: Run, fill: Registers) -> Registers:
     return replace(run, count=1).load(fill.first(1)).repeated(fill.count)
 
 
@@ -91,7 +91,7 @@ def load(array: Any, index: Any, lanes: Any = None, fill: Any = 0) -> Plan:
             run.builder,
             run.builder.icmp_signed("!=", run.length, I64(1)),
             lambda: run.load(filler).words(),
-            lambda: _load_one(replace(run, column=I64(0)), filler).words(),
+            lambda: _load_splat(replace(run, column=I64(0)), filler).words(),
         )
         return convert(filler.holding(words), result.format)
 
@@ -107,9 +107,9 @@ def load_along(array: Any, at: Any, axis: Any) -> Plan:
 
     def emit(array: Value, at: Value, _: Value) -> Registers:
         run = _run(array, [coordinates(at)[along]], at.type.count)
-        zeros = Registers(run.builder, run.format, 1, [run.format.llvm(0)]).repeated(run.count)
+        zeros = Registers.zeros(run.builder, run.format, run.count)
         is_last = along % at.type.rank == at.type.rank - 1
-        loaded = run.load(zeros) if is_last else _load_one(run, zeros)
+        loaded = run.load(zeros) if is_last else _load_splat(run, zeros)
         return convert(convert(loaded, format), format.widened)
 
     return Plan(Vector(format.widened, at.count), emit)

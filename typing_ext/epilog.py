@@ -103,9 +103,7 @@ def _within(chain: Plan, epilog: Value, v: Value, index: Value, shape: Value) ->
     builder, count = v.builder, chain.result.count
     place, extents = coordinates(index), coordinates(shape)
     at = make_position(index, count, extents[-1])
-    zeros = Registers(builder, chain.result.format, 1, [chain.result.format.llvm(0)]).repeated(
-        count
-    )
+    zeros = Registers.zeros(builder, chain.result.format, count)
     starts_inside = I1(1)
     for coordinate, extent in zip(place, extents, strict=True):
         starts_inside = builder.and_(starts_inside, builder.icmp_unsigned("<", coordinate, extent))

@@ -88,10 +88,7 @@ def _attribute(at: Position, name: str) -> Plan:
 
 @device_function
 def grid_index(shape: Any, matrix: Any, row: Any, column: Any) -> Plan:
-    """The index of an element of the `matrix`-th matrix of an array, counted row-major.
-
-    If there is no such matrix or row, the index is outside the array.
-    """
+    """The index of an element of the `matrix`-th matrix of an array, counted row-major."""
     rank = rank_of("shape", shape)
     result = types.UniTuple(types.int64, rank)
 
@@ -104,11 +101,6 @@ def grid_index(shape: Any, matrix: Any, row: Any, column: Any) -> Plan:
             rest = builder.udiv(rest, extent)
         if rank > 2:
             index.insert(0, rest)
-        else:
-            excess = builder.or_(rest, row) if rank == 1 else rest
-            index[0] = builder.select(
-                builder.icmp_signed("==", excess, I64(0)), index[0], I64(-(2**62))
-            )
         return shape.context.make_tuple(builder, result, index)
 
     return Plan(result, emit)

@@ -44,6 +44,10 @@ class Registers:
     count: int
     parts: Sequence[ir.Value]
 
+    @classmethod
+    def zeros(cls, builder: ir.IRBuilder, format: Format, count: int) -> "Registers":
+        return cls(builder, format, count, [format.llvm(0)] * count)
+
     def grouped(self, size: int) -> list[ir.Value]:
         """The lanes, `size` to a value."""
         held = self.count // len(self.parts)

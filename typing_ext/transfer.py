@@ -1,7 +1,7 @@
 """The IR that moves a run of lanes between registers and a row of an array."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
@@ -9,7 +9,7 @@ from .asm import inline_function
 from .formats import Format
 from .models import WIDEST_ACCESS, Chunk, members, struct_of
 from .registers import Registers
-from .softfloat import I64
+from .softfloat import I1, I64
 
 _SHARED_SPACE = 3
 
@@ -47,6 +47,7 @@ class Run:
     stride: ir.Value
     column: ir.Value
     length: ir.Value
+    is_regular: bool
 
     def load(self, fill: Registers) -> Registers:
         words = self._call("load", fill, Run._load)
@@ -59,14 +60,20 @@ class Run:
         _align_shared_arrays(self.builder.module)
 
         def emit(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value | None:
-            run = Run(builder, self.format, self.count, *args[:4])
+            run = replace(
+                self, builder=builder, row=args[0], stride=args[1], column=args[2], length=args[3]
+            )
             return body(run, Registers(builder, self.format, self.count, args[4:]))
 
         words = v.words()
         result = ir.LiteralStructType([w.type for w in words]) if name == "load" else ir.VoidType()
         args = [self.row, self.stride, self.column, self.length, *words]
         return inline_function(
-            self.builder, f"{name}_{self.format}x{self.count}", result, args, emit
+            self.builder,
+            f"{name}_{self.format}x{self.count}" + "_regular" * self.is_regular,
+            result,
+            args,
+            emit,
         )
 
     def _load(self, fill: Registers) -> ir.Value:
@@ -85,7 +92,9 @@ class Run:
         def narrow() -> list[ir.Value]:
             return fill.holding([lane(i, x) for i, x in enumerate(fill.lanes())]).words()
 
-        return struct_of(builder, branch(builder, is_wide, wide, narrow))
+        return struct_of(
+            builder, branch(builder, is_wide, wide, fill.words if self.is_regular else narrow)
+        )
 
     def _store(self, v: Registers) -> None:
         builder, chunk = self.builder, Chunk(self.format, self.count)
@@ -95,7 +104,7 @@ class Run:
                 for value, pointer in zip(chunk.gather(builder, v.words()), pointers, strict=True):
                     builder.store(value, pointer, align=chunk.bytes)
             with narrow:
-                for i, lane in enumerate(v.lanes()):
+                for i, lane in enumerate(() if self.is_regular else v.lanes()):
                     is_inside, pointer = self._element(i)
                     with builder.if_then(is_inside):
                         builder.store(lane, pointer)
@@ -104,16 +113,18 @@ class Run:
         """Whether the run is whole, contiguous and aligned, and if so where its chunks lie."""
         builder, size = self.builder, I64(self.format.dtype.itemsize)
         start = builder.gep(self.row, [builder.mul(self.column, size)])
-        offset = builder.and_(builder.ptrtoint(start, I64), I64(chunk.bytes - 1))
-        last = builder.add(self.column, I64(self.count - 1))
-        is_wide = builder.icmp_unsigned("==", offset, I64(0))
-        # A negative column, seen as unsigned, is larger than any length.
-        for condition in (
-            builder.icmp_unsigned("<", self.column, self.length),
-            builder.icmp_unsigned("<", last, self.length),
-            builder.icmp_signed("==", self.stride, size),
-        ):
-            is_wide = builder.and_(is_wide, condition)
+        is_wide = I1(1)
+        if not self.is_regular:
+            offset = builder.and_(builder.ptrtoint(start, I64), I64(chunk.bytes - 1))
+            last = builder.add(self.column, I64(self.count - 1))
+            for condition in (
+                builder.icmp_unsigned("==", offset, I64(0)),
+                # A negative column, seen as unsigned, is larger than any length.
+                builder.icmp_unsigned("<", self.column, self.length),
+                builder.icmp_unsigned("<", last, self.length),
+                builder.icmp_signed("==", self.stride, size),
+            ):
+                is_wide = builder.and_(is_wide, condition)
         first = builder.bitcast(start, chunk.llvm.as_pointer())
         return is_wide, [builder.gep(first, [I64(i)]) for i in range(chunk.repeats)]
 

@@ -10,7 +10,7 @@ from typing_ext.formats import format_of_dtype
 from typing_ext.position import grid_index
 
 from ..runtime import arrays, checks
-from ..runtime.tiling import cover, locate, matrices_of
+from ..runtime.tiling import Use, cover, is_inside, locate
 from .chain import require_epilog
 from .fusion import check_fusion
 
@@ -20,10 +20,11 @@ BYTES_A_THREAD = 16
 @functools.cache
 def _kernel(lanes: int) -> Any:
     @cuda.jit
-    def apply_epilog(x: Any, out: Any, epilog: Any, origin: Any) -> None:
-        matrix, row, column = locate(origin, lanes)
-        index = grid_index(x.shape, matrix, row, column)
-        store(out, index, epilog(load(x, index, lanes), index, x.shape))
+    def apply_epilog(x: Any, out: Any, epilog: Any, plan: Any) -> None:
+        place = locate(x, plan, lanes)
+        if is_inside(x, plan, *place):
+            index = grid_index(x.shape, *place)
+            store(out, index, epilog(load(x, index, lanes), index, x.shape))
 
     return apply_epilog
 
@@ -48,6 +49,6 @@ def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
     if target is None:
         format = format or (computed if computed.is_float and not given.is_float else given)
         target = arrays.empty_beside(source, source.shape, format.dtype)
-    views = source.for_any_view(writable=False), target.for_any_view(writable=True)
-    cover(_kernel(lanes), matrices_of(source.shape), lanes, *views, epilog)
+    uses = Use(source, lanes), Use(target, lanes, is_written=True)
+    cover(_kernel(lanes), uses, epilog)
     return target.owner

@@ -3,22 +3,29 @@
 from typing import Any
 
 from typing_ext.define import inlined
+from typing_ext.regular import index_into
 
 from .layout import tiled_offset
 
 
 @inlined
-def _in_rows(shape: Any, index: Any, matrix: int, row: int, column: int) -> Any:
+def _in_rows(x: Any, plan: Any, index: Any, place: Any) -> Any:
     return index[:-1] + (index[-1] >> 5,)  # noqa: RUF005  (Numba cannot unpack into a tuple)
 
 
 @inlined
-def _in_tiles(shape: Any, index: Any, matrix: int, row: int, column: int) -> Any:
-    rows, columns = ((1,) + shape)[-2:]  # noqa: RUF005
-    rows, columns = (rows + 127) & -128, (columns + 127) & -128
-    offset = matrix * (rows * columns >> 5) + tiled_offset(row, column, columns)
-    return offset if row < rows and column < columns else -1
+def _in_tiles(x: Any, plan: Any, index: Any, place: Any) -> Any:
+    matrix, row, column = place
+    rows_above = matrix * ((plan[3] + 127) & -128)  # each matrix is padded alone
+    return index_into(
+        x, tiled_offset(index_into(x, rows_above + row), column, index_into(x, plan[4]))
+    )
 
 
-# Each gives an index into the scales, which is outside them for a thread that has no block.
+@inlined
+def is_in_a_tile(plan: Any, place: Any) -> bool:
+    """For a thread of `cover`, whose rows end with the padding."""
+    return place[0] < plan[2] and place[2] < (plan[4] + 127) & -128
+
+
 SCALE_INDEX = {"rows": _in_rows, "tiled": _in_tiles}

@@ -12,7 +12,7 @@ from typing_ext.errors import DTypeError
 from typing_ext.position import grid_index
 
 from ..runtime import arrays, checks
-from ..runtime.tiling import cover, locate, matrices_of
+from ..runtime.tiling import Use, cover, is_inside, locate
 from .addressing import SCALE_INDEX
 from .formats import ELEMENTS, LAYOUTS
 from .layout import scales_shape
@@ -26,11 +26,12 @@ def _kernel(layout: str) -> Any:
     scale_index = SCALE_INDEX[layout]
 
     @cuda.jit
-    def dequantize(data: Any, scales: Any, out: Any, origin: Any) -> None:
-        matrix, row, column = locate(origin, _LANES)
-        index = grid_index(data.shape, matrix, row, column)
-        byte = load(scales, scale_index(data.shape, index, matrix, row, column), 2).x
-        store(out, index, load(data, index, _LANES).astype(np.float32) * decode_scale(byte))
+    def dequantize(data: Any, out: Any, scales: Any, plan: Any) -> None:
+        place = locate(data, plan, _LANES)
+        if is_inside(data, plan, *place):
+            index = grid_index(data.shape, *place)
+            scale = decode_scale(scales[scale_index(data, plan, index, place)])
+            store(out, index, load(data, index, _LANES).astype(np.float32) * scale)
 
     return dequantize
 
@@ -77,6 +78,6 @@ class MXArray:
         """The values, as a float32 array of the same kind as `data`."""
         data, scales = self._checked_arrays()
         out = arrays.empty_beside(data, data.shape, np.dtype(np.float32))
-        views = data.for_any_view(False), scales.for_any_view(False), out.for_any_view(True)
-        cover(_kernel(self.layout), matrices_of(data.shape), _LANES, *views)
+        uses = Use(data, _LANES), Use(out, _LANES, is_written=True), Use(scales, 1)
+        cover(_kernel(self.layout), uses)
         return out.owner

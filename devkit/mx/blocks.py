@@ -11,7 +11,7 @@ from typing_ext.lanes import bitcast
 from typing_ext.types import Vector, describe
 
 from .formats import BLOCK, ELEMENTS, ROUNDINGS, option
-from .scales import decode_scale, encode_scale, invert_scale
+from .scales import encode_scale, reciprocal_scale
 
 _WHOLE_WARP = 0xFFFFFFFF
 
@@ -50,6 +50,6 @@ def quantize_block(v: Any, format: Any = "e4m3", rounding: Any = "rceil") -> Any
 
     def quantize(v: Any) -> Any:
         byte = encode_scale(block_amax(v), name, rule)
-        return (v.astype(np.float32) * decode_scale(invert_scale(byte))).astype(element), byte
+        return (v.astype(np.float32) * reciprocal_scale(byte)).astype(element), byte
 
     return quantize

@@ -15,8 +15,8 @@ from typing_ext.position import grid_index
 from ..epilogs.chain import identity, require_epilog
 from ..epilogs.fusion import check_fusion
 from ..runtime import arrays, checks
-from ..runtime.tiling import cover, locate, matrices_of
-from .addressing import SCALE_INDEX
+from ..runtime.tiling import Use, cover, is_inside, locate, matrices_of
+from .addressing import SCALE_INDEX, is_in_a_tile
 from .array import MXArray
 from .blocks import quantize_block
 from .formats import BLOCK, ELEMENTS, LAYOUTS, ROUNDINGS
@@ -28,17 +28,21 @@ _BYTE = np.dtype(np.uint8)
 
 @functools.cache
 def _kernel(format: str, rounding: str, layout: str, lanes: int) -> Any:
-    scale_index = SCALE_INDEX[layout]
+    scale_index, is_padded = SCALE_INDEX[layout], layout == "tiled"
 
     @cuda.jit
-    def quantize(x: Any, data: Any, scales: Any, epilog: Any, origin: Any) -> None:
-        matrix, row, column = locate(origin, lanes)
-        index = grid_index(x.shape, matrix, row, column)
+    def quantize(x: Any, data: Any, scales: Any, epilog: Any, plan: Any) -> None:
+        matrix, row, column = place = locate(x, plan, lanes)
+        index, starts_a_block = grid_index(x.shape, *place), column % BLOCK == 0
+        if not is_inside(x, plan, matrix, row, column & -BLOCK):
+            if is_padded and is_in_a_tile(plan, place):
+                store(scales, scale_index(x, plan, index, place), 0)
+            return
         v = epilog(load(x, index, lanes), index, x.shape)
         elements, byte = quantize_block(v, format, rounding)
         store(data, index, elements)
-        if column & (BLOCK - 1) == 0:
-            store(scales, scale_index(x.shape, index, matrix, row, column), byte)
+        if starts_a_block:
+            store(scales, scale_index(x, plan, index, place), byte)
 
     return quantize
 
@@ -70,15 +74,9 @@ def quantize(
         source, source.shape, element if source.kind in ("numpy", "torch") else _BYTE
     )
     scales = arrays.empty_beside(source, scales_shape(source.shape, layout), _BYTE)
-    # Threads cover the padding of tiles too, and write the zeros there.
+    # Threads cover whole blocks, and the padding of tiles, where they write the zeros.
     count, rows, columns = (padded_to_tiles if layout == "tiled" else matrices_of)(source.shape)
-    cover(
-        _kernel(format, rounding, layout, LANES),
-        (count, rows, -(-columns // BLOCK) * BLOCK),
-        LANES,
-        source.for_any_view(writable=False),
-        replace(data, dtype=element).for_any_view(writable=True),
-        scales.for_any_view(writable=True),
-        epilog,
-    )
+    padded = count, rows, -(-columns // BLOCK) * BLOCK
+    uses = Use(source, LANES), Use(replace(data, dtype=element), BLOCK, True), Use(scales, 1, True)
+    cover(_kernel(format, rounding, layout, LANES), uses, epilog, padded=padded)
     return MXArray(data.owner, scales.owner, format, layout)

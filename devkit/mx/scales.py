@@ -30,7 +30,9 @@ def encode_scale(amax: Any, format: Any = "e4m3", rounding: Any = "rceil") -> An
     def rceil(amax: Any) -> Any:
         # fma, as a plain product would flush a subnormal quotient in a fastmath kernel.
         bits = bitcast(fma(np.float32(amax), inverse, np.float32(0)), np.uint32) & _NAN
-        byte = min((bits + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS, NAN_BYTE)
+        byte = (
+            min(np.int32(bits), np.int32(_INFINITY)) + (1 << _MANTISSA_BITS) - 1
+        ) >> _MANTISSA_BITS
         return np.uint8(0 if bits <= _SMALLEST_SCALE else byte)
 
     return floor if option("rounding", rounding, ROUNDINGS) == "floor" else rceil
@@ -44,6 +46,8 @@ def decode_scale(byte: Any) -> Any:
 
 
 @inlined
-def invert_scale(byte: Any) -> Any:
-    """The byte of the reciprocal. 254 - 255 wraps to 255, so NaN stays NaN."""
-    return np.uint8(254 - np.int64(byte))
+def reciprocal_scale(byte: Any) -> Any:
+    """1 / scale. Not for byte 254, which `encode_scale` never gives."""
+    return bitcast(
+        np.uint32(_NAN if byte == NAN_BYTE else 254 - byte << _MANTISSA_BITS), np.float32
+    )

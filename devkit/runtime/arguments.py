@@ -21,6 +21,7 @@ from typing_ext.compat import (
 from typing_ext.errors import DTypeError
 from typing_ext.formats import format_of_scalar
 from typing_ext.operands import OperandArray
+from typing_ext.regular import RegularArray
 
 from . import arrays
 from .arrays import Array
@@ -59,9 +60,11 @@ def type_of(value: Any) -> Any:
             raise TypeError(
                 f"a kernel cannot take a value of type {type(value).__name__}"
             ) from None
-    layouts = [] if array.any_layout else [order for order in "CF" if array.is_contiguous(order)]
-    layout, dtype = [*layouts, "A"][0], element_type(array.dtype)
-    return types.Array(dtype, len(array.shape), layout, readonly=not array.writable)
+    dtype, rank, is_read_only = element_type(array.dtype), len(array.shape), not array.writable
+    if array.layout == "regular":
+        return RegularArray(dtype, rank, is_read_only)
+    layout = array.layout or next(filter(array.is_contiguous, "CF"), "A")
+    return types.Array(dtype, rank, layout, readonly=is_read_only)
 
 
 def parameter_types(kernel: Any, args: Sequence[Any]) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,8 +20,8 @@ from . import driver
 class Array:
     """Where an array lies. `device` is None on the host; strides count bytes.
 
-    `stream` is the one that its owner orders work on. `any_layout` keeps the strides out of its
-    Numba type, so that one compiled kernel serves every view.
+    `stream` is the one that its owner orders work on. `layout` replaces the one that its
+    strides give: "A" for one kernel to serve every view, or "regular".
     """
 
     owner: Any
@@ -33,7 +33,7 @@ class Array:
     device: int | None = None
     stream: int = 0
     writable: bool = True
-    any_layout: bool = False
+    layout: str | None = None
 
     @property
     def size(self) -> int:
@@ -71,11 +71,6 @@ class Array:
         }
         holder = SimpleNamespace(__array_interface__=interface, owner=self.owner)
         return np.asarray(holder).view(self.dtype)
-
-    def for_any_view(self, writable: bool) -> "Array":
-        """As an argument of devkit's own kernels, which take no 0-D array."""
-        shape, strides = self.shape or (1,), self.strides or (self.dtype.itemsize,)
-        return replace(self, shape=shape, strides=strides, writable=writable, any_layout=True)
 
 
 def _row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

@@ -45,7 +45,7 @@ def _tuple(value: Any, key: list[Any], values: list[Any]) -> None:
 
 def _described(array: arrays.Array, key: list[Any], values: list[Any]) -> None:
     key += array.shape, array.strides, array.dtype, array.device, array.stream
-    key += array.writable, array.any_layout
+    key += array.writable, array.layout
     values.append(array.address)
 
 

@@ -3,19 +3,25 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from numba import cuda
 
 from typing_ext.define import inlined
+from typing_ext.models import WIDEST_ACCESS
+from typing_ext.regular import LIMIT, index_into
 
+from .arrays import Array
 from .geometry import MAX_BLOCK, MAX_GRID, Dim3
 from .launch import launch
 
 THREADS = 128
+Matrices = tuple[int, int, int]
 
 
-def matrices_of(shape: tuple[int, ...]) -> tuple[int, int, int]:
+def matrices_of(shape: tuple[int, ...]) -> Matrices:
     """How many matrices an array holds, and their rows and columns."""
     *batch, rows, columns = 1, 1, *shape
     return math.prod(batch), rows, columns
@@ -40,17 +46,75 @@ def _launches(threads: int, *extents: int) -> tuple[Dim3, list[tuple[Dim3, Dim3]
     ]
 
 
-def cover(kernel: Any, matrices: tuple[int, int, int], lanes: int, *args: Any) -> None:
-    """Launch `kernel(*args, origin)`, which finds its lanes with `locate`."""
-    count, rows, columns = matrices
+@dataclass(slots=True)
+class Use:
+    """An array that a kernel reads or writes, in runs of `lanes` that start at multiples of it."""
+
+    array: Array
+    lanes: int
+    is_written: bool = False
+
+    def is_regular(self) -> bool:
+        array, itemsize = self.array, self.array.dtype.itemsize
+        alignment = min(WIDEST_ACCESS, self.lanes * itemsize)
+        return (
+            array.strides[-1:] == (itemsize,)
+            and array.dtype.isnative
+            and not array.shape[-1] % self.lanes
+            and not math.gcd(array.address, *array.strides[:-1]) % alignment
+            and min(array.strides) >= 0
+            and max(array.strides) < LIMIT
+        )
+
+    def argument(self, layout: str) -> Array:
+        """The kernels take no 0-D array."""
+        a = self.array
+        shape, strides = a.shape or (1,), a.strides or (a.dtype.itemsize,)
+        return Array(
+            a.owner,
+            a.kind,
+            a.address,
+            shape,
+            strides,
+            a.dtype,
+            a.device,
+            a.stream,
+            self.is_written,
+            layout,
+        )
+
+
+def cover(kernel: Any, uses: Sequence[Use], *rest: Any, padded: Matrices | None = None) -> None:
+    """Launch `kernel(*arrays, *rest, plan)`, with a thread for each run of the first array.
+
+    `padded` asks for threads past its edges. The kernel finds its own run with `locate`.
+    """
+    matrices = matrices_of(uses[0].array.shape)
+    count, rows, columns = padded or matrices
     if count and rows and columns:
-        block, grids = _launches(THREADS, -(-columns // lanes), rows, count)
+        # With this margin, the indices of threads past the end stay under the limit too.
+        is_small = max(count, rows, columns, *uses[-1].array.shape) < LIMIT // 2
+        layout = "regular" if is_small and all(map(Use.is_regular, uses)) else "A"
+        arrays = [use.argument(layout) for use in uses]
+        block, grids = _launches(THREADS, -(-columns // uses[0].lanes), rows, count)
         for grid, origin in grids:
-            launch(kernel, grid, block, *args, origin)
+            launch(kernel, grid, block, *arrays, *rest, origin + matrices)
 
 
 @inlined
-def locate(origin: Any, lanes: int) -> tuple[int, int, int]:
+def locate(array: Any, plan: Any, lanes: int) -> Matrices:
     """This thread's matrix, row and first column. Any of them may be past the end."""
     x, y, z = cuda.grid(3)
-    return origin[1] + z, origin[0] + y, x * lanes
+    return (
+        index_into(array, plan[1] + z),
+        index_into(array, plan[0] + y),
+        index_into(array, x * lanes),
+    )
+
+
+@inlined
+def is_inside(array: Any, plan: Any, matrix: int, row: int, column: int) -> bool:
+    count, rows = index_into(array, plan[2]), index_into(array, plan[3])
+    return (
+        (matrix < count) & (row < rows) & (index_into(array, column) < index_into(array, plan[4]))
+    )

@@ -1,0 +1,28 @@
+# `make demo` and `make test` set up .venv on first use, with or without a GPU.
+PYTHON ?= python3
+VENV ?= .venv
+# The CUDA that the driver supports: cu12 for a 12.x driver, else cu13.
+CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13)
+INSTALLED := $(VENV)/installed-$(CUDA)
+export FILE
+
+.PHONY: demo test lint benchmarks
+
+demo: $(INSTALLED)
+	$(VENV)/bin/python -m samples.bias_gelu_mx $${FILE:+"$$FILE"}
+
+test: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+benchmarks: $(INSTALLED)
+	$(VENV)/bin/python -m tests.benchmarks --json docs/benchmarks.json
+
+$(INSTALLED): setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable '.[$(CUDA),dev]'
+	touch $@

@@ -1,0 +1,43 @@
+"""The public names are a promise: this list only grows, and the manual has each of them."""
+
+import itertools
+import re
+
+import devkit as dk
+from tests.processes import ROOT, output_of
+
+PUBLIC = {
+    dk: "EmulatorError Epilog KernelTypeError Summary apply bias bitcast epilog fma gelu gelu_tanh "
+    "gelu_tanh_fast identity launch load memory mx relu relu6 sigmoid silu store summary tanh "
+    "uses_gpu vector where",
+    dk.mx: "MXArray block_amax decode_scale encode_scale quantize quantize_block tiled_offset "
+    "tiled_size",
+    dk.memory: "MemoryManager Stats install stats trim",
+}
+LANE_TYPES = (
+    "int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+    "float8_e4m3fn float8_e5m2 float16 bfloat16 float32 float64"
+)
+VECTORS = [f"{t}x{n}" for t, n in itertools.product(LANE_TYPES.split(), (2, 4, 8, 16, 32))]
+VECTORS += ["half2", "half4"]
+
+
+def test_the_public_names():
+    vectors = {*VECTORS, *(f"{name}_type" for name in VECTORS)}
+    for module, names in PUBLIC.items():
+        assert set(module.__all__) == set(names.split()) | (vectors if module is dk else set())
+        assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_the_reference_lists_them():
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/reference.md").read_text()))
+    assert not {name for names in PUBLIC.values() for name in names.split()} - listed
+
+
+def test_the_readmes_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert output_of(example) == "(64, 1000) (64, 32)"
+
+
+def test_typing_ext_never_imports_devkit():
+    assert output_of("import sys, typing_ext; print('devkit' in sys.modules)") == "False"

@@ -4,53 +4,89 @@ from typing import TYPE_CHECKING, Any
 
 from typing_ext.access import load, store
 from typing_ext.arithmetic import fma
-from typing_ext.construct import vector
+from typing_ext.atomics import atomic_add
+from typing_ext.classes import Complex, Vector, vector
 from typing_ext.errors import KernelTypeError
-from typing_ext.lanes import bitcast
+from typing_ext.functions import FUNCTIONS as _FUNCTIONS
+from typing_ext.inline_ptx import ptx
 from typing_ext.masks import where
+from typing_ext.rearrange import bitcast, concat, map_lanes
+from typing_ext.unroll import unroll
+from typing_ext.words import shuffle, shuffle_down, shuffle_up, shuffle_xor
 
-from . import memory, mx, vectors
+from . import approx, memory, mx, random, vectors
 from .emulator.errors import EmulatorError
 from .epilogs.activations import gelu, gelu_tanh, gelu_tanh_fast, relu, relu6, sigmoid, silu, tanh
 from .epilogs.apply import apply
 from .epilogs.bias import bias
 from .epilogs.chain import Epilog, epilog, identity
+from .epilogs.dropout import dropout
+from .reduce.block import block_reduce, block_scan
+from .reduce.grid import grid_reduce
+from .reduce.warp import warp_reduce, warp_scan
+from .reduce.welford import mean_and_variance, welford, welford_merge
+from .rounding import convert
 from .runtime.launch import launch, uses_gpu
 from .tools.summary import Summary, summary
+from .views import view
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Complex",
     "EmulatorError",
     "Epilog",
     "KernelTypeError",
     "Summary",
+    "Vector",
     "apply",
+    "approx",
+    "atomic_add",
     "bias",
     "bitcast",
+    "block_reduce",
+    "block_scan",
+    "concat",
+    "convert",
+    "dropout",
     "epilog",
     "fma",
     "gelu",
     "gelu_tanh",
     "gelu_tanh_fast",
+    "grid_reduce",
     "identity",
     "launch",
     "load",
+    "map_lanes",
+    "mean_and_variance",
     "memory",
     "mx",
+    "ptx",
+    "random",
     "relu",
     "relu6",
+    "shuffle",
+    "shuffle_down",
+    "shuffle_up",
+    "shuffle_xor",
     "sigmoid",
     "silu",
     "store",
     "summary",
     "tanh",
+    "unroll",
     "uses_gpu",
     "vector",
+    "view",
+    "warp_reduce",
+    "warp_scan",
+    "welford",
+    "welford_merge",
     "where",
 ]
-__all__ += vectors.NAMED
-globals().update(vectors.NAMED)
+__all__ += vectors.NAMED | _FUNCTIONS
+globals().update(vectors.NAMED | _FUNCTIONS)
 
 if TYPE_CHECKING:
 

@@ -9,17 +9,23 @@ from tests.processes import ROOT, output_of
 PUBLIC = {
     dk: "EmulatorError Epilog KernelTypeError Summary apply bias bitcast epilog fma gelu gelu_tanh "
     "gelu_tanh_fast identity launch load memory mx relu relu6 sigmoid silu store summary tanh "
-    "uses_gpu vector where",
+    "uses_gpu vector where Complex Vector approx atomic_add block_reduce block_scan ceil clamp "
+    "concat convert copysign cos dot dropout erf exp exp2 floor grid_reduce hypot isfinite isinf "
+    "isnan log log2 map_lanes mean_and_variance np_float16x2 np_float16x4 pow ptx random round "
+    "rsqrt shuffle shuffle_down shuffle_up shuffle_xor sin sqrt trunc unroll view warp_reduce "
+    "warp_scan welford welford_merge",
+    dk.approx: "cos exp exp2 log log2 reciprocal rsqrt sin sqrt tanh",
+    dk.random: "bits normal philox uniform",
     dk.mx: "MXArray block_amax decode_scale encode_scale quantize quantize_block tiled_offset "
     "tiled_size",
     dk.memory: "MemoryManager Stats install stats trim",
 }
 LANE_TYPES = (
     "int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
-    "float8_e4m3fn float8_e5m2 float16 bfloat16 float32 float64"
+    "float8_e4m3fn float8_e5m2 float16 bfloat16 float32 float64 complex32 complex64 complex128"
 )
 VECTORS = [f"{t}x{n}" for t, n in itertools.product(LANE_TYPES.split(), (2, 4, 8, 16, 32))]
-VECTORS += ["half2", "half4"]
+VECTORS += ["half2", "half4", "complex32", "complex64", "complex128"]
 
 
 def test_the_public_names():

@@ -1,5 +1,15 @@
 """Teaches Numba-CUDA devkit's types. Private: programs import devkit."""
 
-from . import access, arithmetic, construct, epilog, lanes, masks
+# Each of these registers its operations with Numba.
+from . import access, atomics, classes, complex_math, epilog, functions, members, words
 
-__all__ = ["access", "arithmetic", "construct", "epilog", "lanes", "masks"]
+__all__ = [
+    "access",
+    "atomics",
+    "classes",
+    "complex_math",
+    "epilog",
+    "functions",
+    "members",
+    "words",
+]

@@ -9,21 +9,30 @@ from .compat import cgutils, types
 from .convert import convert
 from .define import Plan, Value, device_function
 from .errors import KernelShapeError, refuse
-from .formats import BOOL, SUPPORTED, UINT8, Format, format_of_scalar
+from .formats import BOOL, SUPPORTED, UINT8, Format
 from .operands import OperandArray, note_use
 from .position import Position, coordinates, rank_of, row_length
 from .registers import Registers
 from .regular import RegularArray
 from .softfloat import I8, I64
 from .transfer import Run, branch
-from .types import Vector, common_count, constant, count_of, describe, lane_count, require_format
+from .types import (
+    Vector,
+    common_count,
+    constant,
+    count_of,
+    describe,
+    format_of,
+    lane_count,
+    require_format,
+)
 
 
-def _element_format(what: str, array: Any, index: Any) -> Format:
+def element_format(what: str, array: Any, index: Any) -> Format:
     if not isinstance(array, types.Array):
         raise refuse(f"{what} takes an array first, not {describe(array)}")
-    format = format_of_scalar(array.dtype)
-    if format is None:
+    format = format_of(array.dtype)
+    if format is None or isinstance(array.dtype, Vector):
         raise refuse(f"{what} does not take an array of {array.dtype}; lanes are {SUPPORTED}")
     if isinstance(index, Position):
         if array.ndim > index.rank:
@@ -35,7 +44,7 @@ def _element_format(what: str, array: Any, index: Any) -> Format:
     return format
 
 
-def _run(array: Value, place: list[ir.Value], count: int, broadcasts: bool = False) -> Run:
+def run_at(array: Value, place: list[ir.Value], count: int, broadcasts: bool = False) -> Run:
     """The run at `place`, whose last entries index the array."""
     builder, rank = array.builder, array.type.ndim
     fields = array.context.make_array(array.type)(array.context, builder, array.llvm)
@@ -55,7 +64,7 @@ def _run(array: Value, place: list[ir.Value], count: int, broadcasts: bool = Fal
     return Run(builder, stored, count, row, strides[-1], column, length, is_regular)
 
 
-def _to_memory(value: Value, format: Format, count: int) -> Registers:
+def to_memory(value: Value, format: Format, count: int) -> Registers:
     stored = convert(value.registers(), format, saturate=True)
     return convert(stored, UINT8 if format is BOOL else format).repeated(count)
 
@@ -70,7 +79,7 @@ def load(array: Any, index: Any, lanes: Any = None, fill: Any = 0) -> Plan:
 
     In an epilog stage, `load(operand, at)` reads the lanes that match the stage's value.
     """
-    format = _element_format("load()", array, index)
+    format = element_format("load()", array, index)
     require_format("fill", fill)
     if isinstance(index, Position):
         if lanes != types.none and lane_count(lanes) != index.count:
@@ -83,8 +92,8 @@ def load(array: Any, index: Any, lanes: Any = None, fill: Any = 0) -> Plan:
 
     def emit(array: Value, index: Value, _: Value, fill: Value) -> Registers:
         broadcasts = isinstance(index.type, Position)
-        run = _run(array, coordinates(index), result.count, broadcasts)
-        filler = _to_memory(fill, format, result.count)
+        run = run_at(array, coordinates(index), result.count, broadcasts)
+        filler = to_memory(fill, format, result.count)
         if not broadcasts:
             return convert(run.load(filler), result.format)
         words = branch(
@@ -101,12 +110,12 @@ def load(array: Any, index: Any, lanes: Any = None, fill: Any = 0) -> Plan:
 @device_function
 def load_along(array: Any, at: Any, axis: Any) -> Plan:
     """The elements of a 1-D array that match the lanes at `at`, when it lies along `axis`."""
-    format, along = _element_format("load()", array, at), constant("axis", axis)
+    format, along = element_format("load()", array, at), constant("axis", axis)
     if not -at.rank <= along < at.rank:
         raise refuse(f"axis {along} does not exist in a {at.rank}-D result", KernelShapeError)
 
     def emit(array: Value, at: Value, _: Value) -> Registers:
-        run = _run(array, [coordinates(at)[along]], at.type.count)
+        run = run_at(array, [coordinates(at)[along]], at.type.count)
         zeros = Registers.zeros(run.builder, run.format, run.count)
         is_last = along % at.type.rank == at.type.rank - 1
         loaded = run.load(zeros) if is_last else _load_splat(run, zeros)
@@ -121,7 +130,7 @@ def store(array: Any, index: Any, v: Any) -> Plan:
 
     Values round to nearest even, and saturate into FP8 and integers.
     """
-    format = _element_format("store()", array, index)
+    format = element_format("store()", array, index)
     require_format("store()", v)
     if not array.mutable:
         raise refuse("store() cannot write to a read-only array")
@@ -131,11 +140,11 @@ def store(array: Any, index: Any, v: Any) -> Plan:
         note_use(array, "written")
 
     def emit(array: Value, index: Value, v: Value) -> None:
-        run = _run(array, coordinates(index), count)
+        run = run_at(array, coordinates(index), count)
         if isinstance(index.type, Position):
             limit = row_length(index)
             is_shorter = run.builder.icmp_unsigned("<", limit, run.length)
             run = replace(run, length=run.builder.select(is_shorter, limit, run.length))
-        run.store(_to_memory(v, format, count))
+        run.store(to_memory(v, format, count))
 
     return Plan(types.none, emit)

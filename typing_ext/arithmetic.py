@@ -15,8 +15,9 @@ from .formats import BOOL, FLOAT32, FLOAT64, Format
 from .instructions import INSTRUCTIONS
 from .integers import INTEGER_OPERATIONS
 from .registers import Registers, each, lanes_in_a_word
-from .types import Vector, format_of, meet, shaped_like
+from .types import Packed, Vector, describe, format_of, meet, shaped_like
 
+COMPLEX_RULES: dict[str, Callable[..., Plan]] = {}  # complex_math fills it
 _MASK_OPERATIONS = ("and", "or", "xor", "invert", "min", "max")
 _OPERATORS: dict[str, tuple[Any, ...]] = {
     "add": ("+", operator.add, operator.iadd),
@@ -39,6 +40,8 @@ _OPERATORS: dict[str, tuple[Any, ...]] = {
 def compute(name: str, *operands: Registers) -> Registers:
     """An operation on operands of one format and count."""
     format = operands[0].format
+    if format.part:  # only for what acts on each part alone
+        return compute(name, *(z.components() for z in operands)).as_complex()
     if not format.is_float:
         return each(partial(INTEGER_OPERATIONS[name], format.kind == "int"), *operands)
     if format.is_narrow_float and name in ("neg", "abs"):
@@ -60,6 +63,10 @@ def operand(value: Value, format: Format, count: int) -> Registers:
 
 def lanewise(name: str, what: str, *operands: Any) -> Plan:
     format, count = meet(what, *operands)
+    if format.part and name not in ("add", "sub", "neg"):
+        if name not in COMPLEX_RULES:
+            raise refuse(f"{what} is not defined on complex numbers")
+        return COMPLEX_RULES[name](*operands)
     if name == "div" and not format.is_float:
         format = FLOAT64 if all(isinstance(t, Vector) for t in operands) else FLOAT32
     if format is BOOL and name not in _MASK_OPERATIONS:
@@ -88,10 +95,10 @@ def _extreme(name: str) -> Callable[..., Plan | None]:
 
 for _name, (_symbol, *_functions) in _OPERATORS.items():
     for _function in _functions:
-        extend(_function, Vector)(_rule(_name, _symbol))
-extend(min, Vector)(_extreme("min"))
-extend(max, Vector)(_extreme("max"))
-extend(operator.pos, Vector)(lambda v: Plan(v, lambda v: v.llvm))
+        extend(_function, Packed)(_rule(_name, _symbol))
+extend(min, Packed)(_extreme("min"))
+extend(max, Packed)(_extreme("max"))
+extend(operator.pos, Packed)(lambda v: Plan(v, lambda v: v.llvm))
 
 
 @device_function
@@ -100,16 +107,13 @@ def fma(a: Any, b: Any, c: Any) -> Plan:
     return lanewise("fma", "fma", a, b, c)
 
 
-def _approximation(name: str) -> Any:
-    def rule(v: Any) -> Plan:
-        if format_of(v) is not FLOAT32:
-            raise refuse(f"{name} takes float32, not {v}")
-        return lanewise(name, name, v)
+def _refuse_operator(what: str) -> Callable[..., Plan]:
+    def rule(*operands: Any) -> Plan:
+        raise refuse(f"{what} is not defined on {' and '.join(map(describe, operands))}")
 
-    rule.__name__ = name
-    return device_function(rule)
+    return rule
 
 
-exp2_approx, rcp_approx, tanh_approx = map(
-    _approximation, ("exp2_approx", "rcp_approx", "tanh_approx")
-)
+# Left to Numba, these would take a two-lane vector for a complex number.
+for _function in (operator.matmul, operator.imatmul, divmod):
+    extend(_function, Packed)(_refuse_operator(_function.__name__))

@@ -1,7 +1,7 @@
 """One operation: its PTX for each architecture, and a portable form with the same bits."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -37,7 +37,7 @@ def inline_function(
     return builder.call(function, args)
 
 
-def _architecture(builder: ir.IRBuilder) -> ir.Value:
+def architecture(builder: ir.IRBuilder) -> ir.Value:
     """750, 900 and so on; 0 in the emulator.
 
     NVVM folds this when it knows the target. Choosing in Python would not do: Numba lowers a
@@ -53,35 +53,45 @@ def _architecture(builder: ir.IRBuilder) -> ir.Value:
     return call(builder, "__nvvm_reflect", I32, name.gep([I32(0), I32(0)]))
 
 
-@contextlib.contextmanager
-def _from_architecture(builder: ir.IRBuilder, first: int) -> Iterator[None]:
-    with builder.if_then(builder.icmp_signed(">=", _architecture(builder), I32(10 * first))):
-        yield
+def is_at_least(builder: ir.IRBuilder, first: int) -> ir.Value:
+    return builder.icmp_signed(">=", architecture(builder), I32(10 * first))
+
+
+def emit_ptx(
+    builder: ir.IRBuilder, text: str, results: str, operands: Sequence[ir.Value], is_pure: bool
+) -> ir.Value:
+    """`results` has a register class for each. Several come as a struct."""
+    letters = {register: letter for letter, register in REGISTERS.items()}
+    constraints = [f"={letter}" for letter in results] + [letters[x.type] for x in operands]
+    constraints += [] if is_pure else ["~{memory}"]
+    function_type = ir.FunctionType(_result_type(results), [x.type for x in operands])
+    # llvmlite writes the text into the IR as it is, where a quote would end it.
+    escaped = re.sub(rb"[^\w .,;${}]", lambda m: b"\\%02X" % m[0][0], text.encode()).decode()
+    return builder.asm(function_type, escaped, ",".join(constraints), operands, not is_pure)
+
+
+def _result_type(letters: str) -> ir.Type:
+    registers = [REGISTERS[letter] for letter in letters]
+    return ir.LiteralStructType(registers) if len(letters) > 1 else [*registers, ir.VoidType()][0]
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """`registers` has a class letter for the result, then for each operand.
-
-    `native` maps the first architecture that has a form to its PTX.
-    """
+    """`results` has a register class for each. `native` maps a first architecture to its PTX."""
 
     name: str
-    registers: str
+    results: str
     native: Mapping[int, str]
     portable: Callable[..., ir.Value]
+    is_pure: bool = True
 
     def __call__(self, builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
-        return inline_function(builder, self.name, self.result, operands, self._choose)
-
-    @property
-    def result(self) -> ir.Type:
-        return REGISTERS[self.registers[0]]
+        return inline_function(
+            builder, self.name, _result_type(self.results), operands, self._choose
+        )
 
     def _choose(self, builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
-        function_type = ir.FunctionType(self.result, [operand.type for operand in operands])
-        constraints = "=" + ",".join(self.registers)
         for first, text in sorted(self.native.items(), reverse=True):
-            with _from_architecture(builder, first):
-                builder.ret(builder.asm(function_type, text, constraints, operands, False))
+            with builder.if_then(is_at_least(builder, first)):
+                builder.ret(emit_ptx(builder, text, self.results, operands, self.is_pure))
         return self.portable(builder, *operands)

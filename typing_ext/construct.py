@@ -1,112 +1,118 @@
-"""Vector classes, their constructors, and the casts that Numba inserts."""
+"""Constructors inside kernels, and the casts that Numba inserts."""
 
-import functools
-import operator
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
 from .arithmetic import operand
-from .compat import lowering_registry, models, register_model, types
+from .compat import builtin_vector_class, lowering_registry, models, register_model, types
+from .compat.extensions import when_typing_starts
 from .convert import convert
-from .define import Callee, Operation, Plan, Value, declare
+from .define import Callee, Operation, Plan, Value, attributes
 from .errors import refuse
-from .formats import Float8, Format, format_of_dtype
+from .formats import Float8
 from .models import pack, unpack
-from .registers import Registers
-from .types import LANE_COUNTS, Vector, count_of, lane_count, named_format, require_format
+from .registers import Registers, concatenate, make_complex
+from .types import (
+    Complex,
+    Packed,
+    Vector,
+    adopted,
+    are_pairs,
+    count_of,
+    require_format,
+    require_real,
+)
 
 
-def _construct(vector_class: "VectorClassType", *given: Any) -> Plan:
-    vector = vector_class.dtype
+def _converted(value: Registers, source: Any, target: Any) -> Registers:
+    format, count = require_format("assignment", target), count_of(target)
+    if are_pairs(source, target):
+        pair = convert(value.components() if value.format.part else value, format.real)
+        return pair.as_complex() if format.part else pair
+    if value.count not in (1, count):
+        raise refuse(f"cannot assign {source} to {target}")
+    return convert(value, format).repeated(count)
+
+
+def _construct(class_type: "ClassType", *given: Any) -> Plan:
+    target = class_type.dtype
+    what, format = f"{target}()", target.format
+    if len(given) == 1 and are_pairs(given[0], target):
+        return Plan(target, lambda _, pair: _converted(pair.registers(), pair.type, target))
+    if len(given) == 2 and format.part and {count_of(t) for t in given} <= {1, target.count}:
+        is_by_parts = target.count == 1 or any(isinstance(t, Vector) for t in given)
+        if is_by_parts and not any(require_format(what, t).part for t in given):
+            return Plan(
+                target,
+                lambda _, *parts: make_complex(
+                    *(operand(p, format.real, target.count) for p in parts)
+                ),
+            )
     for argument in given:
-        require_format(f"{vector}()", argument)
+        (require_format if format.part else require_real)(what, argument)
     is_broadcast = len(given) == 1 and not isinstance(given[0], Vector)
     lanes_given = sum(map(count_of, given))
-    if lanes_given != vector.count and not is_broadcast:
-        raise refuse(f"{vector}() takes {vector.count} lanes or one scalar, and got {lanes_given}")
+    if lanes_given != target.count and not is_broadcast:
+        expected = (
+            f"{target.count} lanes or one scalar"
+            if target.count > 1
+            else "two real parts or one number"
+        )
+        raise refuse(f"{what} takes {expected}, and got {lanes_given}")
 
     def emit(_: Value, *values: Value) -> Registers:
-        pieces = [operand(value, vector.format, count_of(value.type)) for value in values]
-        if len(pieces) == 1:
-            return pieces[0].repeated(vector.count)
-        lanes = [lane for piece in pieces for lane in piece.lanes()]
-        return Registers(pieces[0].builder, vector.format, vector.count, lanes)
+        pieces = [operand(value, format, count_of(value.type)) for value in values]
+        return pieces[0].repeated(target.count) if len(pieces) == 1 else concatenate(*pieces)
 
-    return Plan(vector, emit)
+    return Plan(target, emit)
 
 
-class VectorClassType(Callee, types.DTypeSpec):
+class ClassType(Callee, types.DTypeSpec):
     """The type of `dk.float32x4` itself inside a kernel: a constructor, and a dtype."""
 
     operation = Operation(_construct, is_method=True)
 
-    def __init__(self, vector: Vector) -> None:
-        self.vector = vector
-        super().__init__(f"class({vector})")
+    def __init__(self, instance: Packed) -> None:
+        self.instance = instance
+        super().__init__(f"class({instance})")
 
     @property
-    def key(self) -> Vector:
-        return self.vector
+    def key(self) -> Packed:
+        return self.instance
 
     @property
-    def dtype(self) -> Vector:
-        return self.vector
+    def dtype(self) -> Packed:
+        return self.instance
 
 
-register_model(VectorClassType)(models.OpaqueModel)
-lowering_registry.lower_constant(VectorClassType)(lambda context, *_: context.get_dummy_value())
+register_model(ClassType)(models.OpaqueModel)
+lowering_registry.lower_constant(ClassType)(lambda context, *_: context.get_dummy_value())
 
 
-class VectorClass:
-    """A vector type as users name it. Call it inside a kernel to construct a value."""
-
-    def __init__(self, format: Format, count: int) -> None:
-        names = "xyzw"[:count] if count <= 4 else [f"s{i}" for i in range(count)]
-        self.size = count
-        self.real_dtype = format.dtype
-        self.dtype = np.dtype([(name, format.dtype) for name in names], align=True)
-        self.numba_type = Vector(format, count)
-        self._numba_type_ = VectorClassType(self.numba_type)
-
-    def __repr__(self) -> str:
-        return f"devkit.{self.numba_type}"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return vector, (self.real_dtype.name, self.size)
-
-    def __call__(self, *lanes: Any) -> Any:
-        raise TypeError(f"{self.numba_type} values exist inside kernels only")
+def type_attribute(instance: Packed, name: str) -> Plan | None:
+    """What both a value and its class tell of their type."""
+    if name == "size" and isinstance(instance, Vector):
+        return Plan(types.IntegerLiteral(instance.count), lambda _: ir.IntType(64)(instance.count))
+    plans = {
+        "dtype": ClassType(instance),
+        "real_dtype": types.NumberClass(instance.format.real.scalar),
+    }
+    return Plan(plans[name]) if name in plans else None
 
 
-_vector_class = functools.cache(VectorClass)
-
-
-def vector(dtype: Any, lanes: int) -> VectorClass:
-    """The vector type with 2, 4, 8, 16 or 32 lanes of `dtype`. Works inside kernels too."""
-    if not isinstance(lanes, (int, np.integer)) or lanes not in LANE_COUNTS:
-        raise ValueError(f"lanes must be 2, 4, 8, 16 or 32, not {lanes!r}")
-    return _vector_class(format_of_dtype(dtype), operator.index(lanes))
-
-
-def _vector_in_kernel(dtype: Any, lanes: Any) -> Plan:
-    return Plan(VectorClassType(Vector(named_format(dtype), lane_count(lanes))))
-
-
-declare(vector, _vector_in_kernel)
+attributes(ClassType)(lambda class_type, name: type_attribute(class_type.instance, name))
 
 
 def _cast(
     context: Any, builder: ir.IRBuilder, source: Any, target: Any, value: ir.Value
 ) -> ir.Value:
-    if count_of(source) not in (1, count_of(target)):
-        raise refuse(f"cannot assign {source} to {target}")
-    converted = convert(unpack(builder, source, value), require_format("assignment", target))
-    return pack(target, converted.repeated(count_of(target)))
+    return pack(target, _converted(unpack(builder, source, value), adopted(source), target))
 
 
 for _scalar in (types.Number, types.Boolean, Float8):
-    for _pair in {(_scalar, Vector), (_scalar, Float8), (Float8, _scalar)}:
+    for _pair in {(_scalar, Packed), (_scalar, Float8), (Float8, _scalar)}:
         lowering_registry.lower_cast(*_pair)(_cast)
-lowering_registry.lower_cast(Vector, Vector)(_cast)
+for _pair in ((Packed, Packed), (Vector, types.Complex), (Complex, types.Complex)):
+    lowering_registry.lower_cast(*_pair)(_cast)
+when_typing_starts(lambda: lowering_registry.lower_cast(builtin_vector_class(), Packed)(_cast))

@@ -3,15 +3,23 @@
 from llvmlite import ir
 
 from . import softfloat
+from .errors import refuse
 from .formats import BFLOAT16, BOOL, FLOAT32, FLOAT64, Format
 from .instructions import INSTRUCTIONS, round_to_even, widen_pair
-from .registers import Registers, batched, each
+from .registers import Registers, batched, each, make_complex
 
 
 def convert(source: Registers, format: Format, saturate: bool = False) -> Registers:
     """Into integers, `saturate` rounds and clamps as a store does; else this is NumPy's astype."""
     if source.format is format:
         return source
+    if format.part:
+        if source.format.part:
+            return convert(source.components(), format.part).as_complex()
+        zeros = Registers.zeros(source.builder, format.part, source.count)
+        return make_complex(convert(source, format.part), zeros)
+    if source.format.part:
+        raise refuse(f"{source.format} does not convert to {format}; take .real, .imag or abs()")
     if source.format.is_narrow_float:
         return convert(_widen(source), format, saturate)
     if format.is_narrow_float:

@@ -23,9 +23,11 @@ from .compat import (
     types,
     typing_registry,
 )
+from .compat.extensions import PlainFunction
 from .errors import refuse
 from .models import pack, unpack
 from .registers import Registers
+from .types import adopted
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,19 @@ class Value:
 
 @dataclass(frozen=True)
 class Plan:
-    """`emit` takes a `Value` for each argument, and returns registers or an LLVM value."""
+    """`emit` takes a `Value` for each argument, and returns registers or an LLVM value.
+
+    With `needs_site` it takes one more first, for a call that may have no argument.
+    """
 
     result: Any
     emit: Callable[..., Any] = lambda *values: None
+    needs_site: bool = False
 
 
 Rule = Callable[..., Plan | None]
 inlined = cuda.jit(device=True, forceinline=True)
+_jitted = functools.cache(inlined)
 
 
 def type_of_constant(value: Any) -> Any:
@@ -80,8 +87,11 @@ def _run(plan: Plan, context: Any, builder: ir.IRBuilder, given: Any, args: Any)
     for numba_type, arg in zip(map(_without_omitted, given), args, strict=True):
         if not isinstance(arg, ir.Value):  # Numba passes an operator's constants unlowered.
             arg = context.get_constant_generic(builder, types.unliteral(numba_type), arg)
-        values.append(Value(context, builder, numba_type, arg))
-    result = plan.emit(*values)
+        value = Value(context, builder, numba_type, arg)
+        ours = adopted(numba_type)
+        values.append(value if ours == numba_type else value.beside(ours, value.registers()))
+    site = Value(context, builder, types.none, context.get_dummy_value())
+    result = plan.emit(*[site] * plan.needs_site, *values)
     if result is None:
         return context.get_dummy_value()
     return pack(plan.result, result) if isinstance(result, Registers) else result
@@ -113,7 +123,7 @@ class Operation:
         return resolved if self.is_variadic else resolved.replace(pysig=self.parameters)
 
     def _plan(self, given: Sequence[Any]) -> Plan | None:
-        return self.rule(*map(_without_omitted, given))
+        return self.rule(*(adopted(_without_omitted(t)) for t in given))
 
     def _lower(self, context: Any, builder: ir.IRBuilder, resolved: Any, args: Any) -> ir.Value:
         plan = self._plan(resolved.args)
@@ -136,7 +146,7 @@ class Callee(types.Callable):
         return self.operation
 
 
-def _template(callee: Any, name: str, operation: Operation, claims: Callable[..., bool]) -> type:
+def template_for(callee: Any, name: str, operation: Operation, claims: Callable[..., bool]) -> type:
     class Template(AbstractTemplate):
         key, prefer_literal = callee, True
         metadata = {"target": "cuda"}  # noqa: RUF012  (tried before Numba's generic templates)
@@ -152,14 +162,14 @@ def _template(callee: Any, name: str, operation: Operation, claims: Callable[...
     return Template
 
 
-def extend(function: Any, owner: type | tuple[type, ...]) -> Callable[[Rule], Rule]:
+def extend(function: Any, owner: Any) -> Callable[[Rule], Rule]:
     """Add a rule to an operator or builtin, for calls with an argument of type class `owner`."""
 
     def register(rule: Rule) -> Rule:
         def claims(*args: Any) -> bool:
             return any(isinstance(arg, owner) for arg in args)
 
-        template = _template(function, function.__name__, Operation(rule), claims)
+        template = template_for(function, function.__name__, Operation(rule), claims)
         typing_registry.register_global(function, types.Function(template))
         return rule
 
@@ -168,7 +178,7 @@ def extend(function: Any, owner: type | tuple[type, ...]) -> Callable[[Rule], Ru
 
 def declare(function: Any, rule: Rule) -> None:
     """Give a Python function of ours a meaning inside kernels."""
-    template = _template(function, function.__name__, Operation(rule), lambda *args: True)
+    template = template_for(function, function.__name__, Operation(rule), lambda *args: True)
     typing_registry.register_global(function, types.Function(template))
 
 
@@ -189,7 +199,7 @@ def attributes(owner: type) -> Callable[[Callable[[Any, str], Any]], Any]:
     def register(lookup: Callable[[Any, str], Any]) -> Any:
         @functools.cache
         def method_template(name: str, operation: Operation) -> type:
-            return _template(operation, name, operation, lambda *args: True)
+            return template_for(operation, name, operation, lambda *args: True)
 
         @typing_registry.register_attr
         class Attributes(AttributeTemplate):
@@ -214,12 +224,14 @@ def plan_call(function: Any, *argument_types: Any) -> Plan:
     """A call to anything that a kernel can call, given as itself or as its Numba type."""
     typing = cuda_target.typing_context
     callee = function if isinstance(function, types.Type) else typing.resolve_value_type(function)
+    if isinstance(callee, PlainFunction):
+        callee = _jitted(callee.function)._numba_type_
     resolved = typing.resolve_function_type(callee, argument_types, {})
     if resolved is None:
         raise refuse(f"{callee} cannot be called with ({', '.join(map(str, argument_types))})")
 
-    def emit(*values: Value) -> ir.Value:
-        context, builder = values[0].context, values[0].builder
+    def emit(*values: Value, site: Value | None = None) -> ir.Value:
+        context, builder = (site or values[0]).context, (site or values[0]).builder
         args = [value.cast(t) for value, t in zip(values, resolved.args, strict=False)]
         args += [context.get_constant_null(t) for t in resolved.args[len(values) :]]  # defaults
         receiver = [context.get_constant_null(resolved.recvr)] if resolved.recvr else []

@@ -59,7 +59,7 @@ def _plan_chain(epilog: "EpilogType", v: Vector, at: Position) -> Plan:
     steps, remaining = [], iter(epilog)
     v = Vector(v.format.widened, v.count)
     for stage in epilog.stages:
-        precision = types.float64 if v.format is FLOAT64 else types.float32
+        precision = types.float64 if v.format.real is FLOAT64 else types.float32
         bound = itertools.islice(remaining, len(stage.slots))
         operands = [precision if t == PYTHON_FLOAT else t for t in bound]
         plan = stage.rule(v) if stage.is_pointwise else stage.rule(v, at, *operands)

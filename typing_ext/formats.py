@@ -27,18 +27,22 @@ class Float8(types.Type):
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """How one lane is stored. `kind` is "float", "int", "uint" or "bool"."""
+    """How one lane is stored. `kind` is "float", "int", "uint", "bool" or "complex".
+
+    A complex format has the `part` of its real and imaginary halves.
+    """
 
     dtype: np.dtype[Any]
     kind: str
     scalar: Any
     ptx: str
+    part: "Format | None" = None
 
     def __str__(self) -> str:
-        return self.dtype.name
+        return f"complex{self.bits}" if self.part else self.dtype.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return format_of_dtype, (self.dtype.name,)
+        return format_of_dtype, (self.dtype,)
 
     @property
     def bits(self) -> int:
@@ -59,7 +63,13 @@ class Format:
     @property
     def widened(self) -> "Format":
         """The format that a lane has once it is read out, or enters an epilog."""
+        if self.part:
+            return COMPLEX[self.part.widened]
         return FLOAT32 if self.is_narrow_float else self
+
+    @property
+    def real(self) -> "Format":
+        return self.part or self
 
     @cached_property
     def limits(self) -> Any:
@@ -72,9 +82,16 @@ class Format:
     @cached_property
     def llvm(self) -> ir.Type:
         """Narrow floats are integers to LLVM, as NVVM has no type for most of them."""
+        if self.part is FLOAT64:
+            return ir.VectorType(ir.DoubleType(), 2)
         if self.is_float and self.bits >= 32:
             return ir.FloatType() if self.bits == 32 else ir.DoubleType()
         return ir.IntType(self.bits)
+
+
+def opaque_dtype(name: str, size: int) -> np.dtype[Any]:
+    """Stands for an element type that NumPy lacks, and equals no dtype of a user's."""
+    return np.dtype([(f"devkit.{name}", f"V{size}")])
 
 
 def _integer(kind: str, bits: int) -> Format:
@@ -90,12 +107,18 @@ BFLOAT16 = Format(np.dtype(ml_dtypes.bfloat16), "float", types.bfloat16, "bf16")
 FLOAT32 = Format(np.dtype(np.float32), "float", types.float32, "f32")
 FLOAT64 = Format(np.dtype(np.float64), "float", types.float64, "f64")
 INTEGERS = {(k, bits): _integer(k, bits) for bits in (8, 16, 32, 64) for k in ("int", "uint")}
-UINT8, INT64 = INTEGERS["uint", 8], INTEGERS["int", 64]
+UINT8, UINT32, INT64 = INTEGERS["uint", 8], INTEGERS["uint", 32], INTEGERS["int", 64]
 FORMATS = (BOOL, *INTEGERS.values(), E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 
-_BY_DTYPE = {format.dtype: format for format in FORMATS}
-_BY_SCALAR = {format.scalar: format for format in FORMATS}
-SUPPORTED = "bool, 8- to 64-bit integers, float8_e4m3fn, float8_e5m2, bfloat16 and float16 to 64"
+COMPLEX = {
+    FLOAT16: Format(opaque_dtype("complex32", 4), "complex", None, "c32", FLOAT16),
+    FLOAT32: Format(np.dtype(np.complex64), "complex", types.complex64, "c64", FLOAT32),
+    FLOAT64: Format(np.dtype(np.complex128), "complex", types.complex128, "c128", FLOAT64),
+}
+
+_BY_DTYPE = {format.dtype: format for format in (*FORMATS, *COMPLEX.values())}
+_BY_SCALAR = {format.scalar: format for format in _BY_DTYPE.values()}
+SUPPORTED = "bool, integers, float8_e4m3fn, float8_e5m2, bfloat16, float16 to 64 and complex"
 
 for _format in (E4M3, E5M2, BFLOAT16):
     FROM_DTYPE.setdefault(_format.dtype, _format.scalar)
@@ -107,7 +130,10 @@ def format_of_scalar(numba_type: Any) -> Format | None:
 
 def format_of_dtype(dtype: Any, name: str = "dtype") -> Format:
     """The format that a NumPy dtype, its name, or a Numba scalar type stands for."""
-    if isinstance(dtype, types.Type):
+    format: Format | None
+    if getattr(dtype, "count", None) == 1:  # one of devkit's complex types, or its class
+        format = dtype.format
+    elif isinstance(dtype, types.Type):
         format = format_of_scalar(dtype)
     else:
         try:

@@ -24,10 +24,10 @@ def _row(name: str, format: Format, registers: str, native: dict[int, str], port
     """A bare opcode in `native` gets its operands in order."""
     operands = ", ".join(f"${i}" for i in range(len(registers)))
     texts = {first: t if "$" in t else f"{t} {operands};" for first, t in native.items()}
-    INSTRUCTIONS[name, format] = Instruction(f"{name}_{format.ptx}", registers, texts, portable)
+    INSTRUCTIONS[name, format] = Instruction(f"{name}_{format.ptx}", registers[0], texts, portable)
 
 
-def _libdevice(name: str) -> Emit:
+def libdevice(name: str) -> Emit:
     def emit(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
         return call(builder, f"__nv_{name}{'f' * (args[0].type == F32)}", args[0].type, *args)
 
@@ -52,14 +52,14 @@ def compare_floats(order: str, builder: ir.IRBuilder, a: ir.Value, b: ir.Value) 
     return (builder.fcmp_unordered if order == "!=" else builder.fcmp_ordered)(order, a, b)
 
 
-round_to_even = _libdevice("rint")
+round_to_even = libdevice("rint")
 
 # An explicit .rn stops ptxas from fusing a product into a sum.
 for _format, _r in ((FLOAT32, "f"), (FLOAT64, "d")):
     for _name in ("add", "sub", "mul", "div"):
         _portable = getattr(ir.IRBuilder, f"f{_name}")
         _row(_name, _format, _r * 3, {ALL: f"{_name}.rn.{_format.ptx}"}, _portable)
-    _row("fma", _format, _r * 4, {ALL: f"fma.rn.{_format.ptx}"}, _libdevice("fma"))
+    _row("fma", _format, _r * 4, {ALL: f"fma.rn.{_format.ptx}"}, libdevice("fma"))
     for _name in ("neg", "abs"):
         _row(_name, _format, _r * 2, {ALL: f"{_name}.{_format.ptx}"}, _sign_bit(_name))
     for _name, _order in (("min", "<"), ("max", ">")):
@@ -79,9 +79,14 @@ _row(
 )
 
 # The hardware's approximations. Their portable forms are close, not equal.
-_row("exp2_approx", FLOAT32, "ff", {ALL: "ex2.approx.ftz.f32"}, _libdevice("exp2"))
-_row("rcp_approx", FLOAT32, "ff", {ALL: "rcp.approx.ftz.f32"}, lambda b, x: b.fdiv(F32(1), x))
-_row("tanh_approx", FLOAT32, "ff", {ALL: "tanh.approx.f32"}, _libdevice("tanh"))
+_row("exp2_approx", FLOAT32, "ff", {ALL: "ex2.approx.ftz.f32"}, libdevice("exp2"))
+_row(
+    "reciprocal_approx", FLOAT32, "ff", {ALL: "rcp.approx.ftz.f32"}, lambda b, x: b.fdiv(F32(1), x)
+)
+_row("rsqrt_approx", FLOAT32, "ff", {ALL: "rsqrt.approx.ftz.f32"}, libdevice("rsqrt"))
+for _name, _opcode in {"log2": "lg2", "sqrt": "sqrt", "sin": "sin", "cos": "cos"}.items():
+    _row(f"{_name}_approx", FLOAT32, "ff", {ALL: f"{_opcode}.approx.ftz.f32"}, libdevice(_name))
+_row("tanh_approx", FLOAT32, "ff", {ALL: "tanh.approx.f32"}, libdevice("tanh"))
 
 
 def _encode_pair(format: Format, builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Reading lanes, and the attributes and methods of a vector."""
+"""Reading lanes, one at a time or folded together."""
 
 import operator
 from collections.abc import Callable
@@ -8,53 +8,50 @@ from llvmlite import ir
 
 from .arithmetic import compute
 from .compat import lowering_registry, signature, types
-from .construct import VectorClassType
 from .convert import convert
-from .define import Operation, Plan, Value, attributes, device_function, extend, plan_call
+from .define import Plan, Value, extend
 from .errors import refuse
 from .formats import BOOL, INT64, INTEGERS, Format
-from .models import unpack
-from .registers import Registers, batched, join, lanes_in_a_word, split
-from .softfloat import as_bits
-from .types import (
-    LANE_COUNTS,
-    Vector,
-    count_of,
-    describe,
-    named_format,
-    require_format,
-    shaped_like,
-)
+from .models import pack, unpack
+from .registers import Registers, lanes_in_a_word
+from .types import Vector, are_pairs, describe, scalar_type
 
 
 def read_lanes(v: Registers) -> list[ir.Value]:
-    return convert(v, v.format.widened).lanes()
+    """As Numba values."""
+    wide = convert(v, v.format.widened)
+    scalars = (Registers(v.builder, wide.format, 1, [lane]) for lane in wide.lanes())
+    return [pack(scalar_type(wide.format), scalar) for scalar in scalars]
 
 
-def _lane(v: Value, index: int) -> ir.Value:
-    if not -v.type.count <= index < v.type.count:
-        raise refuse(f"{v.type} has no lane {index}")
-    return read_lanes(v.registers())[index]
+def is_lane(index: Value, count: int) -> list[ir.Value]:
+    """For each lane, whether `index` names it. Selects keep lanes in registers."""
+    builder, place = index.builder, index.cast(types.int64)
+    # Checked as it is lowered, since a loop's counter looks like a literal until typing ends.
+    if (
+        isinstance(index.type, types.IntegerLiteral)
+        and not -count <= index.type.literal_value < count
+    ):
+        raise refuse(f"a vector of {count} lanes has no lane {index.type.literal_value}")
+    from_the_end = builder.add(place, place.type(count))
+    place = builder.select(builder.icmp_signed("<", place, place.type(0)), from_the_end, place)
+    return [builder.icmp_signed("==", place, place.type(i)) for i in range(count)]
 
 
 @extend(operator.getitem, Vector)
 def _getitem(v: Any, index: Any) -> Plan:
     if not isinstance(v, Vector):
         raise refuse(f"{describe(v)} cannot be indexed by a vector; use load()")
+    if isinstance(index, types.SliceType):
+        raise refuse("the bounds of a vector's slice must be literals or globals")
     if not isinstance(index, types.Integer):
         raise refuse(f"a lane's index is an integer, not {describe(index)}")
 
     def emit(v: Value, index: Value) -> ir.Value:
-        # Checked here, as a loop's counter looks like a literal until typing has finished.
-        if isinstance(index.type, types.IntegerLiteral):
-            return _lane(v, index.type.literal_value)
-        # A chain of selects keeps the lanes in registers, where indexing would spill them.
-        builder, place, lanes = v.builder, index.cast(types.int64), read_lanes(v.registers())
-        from_the_end = builder.add(place, place.type(len(lanes)))
-        place = builder.select(builder.icmp_signed("<", place, place.type(0)), from_the_end, place)
-        result = lanes[0].type(0)
-        for i, lane in enumerate(lanes):
-            result = builder.select(builder.icmp_signed("==", place, place.type(i)), lane, result)
+        lanes = read_lanes(v.registers())
+        result = lanes[0].type(None)
+        for is_chosen, lane in zip(is_lane(index, len(lanes)), lanes, strict=True):
+            result = v.builder.select(is_chosen, lane, result)
         return result
 
     return Plan(v.lane_type, emit)
@@ -63,8 +60,11 @@ def _getitem(v: Any, index: Any) -> Plan:
 @extend(operator.setitem, Vector)
 def _setitem(target: Any, index: Any, value: Any) -> Plan | None:
     if isinstance(target, Vector):
-        raise refuse("vectors are values, and a lane cannot be assigned; build a new vector")
-    if isinstance(target, types.Array) and not isinstance(target.dtype, Vector):
+        raise refuse("vectors are values, and a lane cannot be assigned; use v.replace(i, x)")
+    element = getattr(target, "dtype", None)
+    if isinstance(target, types.Array) and not (
+        isinstance(element, Vector) or are_pairs(element, value)
+    ):
         raise refuse(f"an element of a {target.dtype} array cannot hold a vector; use store()")
     return None
 
@@ -100,103 +100,34 @@ def fold(name: str, v: Registers) -> Registers:
 def _reduction(name: str, format_for: Callable[[Format], Format]) -> Callable[[Vector], Plan]:
     def rule(v: Vector) -> Plan:
         format = format_for(v.format)
+        if format.part and name != "add":
+            raise refuse(f"{name} is not defined on complex numbers")
         return Plan(
-            format.widened.scalar,
+            scalar_type(format.widened),
             lambda v: convert(fold(name, convert(v.registers(), format)), format.widened),
         )
 
     return rule
 
 
-def _format_of_sum(format: Format) -> Format:
-    if format.is_float:
+def format_of_sum(format: Format) -> Format:
+    if format.real.is_float:
         return format.widened
     return INTEGERS["uint" if format.kind == "uint" else "int", 64]
 
 
-_REDUCTIONS: dict[str, Callable[..., Plan]] = {
+REDUCTIONS: dict[str, Callable[..., Plan]] = {
     "any": _reduction("or", lambda format: BOOL),
     "all": _reduction("and", lambda format: BOOL),
     "min": _reduction("min", lambda format: format),
     "max": _reduction("max", lambda format: format),
-    "sum": _reduction("add", _format_of_sum),
+    "sum": _reduction("add", format_of_sum),
 }
 
 
 def _builtin_reduction(name: str) -> Callable[..., Plan | None]:
-    return lambda *args: _REDUCTIONS[name](*args) if len(args) == 1 else None
+    return lambda *args: REDUCTIONS[name](*args) if len(args) == 1 else None
 
 
 for _function in (any, all, min, max, sum):
     extend(_function, Vector)(_builtin_reduction(_function.__name__))
-
-
-def _astype(v: Vector, dtype: Any) -> Plan:
-    if isinstance(dtype, VectorClassType) and dtype.vector.count == v.count:
-        format = dtype.vector.format
-    else:
-        format = named_format(dtype)
-    return Plan(Vector(format, v.count), lambda v, _: convert(v.registers(), format))
-
-
-def reinterpret(v: Registers, format: Format) -> Registers:
-    """The same bits as lanes of another format."""
-    builder = v.builder
-    words = [as_bits(builder, word) for word in v.words()]
-    if format.bits > words[0].type.width:
-        words = [join(builder, two) for two in batched(words, 2)]
-    if format.bits < 64 and words[0].type.width == 64:
-        words = [half for word in words for half in split(builder, word, 2)]
-    if format.bits >= 32:
-        words = [builder.bitcast(word, format.llvm) for word in words]
-    return Registers(builder, format, v.count * v.format.bits // format.bits, words)
-
-
-def _bitcast(x: Any, dtype: Any) -> Plan:
-    source, format = require_format("bitcast()", x), named_format(dtype)
-    count, rest = divmod(count_of(x) * source.bits, format.bits)
-    if BOOL in (format, source) or rest or count not in (1, *LANE_COUNTS):
-        raise refuse(f"the bits of {describe(x)} do not make 1 to 32 lanes of {format}")
-    result = Vector(format, count) if count > 1 else format.scalar
-    return Plan(result, lambda x, _: reinterpret(x.registers(), format))
-
-
-@device_function
-def bitcast(x: Any, dtype: Any) -> Plan:
-    """The bits of a scalar or vector as lanes of `dtype`: a scalar if they make one."""
-    return _bitcast(x, dtype)
-
-
-def map_lanes(function: Any, v: Vector) -> Plan:
-    """A scalar device function on each lane."""
-    call = plan_call(function, v.lane_type)
-    format = require_format("a function over lanes", call.result)
-
-    def emit(v: Value) -> Registers:
-        source = v.registers()
-        results = [call.emit(v.beside(v.type.lane_type, lane)) for lane in read_lanes(source)]
-        return source.holding([unpack(v.builder, call.result, r).parts[0] for r in results], format)
-
-    return Plan(shaped_like(format, v), emit)
-
-
-_METHODS = {
-    name: Operation(rule, is_method=True)
-    for name, rule in (_REDUCTIONS | {"astype": _astype, "view": _bitcast}).items()
-}
-_NAMED_LANES = {"x": 0, "y": 1, "z": 2, "w": 3}
-
-
-@attributes(Vector)
-def _attribute(v: Vector, name: str) -> Any:
-    if name in _NAMED_LANES:
-        if _NAMED_LANES[name] >= v.count:
-            raise refuse(f"{v} has no lane .{name}")
-        return Plan(v.lane_type, lambda v: _lane(v, _NAMED_LANES[name]))
-    if name == "dtype":
-        return Plan(VectorClassType(v))
-    if name == "real_dtype":
-        return Plan(types.DType(v.format.scalar))
-    if name not in _METHODS:
-        raise refuse(f"{v} has no attribute .{name}")
-    return _METHODS[name]

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from . import integers
-from .arithmetic import operand
+from .arithmetic import compute, operand
 from .convert import convert
 from .define import Plan, Value, device_function, extend
 from .errors import refuse
@@ -17,7 +17,16 @@ from .instructions import COMPARISONS, INSTRUCTIONS, compare_floats
 from .promotion import promote
 from .registers import Registers, each
 from .softfloat import resize
-from .types import Vector, common_count, describe, format_of, meet, require_format, shaped_like
+from .types import (
+    Packed,
+    Vector,
+    common_count,
+    describe,
+    format_of,
+    meet,
+    require_format,
+    shaped_like,
+)
 
 
 def _compare_floats(name: str, a: Registers, b: Registers) -> Registers:
@@ -45,19 +54,27 @@ def _comparison(name: str) -> Callable[[Any, Any], Plan]:
 
     def rule(a: Any, b: Any) -> Plan:
         format, count = meet(order, a, b)
+        if format.part and order not in ("==", "!="):
+            raise refuse(f"{order} is not defined on complex numbers")
 
         def emit(*values: Value) -> Registers:
+            if format.part:
+                both = _compare_floats(
+                    name, *(operand(v, format, count).components() for v in values)
+                )
+                halves = (both.picked(range(first, 2 * count, 2)) for first in (0, 1))
+                return compute("and" if order == "==" else "or", *halves)
             if require_format(order, a).is_float or require_format(order, b).is_float:
                 return _compare_floats(name, *(operand(v, format, count) for v in values))
             return _compare_integers(order, *(v.registers().repeated(count) for v in values))
 
-        return Plan(Vector(BOOL, count), emit)
+        return Plan(shaped_like(BOOL, a, b), emit)
 
     return rule
 
 
 for _name in COMPARISONS:
-    extend(getattr(operator, _name[:2]), Vector)(_comparison(_name))
+    extend(getattr(operator, _name[:2]), Packed)(_comparison(_name))
 
 
 def _refuse_truth(v: Any) -> Plan:

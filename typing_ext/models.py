@@ -5,6 +5,7 @@ no other custom model; LLVM vectors, because they carry the alignment of a 128-b
 under 32 bits are packed into words, which NVVM moves whole.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -12,9 +13,21 @@ from llvmlite import ir
 from .compat import models, register_model, types
 from .formats import BOOL, Float8, Format
 from .registers import Registers, batched, lanes_in_a_word
-from .types import Vector, count_of, require_format
+from .softfloat import I32
+from .types import Complex, Packed, Vector, adopted, count_of, require_format
 
 WIDEST_ACCESS = 16
+
+
+def _elements(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
+    return [builder.extract_element(vector, I32(i)) for i in range(vector.type.count)]
+
+
+def _vector_of(builder: ir.IRBuilder, elements: Sequence[ir.Value]) -> ir.Value:
+    vector = ir.VectorType(elements[0].type, len(elements))(ir.Undefined)
+    for i, element in enumerate(elements):
+        vector = builder.insert_element(vector, element, I32(i))
+    return vector
 
 
 class Chunk(types.Type):
@@ -32,30 +45,34 @@ class Chunk(types.Type):
     def gather(self, builder: ir.IRBuilder, words: list[ir.Value]) -> list[ir.Value]:
         if self.words == 1:
             return words
-        chunks = []
-        for group in batched(words, self.words):
-            chunk = self.llvm(ir.Undefined)
-            for i, word in enumerate(group):
-                chunk = builder.insert_element(chunk, word, ir.IntType(32)(i))
-            chunks.append(chunk)
-        return chunks
+        return [_vector_of(builder, group) for group in batched(words, self.words)]
 
     def scatter(self, builder: ir.IRBuilder, chunks: list[ir.Value]) -> list[ir.Value]:
-        if self.words == 1:
-            return chunks
-        places = [ir.IntType(32)(i) for i in range(self.words)]
-        return [builder.extract_element(chunk, place) for chunk in chunks for place in places]
+        return chunks if self.words == 1 else [w for c in chunks for w in _elements(builder, c)]
 
 
 @register_model(Chunk)
 class ChunkModel(models.PrimitiveModel):
+    """As an argument it is its words, since a launch cannot marshal an LLVM vector."""
+
     def __init__(self, manager: Any, chunk: Chunk) -> None:
         super().__init__(manager, chunk, chunk.llvm)
 
+    def get_argument_type(self) -> Any:
+        whole = self.be_type
+        return (whole.element,) * whole.count if isinstance(whole, ir.VectorType) else whole
 
+    def as_argument(self, builder: ir.IRBuilder, value: ir.Value) -> Any:
+        return tuple(_elements(builder, value)) if isinstance(value.type, ir.VectorType) else value
+
+    def from_argument(self, builder: ir.IRBuilder, value: Any) -> ir.Value:
+        return _vector_of(builder, value) if isinstance(self.be_type, ir.VectorType) else value
+
+
+@register_model(Complex)
 @register_model(Vector)
-class VectorModel(models.StructModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+class PackedModel(models.StructModel):
+    def __init__(self, manager: Any, vector: Packed) -> None:
         if vector.format is BOOL:
             members = [types.boolean] * vector.count
         else:
@@ -83,9 +100,12 @@ def struct_of(builder: ir.IRBuilder, values: list[ir.Value]) -> ir.Value:
 
 def unpack(builder: ir.IRBuilder, numba_type: Any, value: ir.Value) -> Registers:
     """A Numba value, vector or scalar, as registers."""
-    format, count = require_format("this", numba_type), count_of(numba_type)
-    parts = members(builder, value) if isinstance(numba_type, (Vector, Float8)) else [value]
-    if isinstance(numba_type, Vector) and format is not BOOL:
+    ours = adopted(numba_type)
+    format, count = require_format("this", ours), count_of(ours)
+    parts = members(builder, value) if isinstance(value.type, ir.BaseStructType) else [value]
+    if isinstance(numba_type, types.Complex):
+        return Registers(builder, format.real, 2, parts).as_complex()
+    if isinstance(numba_type, Packed) and format is not BOOL:
         parts = Chunk(format, count).scatter(builder, parts)
     return Registers(builder, format, count, parts)
 
@@ -93,6 +113,8 @@ def unpack(builder: ir.IRBuilder, numba_type: Any, value: ir.Value) -> Registers
 def pack(numba_type: Any, registers: Registers) -> ir.Value:
     """Registers as a Numba value of `numba_type`, which has their format and count."""
     builder, parts = registers.builder, registers.words()
-    if isinstance(numba_type, Vector) and registers.format is not BOOL:
+    if isinstance(numba_type, types.Complex):
+        return struct_of(builder, registers.components().lanes())
+    if isinstance(numba_type, Packed) and registers.format is not BOOL:
         parts = Chunk(registers.format, registers.count).gather(builder, parts)
-    return struct_of(builder, parts) if isinstance(numba_type, (Vector, Float8)) else parts[0]
+    return struct_of(builder, parts) if isinstance(numba_type, (Packed, Float8)) else parts[0]

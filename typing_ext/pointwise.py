@@ -1,14 +1,16 @@
 """Functions of each lane that are written once for scalars and for vectors of any format."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from .convert import convert
-from .define import Plan, Value, inlined, plan_call
+from .define import Plan, Value, device_function, inlined, plan_call
+from .errors import refuse
 from .formats import BOOL, FLOAT32, FLOAT64, INT64
-from .lanes import map_lanes
+from .rearrange import plan_map
 from .registers import Registers
-from .types import Vector, count_of, require_format
+from .types import Vector, count_of, require_format, require_real
 
 
 def pointwise(
@@ -21,14 +23,14 @@ def pointwise(
     vector_body, scalar_body = inlined(single), double and inlined(double)
 
     def rule(x: Any) -> Plan:
-        given = require_format(name, x)
+        given = require_real(name, x)
         if scalar_body is None:
             working = INT64 if given is BOOL else given
         else:
             working = FLOAT64 if given is FLOAT64 else FLOAT32
         inner = Vector(working, count_of(x))
         is_mapped = scalar_body is not None and working is FLOAT64
-        call = map_lanes(scalar_body, inner) if is_mapped else plan_call(vector_body, inner)
+        call = plan_map(scalar_body, inner) if is_mapped else plan_call(vector_body, inner)
         format = given if given.is_float else working
         result = Vector(format, inner.count) if isinstance(x, Vector) else format.widened.scalar
 
@@ -39,3 +41,17 @@ def pointwise(
         return Plan(result, emit)
 
     return rule
+
+
+def pointwise_function(single: Callable[..., Any]) -> Any:
+    """A device function for float32 and narrower, from its body for float32 vectors."""
+    name = single.__name__
+    plan_for = pointwise(name, single, single)
+
+    @functools.wraps(single)
+    def rule(x: Any) -> Plan:
+        if require_real(name, x) is FLOAT64:
+            raise refuse(f"approx.{name} takes float32 or narrower; convert the float64 first")
+        return plan_for(x)
+
+    return device_function(rule)

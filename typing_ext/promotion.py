@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from .formats import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, Format, format_of_dtype
+from .formats import BOOL, COMPLEX, FLOAT16, FLOAT32, FLOAT64, INT64, Format, format_of_dtype
 
 
 def holds(wide: Format, narrow: Format) -> bool:
@@ -18,6 +18,8 @@ def holds(wide: Format, narrow: Format) -> bool:
 
 def promote(a: Format, b: Format) -> Format:
     """NumPy's rule, extended to the formats that it lacks."""
+    if a.part or b.part:
+        return COMPLEX.get(promote(promote(a.real, b.real), FLOAT16), COMPLEX[FLOAT32])
     if not (a.is_float or b.is_float):
         return format_of_dtype(np.promote_types(a.dtype, b.dtype))
     return next((f for f in (a, b, FLOAT16, FLOAT32) if holds(f, a) and holds(f, b)), FLOAT64)
@@ -28,7 +30,7 @@ def common_format(vectors: list[Format], scalars: list[Format]) -> Format:
     if not vectors:
         return reduce(promote, scalars).widened
     format = reduce(promote, vectors)
-    if not format.is_float and any(scalar.is_float for scalar in scalars):
+    if not format.real.is_float and any(scalar.is_float for scalar in scalars):
         return FLOAT32
     if format is BOOL and any(scalar.is_integer for scalar in scalars):
         return INT64

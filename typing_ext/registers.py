@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from .formats import BOOL, Format
+from .formats import BOOL, COMPLEX, FLOAT16, FLOAT32, Format
+
+_PLACES = ir.IntType(32)(0), ir.IntType(32)(1)
 
 
 def split(builder: ir.IRBuilder, word: ir.Value, count: int) -> list[ir.Value]:
@@ -46,7 +48,7 @@ class Registers:
 
     @classmethod
     def zeros(cls, builder: ir.IRBuilder, format: Format, count: int) -> "Registers":
-        return cls(builder, format, count, [format.llvm(0)] * count)
+        return cls(builder, format, count, [format.llvm(None)] * count)
 
     def grouped(self, size: int) -> list[ir.Value]:
         """The lanes, `size` to a value."""
@@ -73,10 +75,49 @@ class Registers:
             return self
         return Registers(self.builder, self.format, count, [self.parts[0]] * count)
 
+    def components(self) -> "Registers":
+        """Complex lanes as twice as many real ones, each real part before its imaginary part."""
+        builder, part, parts = self.builder, self.format.real, self.parts
+        if part is FLOAT32:
+            parts = [builder.bitcast(x, part.llvm) for z in parts for x in split(builder, z, 2)]
+        elif part is not FLOAT16:
+            parts = [builder.extract_element(z, _PLACES[i]) for z in parts for i in (0, 1)]
+        return Registers(builder, part, 2 * self.count, parts)
+
+    def as_complex(self) -> "Registers":
+        """The reverse of `components`."""
+        builder, format = self.builder, COMPLEX[self.format]
+
+        def pair(parts: Sequence[ir.Value]) -> ir.Value:
+            if self.format is FLOAT32:
+                return join(builder, [builder.bitcast(x, ir.IntType(32)) for x in parts])
+            low = builder.insert_element(format.llvm(None), parts[0], _PLACES[0])
+            return builder.insert_element(low, parts[1], _PLACES[1])
+
+        lanes = self.grouped(2) if self.format is FLOAT16 else map(pair, batched(self.lanes(), 2))
+        return Registers(builder, format, self.count // 2, list(lanes))
+
+    def picked(self, places: Sequence[int]) -> "Registers":
+        lanes = self.lanes()
+        return Registers(self.builder, self.format, len(places), [lanes[i] for i in places])
+
     def first(self, count: int) -> "Registers":
-        if self.count == count:
-            return self
-        return Registers(self.builder, self.format, count, self.lanes()[:count])
+        return self if self.count == count else self.picked(range(count))
+
+
+def concatenate(*pieces: Registers) -> Registers:
+    lanes = [lane for piece in pieces for lane in piece.lanes()]
+    return Registers(pieces[0].builder, pieces[0].format, len(lanes), lanes)
+
+
+def make_complex(real: Registers, imaginary: Registers) -> Registers:
+    places = [i + half for i in range(real.count) for half in (0, real.count)]
+    return concatenate(real, imaginary).picked(places).as_complex()
+
+
+def complex_part(z: Registers, which: int) -> Registers:
+    """The real (0) or imaginary (1) parts."""
+    return z.components().picked(range(which, 2 * z.count, 2))
 
 
 def each(

@@ -11,7 +11,7 @@ from .models import WIDEST_ACCESS, Chunk, members, struct_of
 from .registers import Registers
 from .softfloat import I1, I64
 
-_SHARED_SPACE = 3
+SHARED_SPACE = 3
 
 
 def branch(
@@ -78,16 +78,18 @@ class Run:
 
     def _load(self, fill: Registers) -> ir.Value:
         builder, chunk = self.builder, Chunk(self.format, self.count)
-        is_wide, pointers = self._wide_pointers(chunk)
+        is_wide, pointers = self.wide_pointers(chunk)
 
         def wide() -> list[ir.Value]:
             return chunk.scatter(builder, [builder.load(p, align=chunk.bytes) for p in pointers])
 
+        size = self.format.real.dtype.itemsize
+
         def lane(i: int, fallback: ir.Value) -> ir.Value:
-            is_inside, pointer = self._element(i)
-            return branch(builder, is_inside, lambda: [builder.load(pointer)], lambda: [fallback])[
-                0
-            ]
+            is_inside, pointer = self.element(i)
+            return branch(
+                builder, is_inside, lambda: [builder.load(pointer, align=size)], lambda: [fallback]
+            )[0]
 
         def narrow() -> list[ir.Value]:
             return fill.holding([lane(i, x) for i, x in enumerate(fill.lanes())]).words()
@@ -98,18 +100,18 @@ class Run:
 
     def _store(self, v: Registers) -> None:
         builder, chunk = self.builder, Chunk(self.format, self.count)
-        is_wide, pointers = self._wide_pointers(chunk)
+        is_wide, pointers = self.wide_pointers(chunk)
         with builder.if_else(is_wide, likely=True) as (wide, narrow):
             with wide:
                 for value, pointer in zip(chunk.gather(builder, v.words()), pointers, strict=True):
                     builder.store(value, pointer, align=chunk.bytes)
             with narrow:
                 for i, lane in enumerate(() if self.is_regular else v.lanes()):
-                    is_inside, pointer = self._element(i)
+                    is_inside, pointer = self.element(i)
                     with builder.if_then(is_inside):
-                        builder.store(lane, pointer)
+                        builder.store(lane, pointer, align=self.format.real.dtype.itemsize)
 
-    def _wide_pointers(self, chunk: Chunk) -> tuple[ir.Value, list[ir.Value]]:
+    def wide_pointers(self, chunk: Chunk) -> tuple[ir.Value, list[ir.Value]]:
         """Whether the run is whole, contiguous and aligned, and if so where its chunks lie."""
         builder, size = self.builder, I64(self.format.dtype.itemsize)
         start = builder.gep(self.row, [builder.mul(self.column, size)])
@@ -128,7 +130,7 @@ class Run:
         first = builder.bitcast(start, chunk.llvm.as_pointer())
         return is_wide, [builder.gep(first, [I64(i)]) for i in range(chunk.repeats)]
 
-    def _element(self, lane: int) -> tuple[ir.Value, ir.Value]:
+    def element(self, lane: int) -> tuple[ir.Value, ir.Value]:
         builder = self.builder
         column = builder.add(self.column, I64(lane))
         pointer = builder.gep(self.row, [builder.mul(column, self.stride)])
@@ -139,5 +141,5 @@ class Run:
 def _align_shared_arrays(module: ir.Module) -> None:
     """Numba aligns a shared array to its element, which would rule out wide accesses."""
     for value in module.global_values:
-        if getattr(value, "addrspace", 0) == _SHARED_SPACE:
+        if getattr(value, "addrspace", 0) == SHARED_SPACE:
             value.align = max(value.align or 1, WIDEST_ACCESS)

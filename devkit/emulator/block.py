@@ -41,16 +41,18 @@ _FAULTS = {
 def _formatted(template_address: int, address: int) -> str:
     def argument(match: re.Match[str]) -> str:
         nonlocal address
-        kind = _PRINTED[match[1]]
+        kind = _PRINTED[match[2]]
         address += -address % ctypes.sizeof(kind)
         value = kind.from_address(address).value
         address += ctypes.sizeof(kind)
         return (
-            value.decode() if isinstance(value, bytes) else format(value, "f" * (match[1] == "f"))
+            value.decode()
+            if isinstance(value, bytes)
+            else format(value, match[1] + "f" * (match[2] == "f"))
         )
 
     return re.sub(
-        rf"%({'|'.join(_PRINTED)})", argument, ctypes.string_at(template_address).decode()
+        rf"%(\+?)({'|'.join(_PRINTED)})", argument, ctypes.string_at(template_address).decode()
     )
 
 

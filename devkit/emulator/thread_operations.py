@@ -117,7 +117,7 @@ def _sleep() -> Definition:
     return Definition(VOID, [I32], lambda builder, _: _wait(builder, State.READY))
 
 
-@defines(r"ptx\.trap; :: ")
+@defines(r"ptx\.trap; :: .*")
 def _trap() -> Definition:
     return Definition(VOID, [], lambda builder: _wait(builder, State.FAULT, I32(int(Fault.TRAP))))
 

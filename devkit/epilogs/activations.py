@@ -8,12 +8,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from typing_ext.arithmetic import exp2_approx, fma, rcp_approx, tanh_approx
+from typing_ext.arithmetic import fma
 from typing_ext.define import inlined
 from typing_ext.epilog import Stage
 from typing_ext.masks import where
 from typing_ext.pointwise import pointwise
 
+from .. import approx
 from .chain import Epilog, bind
 
 _LOG2_E = math.log2(math.e)
@@ -57,7 +58,7 @@ def relu6(x: Any) -> Any:
 @_activation(lambda x: 1.0 / (1.0 + math.exp(-x)))
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x))."""
-    return rcp_approx(exp2_approx(x * -_LOG2_E) + 1.0)
+    return approx.reciprocal(approx.exp2(x * -_LOG2_E) + 1.0)
 
 
 @_activation(lambda x: math.tanh(x))
@@ -66,14 +67,14 @@ def tanh(x: Any) -> Any:
     square = x * x
     # The quotient cancels near zero, where the series is exact to float32.
     series = fma(fma(fma(square, -17 / 315, 2 / 15), square, -1 / 3), square, 1.0) * x
-    quotient = fma(rcp_approx(exp2_approx(x * (2 * _LOG2_E)) + 1.0), -2.0, 1.0)
+    quotient = fma(approx.reciprocal(approx.exp2(x * (2 * _LOG2_E)) + 1.0), -2.0, 1.0)
     return where(square < 0.0625, series, quotient)
 
 
 @_activation(lambda x: _times_sigmoid(x, x))
 def silu(x: Any) -> Any:
     """x * sigmoid(x)."""
-    return max(x, _LOWEST) * rcp_approx(exp2_approx(x * -_LOG2_E) + 1.0)
+    return max(x, _LOWEST) * approx.reciprocal(approx.exp2(x * -_LOG2_E) + 1.0)
 
 
 @_activation(lambda x: 0.0 if x < _LOWEST else 0.5 * x * math.erfc(-x / math.sqrt(2.0)))
@@ -83,18 +84,18 @@ def gelu(x: Any) -> Any:
     t = min(abs(x), 16.0)
     p = fma(fma(fma(t, -1.42429394e-06, 5.3450829e-05), t, -0.000868978968), t, 0.0082867872)
     p = fma(fma(fma(fma(p, t, -0.0535730459), t, -0.458770394), t, -1.15116322), t, -1.0)
-    return fma(-t, exp2_approx(p), max(x, 0))
+    return fma(-t, approx.exp2(p), max(x, 0))
 
 
 @_activation(_gelu_tanh_double)
 def gelu_tanh(x: Any) -> Any:
     """The tanh form of GELU, as in cuBLASLt and torch's approximate="tanh"."""
     exponent = x * fma(x * x, -2 * _LOG2_E * _CUBIC, -2 * _LOG2_E * _LINEAR)
-    return max(x, _LOWEST) * rcp_approx(exp2_approx(exponent) + 1.0)
+    return max(x, _LOWEST) * approx.reciprocal(approx.exp2(exponent) + 1.0)
 
 
 @_activation(_gelu_tanh_double)
 def gelu_tanh_fast(x: Any) -> Any:
     """gelu_tanh on the hardware's tanh, good to about 1e-3 |x|: for 16-bit and FP8 results."""
     half = max(x, _LOWEST) * 0.5
-    return fma(half, tanh_approx(x * fma(x * x, _CUBIC, _LINEAR)), half)
+    return fma(half, approx.tanh(x * fma(x * x, _CUBIC, _LINEAR)), half)

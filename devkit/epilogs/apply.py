@@ -32,8 +32,8 @@ def _kernel(lanes: int) -> Any:
 def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
     """Run `epilog` over `x` in one pass, and return an array of x's kind.
 
-    The result has `dtype`, or out's, or x's; integers that the epilog turns into floats stay
-    floats. `out` may be `x` itself.
+    The result has `dtype`, or out's, or x's; what the epilog turns from integer to float, or to
+    complex, stays so. `out` may be `x` itself.
     """
     source, epilog = arrays.require("x", x), require_epilog("epilog", epilog)
     target = None if out is None else arrays.require("out", out)
@@ -44,11 +44,15 @@ def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
         if format not in (None, stored):
             raise ValueError(f"dtype is {format}, and out has dtype {stored}")
     given = format_of_dtype(source.dtype, "the dtype of x")
-    lanes = BYTES_A_THREAD // given.dtype.itemsize
+    lanes = max(2, BYTES_A_THREAD // given.dtype.itemsize)
     computed = check_fusion(epilog, source, lanes, target)
     if target is None:
-        format = format or (computed if computed.is_float and not given.is_float else given)
+        is_higher = (computed.real.is_float, computed.kind == "complex") > (
+            given.real.is_float,
+            given.kind == "complex",
+        )
+        format = format or (computed if is_higher else given)
         target = arrays.empty_beside(source, source.shape, format.dtype)
     uses = Use(source, lanes), Use(target, lanes, is_written=True)
     cover(_kernel(lanes), uses, epilog)
-    return target.owner
+    return target.owner if out is None else out

@@ -1,6 +1,5 @@
 """`Epilog`, a chain of stages with their operands, and the decorator that makes stages."""
 
-import contextlib
 import functools
 import inspect
 import struct
@@ -9,51 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.compat import ArgHint, CUDADispatcher, kernels, typeof
+from typing_ext.classes import Constant
+from typing_ext.compat import CUDADispatcher, typeof
 from typing_ext.define import inlined
 from typing_ext.epilog import EpilogType, Stage, stage_of
 from typing_ext.formats import format_of_dtype
 from typing_ext.operands import PYTHON_FLOAT, OperandArray, Slot
 
-from ..runtime import arrays, driver, staging
+from ..runtime import arrays
 from ..runtime.arguments import element_type, require_writable_if_written
 from ..runtime.fingerprints import READERS
+from ..runtime.hints import ArrayHint
 
 
-class _ArrayOperand(ArgHint):
-    """Takes arrays through a plain Numba launch that it would refuse or copy wrongly."""
-
+class _ArrayOperand(ArrayHint):
     def __init__(self, value: Any, numba_type: OperandArray) -> None:
         super().__init__(value)
         self.numba_type = numba_type
 
     def to_device(self, retr: list[Any], stream: Any = 0) -> Any:
-        array, handle = arrays.require("an operand", self.value), driver.stream_handle(stream)
-        require_writable_if_written(self.numba_type, array)
-        if array.device is None:
-            array = self._staged(array, handle, retr)
-        elif array.size and array.device != driver.device_of(0):
-            raise ValueError(f"{self.numba_type.slot} is on {array.place}, not the current GPU")
-        elif array.stream != handle:
-            driver.order_after(handle, array.stream)
-        return kernels.plain_launch_array(
-            array.address, array.shape, array.strides, array.dtype, array.size
-        )
-
-    @staticmethod
-    def _staged(array: arrays.Array, stream: int, cleanups: list[Any]) -> arrays.Array:
-        before = array.as_numpy().astype(array.dtype.newbyteorder("="))
-        copy, copies = arrays.of_numpy(before.copy()), contextlib.ExitStack()
-        moves = copies.enter_context(staging.on_gpu([copy], stream))
-
-        def write_back() -> None:
-            copies.close()
-            # Numba copies each argument apart, so an untouched alias must not undo a result.
-            if array.writable and copy.owner.tobytes() != before.tobytes():
-                array.as_numpy()[...] = copy.owner
-
-        cleanups.append(write_back)
-        return moves.get(copy, copy)
+        require_writable_if_written(self.numba_type, self._array())
+        return super().to_device(retr, stream)
 
 
 def _bound(slot: Slot, value: Any) -> tuple[Any, Any]:
@@ -66,7 +41,7 @@ def _bound(slot: Slot, value: Any) -> tuple[Any, Any]:
             )
     if isinstance(value, np.generic) and not isinstance(value, np.complexfloating):
         value = format_of_dtype(value.dtype, f"the dtype of {slot}").widened.dtype.type(value)
-    if isinstance(value, (int, complex, np.generic)):
+    if isinstance(value, (int, complex, np.generic, Constant)):
         return typeof(value), value
     array = arrays.describe(value)
     if array is None:

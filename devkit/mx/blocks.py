@@ -7,10 +7,10 @@ from numba import cuda
 
 from typing_ext.define import specialised
 from typing_ext.errors import refuse
-from typing_ext.lanes import bitcast
-from typing_ext.types import Vector, describe
+from typing_ext.rearrange import bitcast
+from typing_ext.types import Vector, describe, option
 
-from .formats import BLOCK, ELEMENTS, ROUNDINGS, option
+from .formats import BLOCK, ELEMENTS, ROUNDINGS
 from .scales import encode_scale, reciprocal_scale
 
 _WHOLE_WARP = 0xFFFFFFFF

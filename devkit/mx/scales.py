@@ -6,9 +6,10 @@ import numpy as np
 
 from typing_ext.arithmetic import fma
 from typing_ext.define import inlined, specialised
-from typing_ext.lanes import bitcast
+from typing_ext.rearrange import bitcast
+from typing_ext.types import option
 
-from .formats import ELEMENTS, ROUNDINGS, largest_exponent, option
+from .formats import ELEMENTS, ROUNDINGS, largest_exponent
 
 NAN_BYTE = 255
 _MANTISSA_BITS = 23

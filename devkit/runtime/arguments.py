@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from typing_ext.classes import ELEMENT_TYPES, as_words, is_launched_as_words
 from typing_ext.compat import (
-    ArgHint,
     CUDADispatcher,
     NumbaError,
     from_dtype,
@@ -28,18 +28,21 @@ from .arrays import Array
 
 # A parameter is a struct code and its value. Arrays stay whole until they have been staged.
 Parameter = tuple[str, Any]
+_NUMBAS_HINTS = cuda.In, cuda.Out, cuda.InOut
 _INTEGER_CODES = {8: "B", 16: "H", 32: "I", 64: "Q"}
 
 
 def element_type(dtype: np.dtype[Any]) -> Any:
     try:
-        return from_dtype(dtype if dtype.isnative else dtype.newbyteorder("="))
+        return ELEMENT_TYPES.get(dtype) or from_dtype(
+            dtype if dtype.isnative else dtype.newbyteorder("=")
+        )
     except (NumbaError, NotImplementedError):
         raise DTypeError(f"kernels cannot take arrays of {dtype}") from None
 
 
 def _as_array(value: Any) -> Array | None:
-    if isinstance(value, ArgHint):
+    if isinstance(value, _NUMBAS_HINTS):
         array = _as_array(value.value)
         return replace(array, writable=False) if array and isinstance(value, cuda.In) else array
     if isinstance(value, np.void):
@@ -50,7 +53,7 @@ def _as_array(value: Any) -> Array | None:
 def type_of(value: Any) -> Any:
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([type_of(item) for item in value], type(value))
-    if isinstance(value, ArgHint):
+    if isinstance(value, _NUMBAS_HINTS):
         return type_of(value.value)
     array = arrays.describe(value)
     if array is None or isinstance(value, kernels.DeviceRecord):
@@ -91,6 +94,9 @@ def require_writable_if_written(numba_type: Any, array: Array) -> None:
 
 
 def _scalar(numba_type: Any, value: Any) -> list[Parameter]:
+    if is_launched_as_words(numba_type):
+        words = as_words(numba_type, value)
+        return [(_INTEGER_CODES[8 * words.itemsize], word) for word in words.tolist()]
     if isinstance(numba_type, types.Complex):
         parts = (value.real, value.imag)
         return [p for part in parts for p in _scalar(numba_type.underlying_float, part)]

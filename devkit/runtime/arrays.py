@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.compat import kernels
+from typing_ext.classes import host_dtype
+from typing_ext.compat import ArgHint, kernels
 from typing_ext.errors import DTypeError
+from typing_ext.formats import COMPLEX, FLOAT16, format_of_dtype
 
 from . import driver
 
@@ -103,6 +105,8 @@ def _of_numba(array: Any) -> Array:
 
 @functools.cache
 def _dtype_of_torch(dtype: Any) -> np.dtype[Any]:
+    if str(dtype) == "torch.complex32":
+        return COMPLEX[FLOAT16].dtype
     try:
         return np.dtype(str(dtype).removeprefix("torch."))
     except TypeError:
@@ -161,6 +165,8 @@ def describe(value: Any) -> Array | None:
     """None for anything that is not an array."""
     if isinstance(value, Array):
         return value
+    if isinstance(value, ArgHint) and hasattr(value, "_array"):
+        return value._array()
     if isinstance(value, kernels.DeviceArray):  # before NumPy: mapped arrays are both
         return _of_numba(value)
     if isinstance(value, np.ndarray):
@@ -189,10 +195,12 @@ def numpy_dtype(dtype: Any) -> Any:
 def empty_beside(like: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """A new array of the same kind, on the same device and stream."""
     made: Any
+    format = format_of_dtype(dtype)
+    dtype = host_dtype(format)
     if like.kind == "numpy":
         made = np.empty(shape, dtype)
     elif like.kind == "torch":
-        made = like.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+        made = like.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], str(format)))
     elif like.kind == "cupy":
         with like.owner.device:
             made = sys.modules["cupy"].empty(shape, dtype)
@@ -202,4 +210,6 @@ def empty_beside(like: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> A
             if not isinstance(like.owner, kernels.DeviceArray):
                 stream = cuda.external_stream(like.stream) if like.stream else 0
             made = cuda.device_array(shape, dtype, stream=stream)
-    return require("the result", made)
+    result = require("the result", made)
+    result.dtype = format.dtype
+    return result

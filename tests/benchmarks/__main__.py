@@ -11,7 +11,7 @@ from numba import cuda
 
 import devkit as dk
 
-from . import bandwidth, latency  # noqa: F401  (they register their benchmarks)
+from . import arithmetic, bandwidth, latency  # noqa: F401  (they register their benchmarks)
 from .registry import BENCHMARKS
 
 PACKAGES = ("numba-cuda", "numba", "numpy", "torch", "triton", "torchao")

@@ -28,8 +28,7 @@ def against_a_copy(bytes_an_element, calls):
     target = x.clone()
     seconds = median_seconds({**calls, "device copy": lambda: target.copy_(x)}, rounds=15)
     ratio = (bytes_an_element / seconds["devkit"]) / (4 / seconds["device copy"])
-    times = {name: time * 1e6 for name, time in seconds.items()}
-    return Measurement(ratio, "bandwidth over a copy's", times)
+    return Measurement.of_seconds(ratio, "bandwidth over a copy's", seconds)
 
 
 def without_temporaries(call, result_bytes):

@@ -13,6 +13,10 @@ class Measurement:
     meaning: str
     microseconds: dict
 
+    @classmethod
+    def of_seconds(cls, ratio, meaning, seconds):
+        return cls(ratio, meaning, {name: time * 1e6 for name, time in seconds.items()})
+
 
 def benchmark(function):
     """The function checks its results, then times them, and returns a Measurement."""

@@ -2,6 +2,9 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 from numba import cuda, types
 from numpy.testing import assert_array_equal
@@ -217,3 +220,36 @@ def test_fastmath_does_not_flush_vector_arithmetic():
     x = np.full(2, 2.0**-140, np.float32)
     dk.launch(halve, 1, 1, x)
     assert (x == 2.0**-141).all()
+
+
+EVERY_OPERATOR = [
+    *ARITHMETIC.values(),
+    *INTEGER_ONLY.values(),
+    comparisons,
+    lambda a, b: a ** (b & 7),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int64])
+@given(st.data())
+def test_every_integer_operator_on_any_values(dtype, data):
+    a, b = data.draw(hnp.arrays(dtype, (2, 8)))
+    with np.errstate(all="ignore"):
+        for function in EVERY_OPERATOR:
+            expected = function(a, b)
+            assert_same(lanewise(function, a, b, dtype=expected.dtype), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@given(st.data())
+def test_every_float_operator_on_any_bits(dtype, data):
+    a, b = data.draw(hnp.arrays(f"u{np.dtype(dtype).itemsize}", (2, 8))).view(dtype)
+    with np.errstate(all="ignore"):
+        assert_array_equal(
+            lanewise(comparisons, a, b, dtype=np.int64), comparisons(wide(a), wide(b))
+        )
+        for function in ARITHMETIC.values():
+            expected = (
+                rounded(function(wide(a), wide(b)), dtype) if dtype in FP8 else function(a, b)
+            )
+            assert_same(lanewise(function, a, b), expected)

@@ -1,3 +1,4 @@
+import math
 import pickle
 
 import numpy as np
@@ -87,7 +88,62 @@ def test_vector_classes_on_the_host():
     assert np.dtype(dk.float32x4).names == ("x", "y", "z", "w")
     with pytest.raises(ValueError, match="lanes must be"):
         dk.vector(np.float32, 3)
-    with pytest.raises(TypeError, match="complex64"):
-        dk.vector(np.complex64, 2)
+    with pytest.raises(TypeError, match="datetime64"):
+        dk.vector(np.datetime64, 2)
     with pytest.raises(TypeError, match="inside a kernel"):
         dk.load(np.zeros(4), 0, 4)
+
+
+def test_rearranging():
+    def kernel(x, out, i):
+        v = dk.load(x, 0, 8)
+        dk.store(out, (0, 0), dk.concat(v.wzyx, v.xx, v[6:]))
+        dk.store(out, (1, 0), v[::-1].replace(0, 0.5).replace(i, -1))
+        dk.store(out, (2, 0), dk.concat(v[1::2], 9, dk.float32x2(v.yx), 0.25))
+        out[3, 0], out[3, 1] = dk.dot(v, v), dk.dot(v.astype(np.int8), dk.int8x8(100))
+
+    out = np.zeros((4, 8))
+    run_once(kernel, np.arange(8).astype(bfloat16), out, -2)
+    expected = [[3, 2, 1, 0, 0, 0, 6, 7], [0.5, 6, 5, 4, 3, 2, -1, 0], [1, 3, 5, 7, 9, 1, 0, 0.25]]
+    assert_array_equal(out[:3], expected)
+    assert out[3, :2].tolist() == [140, 2800]
+
+
+def collatz(n, table):
+    return table[0] * n + 1 if n % 2 else n // 2
+
+
+def test_mapping_a_function_over_lanes():
+    def kernel(table, out):
+        v = dk.int32x4(1, 2, 3, 4)
+        dk.store(out, 0, dk.map_lanes(collatz, v, table))
+        dk.store(out, 4, dk.map_lanes(lambda a, b: a > b, v, dk.half4(2.5)))
+        dk.store(out, 8, dk.map_lanes(math.sqrt, dk.half2(4, 9)))
+
+    out = np.zeros(10)
+    run_once(kernel, np.array([3]), out)
+    assert out.tolist() == [4, 1, 10, 2, 0, 0, 1, 1, 2, 3]
+
+
+def test_an_undecorated_function_still_cannot_be_called():
+    with pytest.raises(Exception, match="Untyped global name 'collatz'"):
+        run_once(lambda table: collatz(1, table), np.array([3]))
+
+
+def test_numbas_own_vectors_convert():
+    def kernel(out):
+        theirs, slots = cuda.float32x4(1, 2, 3, 4), cuda.local.array(1, dk.float32x4)
+        slots[0] = theirs
+        dk.store(out, 0, dk.half4(theirs) + slots[0] * theirs)
+        dk.store(out, 4, cuda.int16x2(5, 6))
+
+    out = np.zeros(6)
+    run_once(kernel, out)
+    assert out.tolist() == [2, 6, 12, 20, 5, 6]
+
+
+@pytest.mark.emulator
+def test_printing(capsys):
+    run_once(lambda: print(dk.half2(1, 2.5), dk.int8x2(-1, 2) > 0, dk.complex32(1, -2)))
+    expected = "float16x2(1.000000, 2.500000) boolx2(False, True) (1.000000-2.000000j)\n"
+    assert capsys.readouterr().out == expected

@@ -1,5 +1,8 @@
 """Every private name of numba-cuda that we use, so that a new release breaks one package only."""
 
+import sys
+from typing import Any
+
 from numba.cuda import config
 
 if config.ENABLE_CUDASIM:
@@ -27,6 +30,12 @@ from . import workarounds
 
 workarounds.install()
 
+
+def builtin_vector_class() -> Any:
+    """The type class of cuda.float32x4 and its kin. Numba loads it with its first compile."""
+    return getattr(sys.modules.get("numba.cuda.vector_types"), "VectorType", ())
+
+
 __all__ = [
     "FROM_DTYPE",
     "AbstractTemplate",
@@ -35,6 +44,7 @@ __all__ = [
     "CUDADispatcher",
     "Conversion",
     "NumbaError",
+    "builtin_vector_class",
     "cgutils",
     "cuda_target",
     "from_dtype",

@@ -78,7 +78,7 @@ BAD_CALLS = {
     "out overlaps x": lambda x, out: dk.apply(out.T, dk.relu, out=out),
     "out overlaps operand 'b' of bias": lambda x, out: dk.apply(x, dk.bias(out[0]), out=out),
     "dtype is float16, and out has": lambda x, out: dk.apply(x, dk.relu, out=out, dtype="f2"),
-    "dtype of x is complex128": lambda x, out: dk.apply(x + 0j, dk.relu, out=out),
+    "dtype of x is timedelta64": lambda x, out: dk.apply(x.astype("m8[s]"), dk.relu, out=out),
     "'other' of times has shape": lambda x, out: dk.apply(x, times(x[:2]), out=out),
     "'other' of times is 3-D": lambda x, out: dk.apply(x, times(x[None]), out=out),
     "'copy' of keep has shape": lambda x, out: dk.apply(x, keep(np.ones(4)), out=out),

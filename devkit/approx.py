@@ -1,0 +1,24 @@
+"""The hardware's approximate functions, on float32 and narrower. They flush subnormals to zero."""
+
+import math
+from typing import Any
+
+from typing_ext.functions import approximation
+from typing_ext.pointwise import pointwise_function
+
+__all__ = ["cos", "exp", "exp2", "log", "log2", "reciprocal", "rsqrt", "sin", "sqrt", "tanh"]
+
+cos, exp2, log2, reciprocal, rsqrt, sin, sqrt, tanh = map(
+    approximation, ("cos", "exp2", "log2", "reciprocal", "rsqrt", "sin", "sqrt", "tanh")
+)
+_LOG2_E, _LOG_2 = math.log2(math.e), math.log(2)
+
+
+@pointwise_function
+def exp(x: Any) -> Any:
+    return exp2(x * _LOG2_E)
+
+
+@pointwise_function
+def log(x: Any) -> Any:
+    return log2(x) * _LOG_2

@@ -1,0 +1,28 @@
+"""The dropout stage."""
+
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from typing_ext.masks import where
+from typing_ext.philox import bits
+
+from .chain import Epilog, epilog
+
+
+@epilog
+def drop(v: Any, at: Any, seed: int, threshold: int, gain: float) -> Any:
+    return where(bits(seed, at) >= threshold, v * gain, 0)
+
+
+def dropout(p: float, seed: int) -> Epilog:
+    """The stage that zeroes each element with probability `p`, and divides the rest by 1 - p."""
+    if not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
+        raise ValueError(f"p must be a probability from 0 to 1, not {p!r}")
+    if not -(2**63) <= operator.index(seed) < 2**64:
+        raise ValueError(f"seed must fit in 64 bits, and is {seed}")
+    gain = 1 / (1 - float(p)) if p < 1 else 0.0
+    stage: Epilog = drop(np.uint64(int(seed) % 2**64), round(float(p) * 2**32), gain)
+    return stage

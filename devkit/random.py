@@ -1,0 +1,52 @@
+"""Counter-based random numbers: a value depends only on the seed and its element's index."""
+
+from typing import Any
+
+import numpy as np
+
+from typing_ext.classes import vector
+from typing_ext.compat import types
+from typing_ext.define import inlined, specialised
+from typing_ext.functions import normal_quantile
+from typing_ext.masks import where
+from typing_ext.philox import bits, philox
+from typing_ext.position import Position
+from typing_ext.types import lane_count
+
+__all__ = ["bits", "normal", "philox", "uniform"]
+
+_PAIR = vector(np.uint32, 2)
+
+
+def _from_bits(transform: Any, index: Any, lanes: Any) -> Any:
+    """`transform` takes a uint32 vector."""
+    if isinstance(index, Position):
+        return lambda seed, index: transform(bits(seed, index))
+    if lanes == types.none:
+        return lambda seed, index: transform(_PAIR(bits(seed, index))).x
+    count = lane_count(lanes)
+    return lambda seed, index: transform(bits(seed, index, count))
+
+
+@inlined
+def _to_uniform(words: Any) -> Any:
+    return (words >> 8).astype(np.float32) * 2.0**-24
+
+
+@inlined
+def _to_normal(words: Any) -> Any:
+    # One word makes one value, which pairs, as in Box-Muller, would not allow.
+    below_median = normal_quantile(((words & 0x7FFFFFFF) + 0.5) * 2.0**-32)
+    return where(words < 0x80000000, below_median, -below_median)
+
+
+@specialised
+def uniform(seed: Any, index: Any, lanes: Any = None) -> Any:
+    """float32 in [0, 1), in steps of 2^-24. The arguments are those of `bits`."""
+    return _from_bits(_to_uniform, index, lanes)
+
+
+@specialised
+def normal(seed: Any, index: Any, lanes: Any = None) -> Any:
+    """Standard normal float32. The arguments are those of `bits`."""
+    return _from_bits(_to_normal, index, lanes)

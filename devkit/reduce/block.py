@@ -26,7 +26,7 @@ _MOST_WARPS, _SLOTS = 32, 33
 
 @inlined
 def _fold(slots: Any, operation: Any, threads: int) -> Any:
-    """The slots of the warps that the first `threads` fill. Eight are read whole, so that their loads merge."""
+    """Over the warps of the first `threads`. Eight slots are always read, so their loads merge."""
     total = slots[0]
     for slot in unroll(1, 8):
         value = slots[slot]

@@ -162,6 +162,9 @@ class EpilogType(Callee, types.BaseTuple):
     def mangling_args(self) -> tuple[str, list[Any]]:
         return "Epilog", [*(stage.serial for stage in self.stages), *self.types]
 
+    def __hash__(self) -> int:  # Numba's takes microseconds, at each call.
+        return hash(self.stages)
+
     def __len__(self) -> int:
         return len(self.types)
 

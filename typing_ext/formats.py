@@ -44,30 +44,30 @@ class Format:
     def __reduce__(self) -> tuple[Any, ...]:
         return format_of_dtype, (self.dtype,)
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return 1 if self.kind == "bool" else 8 * self.dtype.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def is_narrow_float(self) -> bool:
         return self.is_float and self.bits < 32
 
-    @property
+    @cached_property
     def widened(self) -> "Format":
         """The format that a lane has once it is read out, or enters an epilog."""
         if self.part:
             return COMPLEX[self.part.widened]
         return FLOAT32 if self.is_narrow_float else self
 
-    @property
+    @cached_property
     def real(self) -> "Format":
         return self.part or self
 
@@ -131,6 +131,8 @@ def format_of_scalar(numba_type: Any) -> Format | None:
 def format_of_dtype(dtype: Any, name: str = "dtype") -> Format:
     """The format that a NumPy dtype, its name, or a Numba scalar type stands for."""
     format: Format | None
+    if isinstance(dtype, np.dtype) and (format := _BY_DTYPE.get(dtype)):
+        return format
     if getattr(dtype, "count", None) == 1:  # one of devkit's complex types, or its class
         format = dtype.format
     elif isinstance(dtype, types.Type):

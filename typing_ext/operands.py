@@ -31,6 +31,9 @@ class OperandArray(types.Array):
         self.slot = slot
         super().__init__(dtype, ndim, "A")
 
+    def __hash__(self) -> int:  # Numba's takes microseconds, at each binding.
+        return self.slot.serial
+
     @property
     def key(self) -> tuple[Any, ...]:
         return *super().key, self.slot

@@ -52,7 +52,7 @@ def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
             given.kind == "complex",
         )
         format = format or (computed if is_higher else given)
-        target = arrays.empty_beside(source, source.shape, format.dtype)
+        target = arrays.empty_beside(source, source.shape, format)
     uses = Use(source, lanes), Use(target, lanes, is_written=True)
     cover(_kernel(lanes), uses, epilog)
     return target.owner if out is None else out

@@ -72,7 +72,7 @@ class Epilog:
         checks: tuple[ShapeCheck, ...] = (),
     ) -> None:
         self._stages, self._operands, self._checks = stages, operands, checks
-        self._numba_type_ = _epilog_type(stages, tuple(t for t, _ in operands))
+        self._numba_type_ = _epilog_type(stages, tuple([t for t, _ in operands]))
 
     def __or__(self, other: Any) -> "Epilog":
         other = require_epilog("what follows |", other)
@@ -115,11 +115,11 @@ class Epilog:
 
     def _arrays(self) -> list[tuple[Slot, arrays.Array]]:
         bound = ((t.slot, value) for t, value in self._operands if isinstance(t, OperandArray))
-        return [(slot, arrays.require(str(slot), value)) for slot, value in bound]
+        return [(slot, arrays.require(slot.name, value)) for slot, value in bound]
 
 
 def bind(stage: Stage, *operands: Any, check: ShapeCheck | None = None) -> Epilog:
-    bound = tuple(_bound(*pair) for pair in zip(stage.slots, operands, strict=True))
+    bound = tuple(map(_bound, stage.slots, operands))
     return Epilog((stage,), bound, (check,) if check else ())
 
 

@@ -9,6 +9,7 @@ from numba import cuda
 
 from typing_ext.access import load, store
 from typing_ext.errors import DTypeError
+from typing_ext.formats import FLOAT32
 from typing_ext.position import grid_index
 
 from ..runtime import arrays, checks
@@ -53,6 +54,13 @@ class MXArray:
         checks.require_choice("layout", self.layout, LAYOUTS)
         self._checked_arrays()
 
+    @classmethod
+    def _of_checked(cls, **fields: Any) -> "MXArray":
+        """Checking again would cost `quantize` a fifth of its time on the host."""
+        made = object.__new__(cls)
+        vars(made).update(fields)
+        return made
+
     def _checked_arrays(self) -> tuple[arrays.Array, arrays.Array]:
         data, scales = arrays.require("data", self.data), arrays.require("scales", self.scales)
         element = ELEMENTS[self.format].dtype
@@ -77,7 +85,7 @@ class MXArray:
     def dequantize(self) -> Any:
         """The values, as a float32 array of the same kind as `data`."""
         data, scales = self._checked_arrays()
-        out = arrays.empty_beside(data, data.shape, np.dtype(np.float32))
+        out = arrays.empty_beside(data, data.shape, FLOAT32)
         uses = Use(data, _LANES), Use(out, _LANES, is_written=True), Use(scales, 1)
         cover(_kernel(self.layout), uses)
         return out.owner

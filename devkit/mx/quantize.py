@@ -2,20 +2,19 @@
 
 import functools
 import operator
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numba import cuda
 
 from typing_ext.access import load, store
 from typing_ext.errors import DTypeError
+from typing_ext.formats import UINT8
 from typing_ext.position import grid_index
 
 from ..epilogs.chain import identity, require_epilog
 from ..epilogs.fusion import check_fusion
 from ..runtime import arrays, checks
-from ..runtime.tiling import Use, cover, is_inside, locate, matrices_of
+from ..runtime.tiling import Matrices, Use, cover, is_inside, locate, matrices_of
 from .addressing import SCALE_INDEX, is_in_a_tile
 from .array import MXArray
 from .blocks import quantize_block
@@ -23,7 +22,6 @@ from .formats import BLOCK, ELEMENTS, LAYOUTS, ROUNDINGS
 from .layout import padded_to_tiles, scales_shape
 
 LANES = 16  # one 128-bit store
-_BYTE = np.dtype(np.uint8)
 
 
 @functools.cache
@@ -45,6 +43,13 @@ def _kernel(format: str, rounding: str, layout: str, lanes: int) -> Any:
             store(scales, scale_index(x, plan, index, place), byte)
 
     return quantize
+
+
+@functools.lru_cache(maxsize=1024)
+def _geometry(shape: tuple[int, ...], layout: str) -> tuple[tuple[int, ...], Matrices]:
+    """The scales' shape, and what threads cover: whole blocks, and the tiles' zero padding."""
+    count, rows, columns = (padded_to_tiles if layout == "tiled" else matrices_of)(shape)
+    return scales_shape(shape, layout), (count, rows, -(-columns // BLOCK) * BLOCK)
 
 
 def quantize(
@@ -69,14 +74,11 @@ def quantize(
     if not computed.is_float:
         raise DTypeError(f"x must hold floats, and its values are {computed}")
 
-    element = ELEMENTS[format].dtype
-    data = arrays.empty_beside(
-        source, source.shape, element if source.kind in ("numpy", "torch") else _BYTE
-    )
-    scales = arrays.empty_beside(source, scales_shape(source.shape, layout), _BYTE)
-    # Threads cover whole blocks, and the padding of tiles, where they write the zeros.
-    count, rows, columns = (padded_to_tiles if layout == "tiled" else matrices_of)(source.shape)
-    padded = count, rows, -(-columns // BLOCK) * BLOCK
-    uses = Use(source, LANES), Use(replace(data, dtype=element), BLOCK, True), Use(scales, 1, True)
+    has_fp8 = source.kind in ("numpy", "torch")
+    shape_of_scales, padded = _geometry(source.shape, layout)
+    data = arrays.empty_beside(source, source.shape, ELEMENTS[format] if has_fp8 else UINT8)
+    scales = arrays.empty_beside(source, shape_of_scales, UINT8)
+    data.dtype = ELEMENTS[format].dtype
+    uses = Use(source, LANES), Use(data, BLOCK, is_written=True), Use(scales, 1, is_written=True)
     cover(_kernel(format, rounding, layout, LANES), uses, epilog, padded=padded)
-    return MXArray(data.owner, scales.owner, format, layout)
+    return MXArray._of_checked(data=data.owner, scales=scales.owner, format=format, layout=layout)

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ from numba import cuda
 from typing_ext.classes import host_dtype
 from typing_ext.compat import ArgHint, kernels
 from typing_ext.errors import DTypeError
-from typing_ext.formats import COMPLEX, FLOAT16, format_of_dtype
+from typing_ext.formats import COMPLEX, FLOAT16, Format
 
 from . import driver
 
@@ -75,6 +76,7 @@ class Array:
         return np.asarray(holder).view(self.dtype)
 
 
+@functools.lru_cache(maxsize=1024)
 def _row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -113,6 +115,7 @@ def _dtype_of_torch(dtype: Any) -> np.dtype[Any]:
         raise DTypeError(f"tensors of {dtype} are not supported") from None
 
 
+@functools.cache
 def torch_stream_getter() -> Any:
     """A function from a device's number to torch's current stream there."""
     torch = sys.modules["torch"]
@@ -121,16 +124,16 @@ def torch_stream_getter() -> Any:
 
 
 def _of_torch(tensor: Any) -> Array:
-    if not (tensor.is_cuda or tensor.is_cpu) or tensor.layout is not sys.modules["torch"].strided:
-        raise ValueError(
-            f"tensors must be dense, on a GPU or the CPU, not {tensor.layout} on {tensor.device}"
-        )
+    is_on_gpu = tensor.is_cuda
+    if not (is_on_gpu or tensor.is_cpu) or tensor.layout is not sys.modules["torch"].strided:
+        given = f"{tensor.layout} on {tensor.device}"
+        raise ValueError(f"tensors must be dense, on a GPU or the CPU, not {given}")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("call resolve_conj() and resolve_neg() on a lazily negated tensor first")
     dtype = _dtype_of_torch(tensor.dtype)
-    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    strides = tuple(map(dtype.itemsize.__mul__, tensor.stride()))
     array = Array(tensor, "torch", tensor.data_ptr(), tuple(tensor.shape), strides, dtype)
-    if tensor.is_cuda:
+    if is_on_gpu:
         array.device = tensor.get_device()
         array.stream = torch_stream_getter()(array.device)
     return array
@@ -156,27 +159,35 @@ def _of_interface(owner: Any, interface: dict[str, Any]) -> Array:
     return Array(owner, "numba", address, shape, strides, dtype, device, stream, not is_read_only)
 
 
-def is_instance(value: Any, module: str, name: str) -> bool:
+def _of_anything_else(value: Any) -> Array | None:
+    interface = getattr(value, "__cuda_array_interface__", None)
+    return interface and _of_interface(value, interface)
+
+
+def derives_from(kind: type, module: str, name: str) -> bool:
     """Without importing the module: whoever has such a value has imported it."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
+@functools.lru_cache(maxsize=256)
+def _describer(kind: type) -> Callable[[Any], Array | None]:
+    if kind is Array:
+        return lambda array: array
+    if issubclass(kind, ArgHint) and hasattr(kind, "_array"):
+        return kind._array
+    if issubclass(kind, kernels.DeviceArray):  # before NumPy: mapped arrays are both
+        return _of_numba
+    if issubclass(kind, np.ndarray):
+        return of_numpy
+    if derives_from(kind, "torch", "Tensor"):
+        return _of_torch
+    return _of_cupy if derives_from(kind, "cupy", "ndarray") else _of_anything_else
 
 
 def describe(value: Any) -> Array | None:
     """None for anything that is not an array."""
-    if isinstance(value, Array):
-        return value
-    if isinstance(value, ArgHint) and hasattr(value, "_array"):
-        return value._array()
-    if isinstance(value, kernels.DeviceArray):  # before NumPy: mapped arrays are both
-        return _of_numba(value)
-    if isinstance(value, np.ndarray):
-        return of_numpy(value)
-    if is_instance(value, "torch", "Tensor"):
-        return _of_torch(value)
-    if is_instance(value, "cupy", "ndarray"):
-        return _of_cupy(value)
-    interface = getattr(value, "__cuda_array_interface__", None)
-    return interface and _of_interface(value, interface)
+    kind: type = type(value)
+    return _describer(kind)(value)
 
 
 def require(name: str, value: Any) -> Array:
@@ -189,27 +200,34 @@ def require(name: str, value: Any) -> Array:
 
 def numpy_dtype(dtype: Any) -> Any:
     """A torch dtype as NumPy's; anything else as it is."""
-    return _dtype_of_torch(dtype) if is_instance(dtype, "torch", "dtype") else dtype
+    return _dtype_of_torch(dtype) if derives_from(type(dtype), "torch", "dtype") else dtype
 
 
-def empty_beside(like: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+@functools.cache
+def _torch_dtype(format: Format) -> Any:
+    return getattr(sys.modules["torch"], str(format))
+
+
+def empty_beside(like: Array, shape: tuple[int, ...], format: Format) -> Array:
     """A new array of the same kind, on the same device and stream."""
     made: Any
-    format = format_of_dtype(dtype)
-    dtype = host_dtype(format)
     if like.kind == "numpy":
-        made = np.empty(shape, dtype)
+        made = np.empty(shape, host_dtype(format))
+        address = made.ctypes.data
     elif like.kind == "torch":
-        made = like.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], str(format)))
+        made = like.owner.new_empty(shape, dtype=_torch_dtype(format))
+        address = made.data_ptr()
     elif like.kind == "cupy":
         with like.owner.device:
-            made = sys.modules["cupy"].empty(shape, dtype)
+            made = sys.modules["cupy"].empty(shape, host_dtype(format))
+        address = made.data.ptr
     else:
         stream = getattr(like.owner, "stream", None)
         with driver.on_device(like.device):
             if not isinstance(like.owner, kernels.DeviceArray):
                 stream = cuda.external_stream(like.stream) if like.stream else 0
-            made = cuda.device_array(shape, dtype, stream=stream)
-    result = require("the result", made)
-    result.dtype = format.dtype
-    return result
+            made = cuda.device_array(shape, host_dtype(format), stream=stream)
+        address = kernels.address_of(made)
+        made._devkit_location = address, like.device
+    strides = _row_major_strides(shape, format.dtype.itemsize)
+    return Array(made, like.kind, address, shape, strides, format.dtype, like.device, like.stream)

@@ -74,17 +74,14 @@ def _cupy(array: Any, key: list[Any], values: list[Any]) -> None:
 
 class _Readers(dict[type, Reader]):
     def __missing__(self, kind: type) -> Reader:
-        def derives_from(module: str, name: str) -> bool:
-            return issubclass(kind, getattr(sys.modules.get(module), name, ()))
-
         reader: Reader = getattr(kind, "_fingerprint", _refuse)
         if issubclass(kind, tuple):
             reader = _tuple
         elif issubclass(kind, kernels.DeviceArray) and kind is not kernels.DeviceRecord:
             reader = _numba
-        elif derives_from("torch", "Tensor"):
+        elif arrays.derives_from(kind, "torch", "Tensor"):
             reader = _torch_reader()
-        elif derives_from("cupy", "ndarray"):
+        elif arrays.derives_from(kind, "cupy", "ndarray"):
             reader = _cupy
         elif issubclass(kind, np.integer) and not issubclass(kind, np.timedelta64):
             reader = _scalar

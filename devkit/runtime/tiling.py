@@ -21,6 +21,7 @@ THREADS = 128
 Matrices = tuple[int, int, int]
 
 
+@functools.lru_cache(maxsize=1024)
 def matrices_of(shape: tuple[int, ...]) -> Matrices:
     """How many matrices an array holds, and their rows and columns."""
     *batch, rows, columns = 1, 1, *shape

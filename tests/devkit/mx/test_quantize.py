@@ -55,8 +55,8 @@ def test_any_shape(layout, batch, columns, start):
 
 
 def test_padding_is_written_into_a_dirty_buffer(rng, monkeypatch):
-    def dirty(like, shape, dtype):
-        return arrays.require("", np.full(shape, 0x55, np.uint8).view(dtype))
+    def dirty(like, shape, format):
+        return arrays.require("", np.full(shape, 0x55, np.uint8).view(format.dtype))
 
     x = rng.normal(size=(2, 3, 2880)).astype(np.float32)
     monkeypatch.setattr(arrays, "empty_beside", dirty)

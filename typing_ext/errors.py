@@ -4,8 +4,11 @@ import sys
 from pathlib import Path
 from types import FrameType
 
-_ROOT = Path(__file__).parent.parent
-_OUR_SOURCE = (_ROOT / "typing_ext", _ROOT / "devkit")
+import numba
+from numba import cuda
+
+_LIBRARIES = [Path(__file__).parent.parent / package for package in ("typing_ext", "devkit")]
+_LIBRARIES += [Path(package.__file__).parent for package in (numba, cuda)]
 
 
 class KernelTypeError(TypeError):
@@ -32,7 +35,7 @@ def _line_being_compiled() -> str:
     while frame:
         location = getattr(frame.f_locals.get("self"), "loc", None)
         file = getattr(location, "filename", None)
-        if location and file and not any(Path(file).is_relative_to(p) for p in _OUR_SOURCE):
+        if location and file and not any(Path(file).is_relative_to(p) for p in _LIBRARIES):
             return f" ({file}, line {location.line})"
         frame = frame.f_back
     return ""

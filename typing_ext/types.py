@@ -186,7 +186,7 @@ def option(name: str, numba_type: Any, choices: Collection[str]) -> str:
 
 def lane_count(numba_type: Any) -> int:
     if not isinstance(numba_type, types.IntegerLiteral):
-        raise refuse("the lane count must be an integer literal, a global or len(v)")
+        raise refuse("the lane count must be an integer literal, a global Python int or len(v)")
     if numba_type.literal_value not in LANE_COUNTS:
         raise refuse(f"a vector has 2, 4, 8, 16 or 32 lanes, not {numba_type.literal_value}")
     return int(numba_type.literal_value)

@@ -140,12 +140,13 @@ class Block:
             raise self._divergence(
                 first, f"{self._name(other)} waits at another, on line {other['line']}"
             )
-        # Threads that return early stop counting, as on a GPU. Those that went around do not.
+        # Threads that return early stop counting, as on a GPU. So do those that end in the call
+        # that holds the barrier, which may have returned early too. Others went around it.
         if is_done.any() and self._program.return_lines is not None:
             went_around = (
                 is_done
                 & (threads["a"] <= 0)
-                & ~np.isin(threads["line"], self._program.return_lines)
+                & ~np.isin(threads["line"], [*self._program.return_lines, first["line"]])
             )
             if went_around.any():
                 raise self._divergence(

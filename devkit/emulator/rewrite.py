@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator
 
 from .fibers import THREAD, field
-from .guards import size_of
+from .guards import leading_type, size_of, split_operands
 
 _STRING = r'"[^"]*"'  # IR writes a quote inside a string as \22
-_INLINE_PTX = re.compile(rf'\basm (?:sideeffect )?\s*"([^"]*)", ({_STRING})\s*')
+_INLINE_PTX = re.compile(r'(\S+) asm (?:sideeffect )?\s*"([^"]*)", "([^"]*)"\s*(?=\((.*)\))')
 _GPU_ONLY = re.compile(rf"{_STRING}|( addrspace\(\d+\)|\b(?:alwaysinline|optnone|noinline)\b)")
 _SAME_SPACE_CAST = re.compile(rf"{_STRING}|\b(addrspacecast)\b")
 _METADATA = re.compile(r"(?:,? ![\w.]+ !\d+)+(?=\s*\{?\s*$)")
@@ -65,8 +65,15 @@ def for_host(text: str, traced: str | None = None) -> str:
     statements: dict[str, None] = {}
 
     def as_call(match: re.Match[str]) -> str:
-        statements[name := f'@"ptx.{match[1]} :: {match[2][1:]}'] = None
-        return name
+        result, statement, constraints, operands = match.groups()
+        # Numba gives floats the constraints of integers, and the host's calls tell them apart.
+        kinds = [result] * constraints.count("=") + [
+            leading_type(x) for x in split_operands(operands)
+        ]
+        pairs = itertools.zip_longest(constraints.split(","), kinds, fillvalue="")
+        classes = [c[:-1] + kind[0] if kind in ("float", "double") else c for c, kind in pairs if c]
+        statements[name := f'@"ptx.{statement} :: {",".join(classes)}"'] = None
+        return f"{result} {name}"
 
     text = _INLINE_PTX.sub(as_call, re.sub(r'(@"?)llvm\.nvvm\.', r"\1nvvm.", text))
     defined = "".join(re.findall(r"(?m)^define.*", text))

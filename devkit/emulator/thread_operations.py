@@ -138,11 +138,10 @@ def _atomic_count(direction: str) -> Definition:
     )
 
 
-@defines(
-    r"ptx\.(ld|st)\.global\.\w+\.b(\d+) (?:\$0, \[\$1\]|\[\$0\], \$1); :: [=\w,]+(?:~\{memory\})?"
-)
-def _cached_access(opcode: str, bits: str) -> Definition:
-    word = ir.IntType(int(bits))
+@defines(r"ptx\.(ld)\.global\.\w+\.b(\d+) \$0, \[\$1\]; :: =(\w),l(?:,~\{memory\})?")
+@defines(r"ptx\.(st)\.global\.\w+\.b(\d+) \[\$0\], \$1; :: l,(\w)(?:,~\{memory\})?")
+def _cached_access(opcode: str, bits: str, register: str) -> Definition:
+    word = {"f": F32, "d": F64}.get(register) or ir.IntType(int(bits))
     if opcode == "ld":
         return Definition(word, [word.as_pointer()], lambda builder, pointer: builder.load(pointer))
     return Definition(

@@ -1,6 +1,7 @@
 """Faults of numba-cuda 0.30 that stop devkit. Each patch only turns an error into a result."""
 
 import functools
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numba import cuda
 from numba.cuda import dispatcher
 from numba.cuda.cudadrv import driver
+from numba.cuda.cudadrv.error import CudaSupportError
 
 ASSUMED_CAPABILITY = (9, 0)
 
@@ -36,13 +38,19 @@ def _compile_without_a_device() -> None:
     assumed = SimpleNamespace(compute_capability=ASSUMED_CAPABILITY)
     dispatcher.get_current_device = lambda: current_device() if has_gpu() else assumed
 
+    def refuse_plain_launch(*_: Any) -> None:
+        raise CudaSupportError("there is no GPU; devkit.launch runs a kernel on the CPU instead")
+
     @functools.wraps(compile_and_load)
     def compile_or_declare(self: Any, signature: Any) -> Any:
         if has_gpu():
             return compile_and_load(self, signature)
         # A kernel with an explicit signature is loaded as it is decorated.
+        if sys._getframe(1).f_globals["__name__"] != "numba.cuda.decorators":
+            refuse_plain_launch()
         argument_types, _ = dispatcher.sigutils.normalize_signature(signature)
         vars(self).setdefault("_declared_types", []).append(argument_types)
+        self.call = refuse_plain_launch
         return None
 
     def disable_compile(self: Any, val: bool = True) -> None:

@@ -157,3 +157,27 @@ def test_printing(capsys):
     assert capsys.readouterr().out == "".join(
         f"100%d addrspace(3) {t} 0.500000 7 True\n" for t in (0, 1)
     )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.float32, np.int64, np.float64])
+def test_accesses_with_cache_hints(dtype):
+    @cuda.jit
+    def kernel(x):
+        cuda.stcg(x, 1, cuda.ldca(x, 0))
+
+    x = np.array([7, 0, 0], dtype)
+    dk.launch(kernel, 1, 1, x)
+    assert x.tolist() == [7, 7, 0]
+
+
+def test_an_early_return_inside_a_device_function():
+    @cuda.jit(device=True)
+    def body(x):
+        if cuda.threadIdx.x >= x.size:
+            return
+        cuda.syncthreads()
+        x[cuda.threadIdx.x] = 1
+
+    x = np.zeros(5)
+    dk.launch(cuda.jit(lambda x: body(x)), 1, 64, x)
+    assert x.all()

@@ -229,3 +229,11 @@ def test_the_emulator_takes_device_arrays(monkeypatch):
     monkeypatch.setenv("DEVKIT_DEVICE", "cpu")
     dk.launch(cuda.jit(add.py_func), 1, 4, x, x, x)
     assert_array_equal(x.copy_to_host(), [0, 2, 4, 6])
+
+
+@pytest.mark.parametrize("signature", ["", "'void()'"])
+def test_a_plain_launch_without_a_gpu_points_to_launch(signature):
+    program = (
+        f"import devkit; from numba import cuda; cuda.jit({signature})(lambda: None)[999, 1]()"
+    )
+    assert "devkit.launch runs" in python("-c", program, CUDA_VISIBLE_DEVICES="").stderr

@@ -298,7 +298,7 @@ class Fibers:
         self.library = jit.load(_source(), ["emu.run", "emu.launch"], optimise=True)
         self.run = ctypes.CFUNCTYPE(ctypes.c_int64)(self.library["emu.run"])
         launch = (ctypes.c_char * LAUNCH.itemsize).from_address(self.library["emu.launch"])
-        self.launch = np.frombuffer(launch, LAUNCH)
+        self.launch = np.frombuffer(memoryview(launch), LAUNCH)
 
         each = _CONTEXT_BYTES + _STACK_BYTES + LOCAL_BYTES
         self._memory = mmap.mmap(-1, each * MOST_THREADS + _CONTEXT_BYTES, flags=mmap.MAP_PRIVATE)

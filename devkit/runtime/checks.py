@@ -8,7 +8,7 @@ import numpy as np
 
 from .arrays import Array
 
-_MOST_OVERLAP_WORK = 100_000
+_MOST_OVERLAP_WORK: Any = 100_000
 
 
 def require_choice(name: str, value: Any, choices: Collection[str]) -> None:

@@ -40,7 +40,8 @@ def on_vectors(function):
 
 def inputs(dtype):
     if dtype in (np.float32, np.float64):
-        return np.concatenate([wide(every_value(t)) for t in (np.float16, bfloat16)]).astype(dtype)
+        with np.errstate(invalid="ignore"):
+            return np.concatenate([every_value(t).astype(dtype) for t in (np.float16, bfloat16)])
     return every_value(dtype)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -43,7 +44,9 @@ def lower(kernel: Any, parameters: Sequence[Any], cc: tuple[Any, ...], lines: bo
     options = kernel.targetoptions
     debug = bool(options.get("debug"))
     nvvm_options = {"fastmath": options.get("fastmath"), "opt": 3 if options.get("opt") else 0}
-    with global_compiler_lock:
+    with global_compiler_lock, warnings.catch_warnings():
+        if lines:  # The user asked for no line numbers, and need not hear that some are missing.
+            warnings.filterwarnings("ignore", "Could not find source for function")
         return compile_cuda(
             kernel.py_func,
             types.void,

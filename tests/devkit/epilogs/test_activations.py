@@ -2,11 +2,11 @@ import math
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
-from tests.lanewise import every_value, lanewise, run_once, wide
+from tests.accuracy import inputs
+from tests.lanewise import lanewise, run_once, wide
 
 
 def sigmoid(x):
@@ -35,7 +35,7 @@ def exact(name, x):
 
 @pytest.mark.parametrize("name", EXACT)
 def test_float32_tolerance_on_every_16_bit_input(name):
-    x = np.concatenate([wide(every_value(dtype)) for dtype in (np.float16, bfloat16)]).astype("f")
+    x = inputs(np.float32)
     assert_allclose(dk.apply(x, getattr(dk, name)), exact(name, x), rtol=1e-5, atol=2e-6)
 
 

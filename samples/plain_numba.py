@@ -1,6 +1,7 @@
 """Bias, GELU and MXFP8 as they are usually written in Numba: one element a thread."""
 
 import math
+import warnings
 
 import numpy as np
 from numba import cuda
@@ -33,4 +34,7 @@ def bias_gelu_mx(x, bias, codes, scales):
 
 def launcher(x, bias, codes, scales):
     grid = -(-x.shape[1] // 256), min(x.shape[0], 65535)
-    return lambda: bias_gelu_mx[grid, 256](x, bias, codes, scales)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Grid size")  # A small file is no fault of the user's.
+        configured = bias_gelu_mx[grid, 256]
+    return lambda: configured(x, bias, codes, scales)

@@ -4,7 +4,7 @@ A reader appends to `key` everything that decides types, shapes, device and stre
 `values` the addresses and scalars. It raises `Unrepeatable` if there is no quick way.
 """
 
-import sys
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,21 +49,35 @@ def _described(array: arrays.Array, key: list[Any], values: list[Any]) -> None:
     values.append(array.address)
 
 
+@functools.lru_cache(maxsize=4096)
+def _token(*description: Any) -> object:
+    """Stands for the description, and hashes faster."""
+    return object()
+
+
 def _numba(array: Any, key: list[Any], values: list[Any]) -> None:
-    address, device = arrays.numba_location(array)
-    key += array.shape, array.strides, array.dtype, device, int(array.stream)
+    try:
+        token, address = array._devkit_fingerprint
+    except AttributeError:
+        address, device = arrays.numba_location(array)
+        token = _token(array.shape, array.strides, array.dtype, device)
+        array._devkit_fingerprint = token, address
+    key += token, int(array.stream)
     values.append(address)
 
 
 def _torch_reader() -> Reader:
-    current_stream, strided = arrays.torch_stream_getter(), sys.modules["torch"].strided
+    current_stream = arrays.torch_stream_getter()
 
     def read(tensor: Any, key: list[Any], values: list[Any]) -> None:
         device, dtype = tensor.get_device(), tensor.dtype
-        if device < 0 or dtype.is_complex or tensor.layout is not strided or tensor.is_neg():
+        if device < 0 or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             raise Unrepeatable
-        key += tensor.shape, tensor.stride(), dtype, device, current_stream(device)
-        values.append(tensor.data_ptr())
+        try:
+            key += tensor.shape, tensor.stride(), dtype, device, current_stream(device)
+            values.append(tensor.data_ptr())
+        except RuntimeError:  # a sparse tensor, which the full launch will name
+            raise Unrepeatable from None
 
     return read
 

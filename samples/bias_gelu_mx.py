@@ -9,6 +9,7 @@ import argparse
 import sys
 
 import numpy as np
+from cuda.bindings import driver
 from ml_dtypes import bfloat16
 from numba import cuda
 
@@ -19,22 +20,20 @@ from .inputs import read_matrices
 from .reference import count_mismatches
 from .timing import median_seconds
 
-LANES = 16  # Sixteen FP8 results fill one 128-bit store, so two threads share a block of 32.
-THREADS = (32, 4)
-MOST_BLOCKS_DOWN = 65535
+LANES = 32  # a whole MX block, so a thread finds its scale alone
+THREADS = (32, 2)
+MOST_ROWS = 65535 * THREADS[1]  # in one grid
 
 
 @cuda.jit
 def bias_gelu_mx(x, codes, scales, epilog):
-    across, first_row = cuda.grid(2)
-    column = across * LANES
-    for row in range(first_row, x.shape[0], cuda.gridsize(2)[1]):
-        # No bounds checks: lanes past an edge read as zero, and are dropped when stored.
-        v = epilog(dk.load(x, (row, column), LANES), (row, column), x.shape)
-        elements, scale = dk.mx.quantize_block(v, "e4m3")
-        dk.store(codes, (row, column), elements.view(np.uint8))
-        if column % 32 == 0:
-            dk.store(scales, (row, column // 32), scale)
+    block, row = cuda.grid(2)
+    index = row, block * LANES
+    # No bounds checks: lanes past an edge read as zero, and are dropped when stored.
+    v = epilog(dk.load(x, index, LANES), index, x.shape)
+    elements, scale = dk.mx.quantize_block(v, "e4m3")
+    dk.store(codes, index, elements.view(np.uint8))
+    dk.store(scales, (row, block), scale)
 
 
 def launcher(x, bias):
@@ -43,9 +42,15 @@ def launcher(x, bias):
     place = cuda.to_device if dk.uses_gpu() else np.asarray
     codes = place(np.empty((rows, columns), np.uint8))
     scales = place(np.empty((rows, -(-columns // 32)), np.uint8))
-    arguments = place(x), codes, scales, dk.bias(place(bias)) | dk.gelu_tanh
-    grid = -(-columns // (THREADS[0] * LANES)), min(-(-rows // THREADS[1]), MOST_BLOCKS_DOWN)
-    return (codes, scales), lambda: dk.launch(bias_gelu_mx, grid, THREADS, *arguments)
+    arrays, epilog = (place(x), codes, scales), dk.bias(place(bias)) | dk.gelu_tanh
+    grid = -(-scales.shape[1] // THREADS[0]), -(-min(rows, MOST_ROWS) // THREADS[1])
+    parts = [[a[first : first + MOST_ROWS] for a in arrays] for first in range(0, rows, MOST_ROWS)]
+
+    def launch():
+        for part in parts:
+            dk.launch(bias_gelu_mx, grid, THREADS, *part, epilog)
+
+    return (codes, scales), launch
 
 
 def check(name, x, bias):
@@ -61,9 +66,10 @@ def check(name, x, bias):
 def compare_speed(name, x, bias):
     (codes, scales), ours = launcher(x, bias)
     source, target = cuda.to_device(x), cuda.device_array_like(x)
+    addresses = [a.__cuda_array_interface__["data"][0] for a in (target, source)]
     moved = x.nbytes + codes.nbytes + scales.nbytes
     jobs = {
-        "device copy": (lambda: target.copy_to_device(source), 2 * x.nbytes),
+        "device copy": (lambda: driver.cuMemcpyDtoDAsync(*addresses, x.nbytes, 0), 2 * x.nbytes),
         "devkit": (ours, moved),
         "plain Numba": (plain_numba.launcher(source, cuda.to_device(bias), codes, scales), moved),
     }

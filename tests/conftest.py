@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from numba.cuda.cudadrv import nvvm
 
 import devkit as dk
+from devkit.emulator import program
 
 settings.register_profile(
     "seeded",
@@ -23,6 +25,23 @@ def _device(request, monkeypatch):
         pytest.skip("needs a GPU")
     if request.node.get_closest_marker("emulator"):
         monkeypatch.setenv("DEVKIT_DEVICE", "cpu")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _nvvm_accepts_what_the_emulator_runs():
+    """The host's LLVM is more lenient, so without this only a GPU would show invalid IR."""
+    link = program.host_module
+
+    def link_and_verify(lowered, name):
+        unit = nvvm.CompilationUnit({"arch": "compute_90"})
+        for text in lowered.library.llvm_strs:
+            unit.add_module(nvvm.llvm_replace(text).encode())
+        unit.verify()
+        return link(lowered, name)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(program, "host_module", link_and_verify)
+        yield
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from .compat import models, register_model, types
-from .define import Plan, device_function
+from .define import Plan, device_function, specialised
 from .softfloat import I64
 
 LIMIT = 2**31
@@ -42,3 +42,9 @@ def index_into(array: Any, index: Any) -> Plan:
     """An integer as a uint32 for a regular array, and as an int64 for any other."""
     result = types.uint32 if isinstance(array, RegularArray) else types.int64
     return Plan(result, lambda _, index: index.cast(result))
+
+
+@specialised
+def edges_of(array: Any) -> Any:
+    """The shape that an epilog must keep within, or None if no lane can be outside."""
+    return (lambda array: None) if isinstance(array, RegularArray) else lambda array: array.shape

@@ -140,6 +140,7 @@ def shared_slots(like: Any, count: Any) -> Plan:
             f"devkit_slots{next(serial_numbers)}",
         )
         variable = cgutils.add_global_variable(builder.module, storage, name, SHARED_SPACE)
+        variable.linkage = "internal"  # Numba may link one module in twice.
         variable.align, variable.initializer = 16, storage(ir.Undefined)
         array, size = (
             context.make_array(array_type)(context, builder),

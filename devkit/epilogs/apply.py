@@ -8,8 +8,10 @@ from numba import cuda
 from typing_ext.access import load, store
 from typing_ext.formats import format_of_dtype
 from typing_ext.position import grid_index
+from typing_ext.regular import edges_of
 
 from ..runtime import arrays, checks
+from ..runtime.replay import Outcome, produce
 from ..runtime.tiling import Use, cover, is_inside, locate
 from .chain import require_epilog
 from .fusion import check_fusion
@@ -24,17 +26,12 @@ def _kernel(lanes: int) -> Any:
         place = locate(x, plan, lanes)
         if is_inside(x, plan, *place):
             index = grid_index(x.shape, *place)
-            store(out, index, epilog(load(x, index, lanes), index, x.shape))
+            store(out, index, epilog(load(x, index, lanes), index, edges_of(x)))
 
     return apply_epilog
 
 
-def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
-    """Run `epilog` over `x` in one pass, and return an array of x's kind.
-
-    The result has `dtype`, or out's, or x's; what the epilog turns from integer to float, or to
-    complex, stays so. `out` may be `x` itself.
-    """
+def _apply(x: Any, epilog: Any, dtype: Any, out: Any = None) -> Outcome:
     source, epilog = arrays.require("x", x), require_epilog("epilog", epilog)
     target = None if out is None else arrays.require("out", out)
     format = None if dtype is None else format_of_dtype(arrays.numpy_dtype(dtype))
@@ -51,8 +48,19 @@ def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
             given.real.is_float,
             given.kind == "complex",
         )
-        format = format or (computed if is_higher else given)
-        target = arrays.empty_beside(source, source.shape, format)
+        stored = format or (computed if is_higher else given)
+        target = arrays.empty_beside(source, source.shape, stored)
     uses = Use(source, lanes), Use(target, lanes, is_written=True)
-    cover(_kernel(lanes), uses, epilog)
-    return target.owner if out is None else out
+    return Outcome(source, [(target, stored)], cover(_kernel(lanes), uses, epilog))
+
+
+def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
+    """Run `epilog` over `x` in one pass, and return an array of x's kind.
+
+    The result has `dtype`, or out's, or x's; what the epilog turns from integer to float, or to
+    complex, stays so. `out` may be `x` itself.
+    """
+    if out is None:
+        return produce(_apply, x, epilog, dtype)[0]
+    _apply(x, epilog, dtype, out)
+    return out

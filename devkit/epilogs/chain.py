@@ -113,6 +113,12 @@ class Epilog:
         for _, value in self._operands:
             READERS[type(value)](value, key, values)
 
+    def _values(self) -> list[Any]:
+        return [value for _, value in self._operands]
+
+    def _has_side_outputs(self) -> bool:
+        return any("written" in slot.uses for stage in self._stages for slot in stage.slots)
+
     def _arrays(self) -> list[tuple[Slot, arrays.Array]]:
         bound = ((t.slot, value) for t, value in self._operands if isinstance(t, OperandArray))
         return [(slot, arrays.require(slot.name, value)) for slot, value in bound]

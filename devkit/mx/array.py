@@ -56,7 +56,7 @@ class MXArray:
 
     @classmethod
     def _of_checked(cls, **fields: Any) -> "MXArray":
-        """Checking again would cost `quantize` a fifth of its time on the host."""
+        """Checking again would cost a repeated `quantize` half of its time on the host."""
         made = object.__new__(cls)
         vars(made).update(fields)
         return made

@@ -5,7 +5,6 @@ Each function ends past a barrier that lets the next call reuse its shared memor
 
 from typing import Any
 
-import numpy as np
 from numba import cuda
 
 from typing_ext.compat import types
@@ -26,13 +25,16 @@ _MOST_WARPS, _SLOTS = 32, 33
 
 @inlined
 def _fold(slots: Any, operation: Any, threads: int) -> Any:
-    """Over the warps of the first `threads`. Eight slots are always read, so their loads merge."""
-    total = slots[0]
-    for slot in unroll(1, 8):
-        value = slots[slot]
-        if np.int32(32 * slot) < np.int32(threads):
-            total = combine(operation, total, value)
-    slot = 8
+    """Over the warps of the first `threads`. Whole fours go first, as their loads merge."""
+    total, slot = slots[0], 1
+    if threads > 3 * 32:
+        for fixed in unroll(1, 4):
+            total = combine(operation, total, slots[fixed])
+        slot = 4
+    if threads > 7 * 32:
+        for fixed in unroll(4, 8):
+            total = combine(operation, total, slots[fixed])
+        slot = 8
     while 32 * slot < threads:
         total = combine(operation, total, slots[slot])
         slot += 1

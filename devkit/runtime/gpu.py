@@ -38,21 +38,20 @@ def _library() -> ctypes.CDLL:
 class Prepared:
     """A launch that lacks only its addresses and scalars. One thread owns it."""
 
-    def __init__(self, loaded: Any, geometry: Geometry, stream: int, call: Call) -> None:
-        self._loaded = loaded
+    def __init__(
+        self, loaded: Any, context: Any, geometry: Geometry, stream: int, call: Call
+    ) -> None:
+        self._loaded, self._context, self._device = loaded, context, context.device
         self._prepare_parameters(call)
         config = _LaunchConfig((*geometry.grid, *geometry.block, geometry.shared), stream)
+        # A function belongs to one context, so the driver refuses it while another is current.
+        function = checked(api.cuKernelGetFunction, api.CUkernel(kernels.handle_of(loaded)))
         self._launch = functools.partial(
             _library().cuLaunchKernelEx,
             ctypes.byref(config),
-            ctypes.c_void_p(kernels.handle_of(loaded)),
+            ctypes.c_void_p(int(function)),
             None,
             self._extra if self._size.value else None,
-        )
-        self._context = int(checked(api.cuCtxGetCurrent))
-        self._current = ctypes.c_void_p()
-        self._find_context = functools.partial(
-            _library().cuCtxGetCurrent, ctypes.byref(self._current)
         )
 
     def _prepare_parameters(self, call: Call) -> None:
@@ -77,17 +76,14 @@ class Prepared:
         addresses = ctypes.addressof(self._buffer), ctypes.addressof(self._size)
         self._extra = (ctypes.c_void_p * 5)(_BUFFER, addresses[0], _BUFFER_SIZE, addresses[1], _END)
 
-    def run(self, values: list[Any]) -> bool:
-        """False, with nothing launched, if this thread's context is no longer the one prepared."""
-        self._find_context()
-        if self._current.value != self._context:
-            return False
+    def run(self, values: list[Any]) -> int:
+        """The driver's status, which is 0 if the kernel was launched."""
+        if self._device.primary_context is not self._context:  # after cuda.close()
+            return int(api.CUresult.CUDA_ERROR_CONTEXT_IS_DESTROYED)
         fields = self._fields
         fields[1::2] = values
         self._pack_into(self._buffer, 0, *fields)
-        if status := self._launch():
-            check(api.CUresult(status), f"launching {self._loaded.entry_name}")
-        return True
+        return self._launch()  # type: ignore[no-any-return]
 
 
 def common_device(arrays: Sequence[Array]) -> int | None:
@@ -107,7 +103,9 @@ def _allow_shared_bytes(loaded: Any, shared: int, device: int) -> None:
         raise ValueError(f"shared={shared} is more than this GPU gives a block of this kernel")
 
 
-def _start(loaded: Any, geometry: Geometry, stream: int, call: Call) -> Prepared | None:
+def _start(
+    name: str, loaded: Any, context: Any, geometry: Geometry, stream: int, call: Call
+) -> Prepared | None:
     if loaded.debug or loaded.cooperative:
         words = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
         packed = [struct.pack(code, value) for code, value, _ in call.parameters()]
@@ -116,8 +114,8 @@ def _start(loaded: Any, geometry: Geometry, stream: int, call: Call) -> Prepared
             loaded, values, geometry.grid, geometry.block, stream, geometry.shared
         )
         return None
-    prepared = Prepared(loaded, geometry, stream, call)
-    prepared.run(prepared.values)
+    prepared = Prepared(loaded, context, geometry, stream, call)
+    check(api.CUresult(prepared.run(prepared.values)), f"launching {name}")
     return prepared
 
 
@@ -144,7 +142,9 @@ def launch(
         with staging.native(call.arrays) as swapped:
             readable = call.moved(swapped)
             with staging.on_gpu(readable.arrays, stream) as copied:
-                prepared = _start(loaded, geometry, stream, readable.moved(copied))
+                prepared = _start(
+                    kernel.__name__, loaded, context, geometry, stream, readable.moved(copied)
+                )
         for other in others:
             driver.order_after(other, stream)
     for cleanup in call.cleanups:

@@ -56,8 +56,18 @@ def launch(
     the launch is ordered on the stream of its device arrays. `shared` is the number of bytes of
     dynamic shared memory. A grid with no blocks does nothing.
     """
-    if stream is not None:
-        stream = stream_handle(stream)
+    start(kernel, grid, block, args, None if stream is None else stream_handle(stream), shared)
+
+
+def start(
+    kernel: Any,
+    grid: Any,
+    block: Any,
+    args: Sequence[Any],
+    stream: int | None = None,
+    shared: int = 0,
+) -> gpu.Prepared | None:
+    """Launch, and return the launch if it can be repeated."""
     key = [kernel, grid, block, stream, shared]
     values: list[Any] = []
     try:
@@ -67,13 +77,15 @@ def launch(
         prepared = _thread.prepared.get(fingerprint)
     except (Unrepeatable, TypeError):  # TypeError: a grid given as a list
         fingerprint, prepared = (), None
-    if prepared is not None and prepared.run(values):
-        return
+    if prepared is not None and not prepared.run(values):
+        return prepared
     prepared = _launch_in_full(kernel, grid, block, args, stream, shared)
-    if prepared is not None and fingerprint:
-        if len(_thread.prepared) >= _MOST_PREPARED:
-            _thread.prepared.clear()
-        _thread.prepared[fingerprint] = prepared
+    if prepared is None or not fingerprint:
+        return None
+    if len(_thread.prepared) >= _MOST_PREPARED:
+        _thread.prepared.clear()
+    _thread.prepared[fingerprint] = prepared
+    return prepared
 
 
 def _launch_in_full(

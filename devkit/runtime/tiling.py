@@ -15,10 +15,12 @@ from typing_ext.regular import LIMIT, index_into
 
 from .arrays import Array
 from .geometry import MAX_BLOCK, MAX_GRID, Dim3
-from .launch import launch
+from .gpu import Prepared
+from .launch import start
 
 THREADS = 128
 Matrices = tuple[int, int, int]
+Launches = list[tuple[Prepared | None, tuple[int, ...]]]  # each with its plan
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,21 +87,22 @@ class Use:
         )
 
 
-def cover(kernel: Any, uses: Sequence[Use], *rest: Any, padded: Matrices | None = None) -> None:
+def cover(kernel: Any, uses: Sequence[Use], *rest: Any, padded: Matrices | None = None) -> Launches:
     """Launch `kernel(*arrays, *rest, plan)`, with a thread for each run of the first array.
 
     `padded` asks for threads past its edges. The kernel finds its own run with `locate`.
     """
     matrices = matrices_of(uses[0].array.shape)
     count, rows, columns = padded or matrices
-    if count and rows and columns:
-        # With this margin, the indices of threads past the end stay under the limit too.
-        is_small = max(count, rows, columns, *uses[-1].array.shape) < LIMIT // 2
-        layout = "regular" if is_small and all(map(Use.is_regular, uses)) else "A"
-        arrays = [use.argument(layout) for use in uses]
-        block, grids = _launches(THREADS, -(-columns // uses[0].lanes), rows, count)
-        for grid, origin in grids:
-            launch(kernel, grid, block, *arrays, *rest, origin + matrices)
+    if not (count and rows and columns):
+        return []
+    # With this margin, the indices of threads past the end stay under the limit too.
+    is_small = max(count, rows, columns, *uses[-1].array.shape) < LIMIT // 2
+    layout = "regular" if is_small and all(map(Use.is_regular, uses)) else "A"
+    args = [*(use.argument(layout) for use in uses), *rest]
+    block, grids = _launches(THREADS, -(-columns // uses[0].lanes), rows, count)
+    plans = [(grid, origin + matrices) for grid, origin in grids]
+    return [(start(kernel, grid, block, [*args, plan]), plan) for grid, plan in plans]
 
 
 @inlined

@@ -11,7 +11,7 @@ from samples.timing import median_seconds
 
 from .registry import Measurement, benchmark
 
-BLOCKS, THREADS, TURNS, CHAINS = 8448, 256, 256, 8
+BLOCKS, THREADS, TURNS, CHAINS = 8448, 256, 32, 8  # Each turn is unrolled by hand, on both sides.
 
 FMA_SOURCE = """
 #include <cuda_bf16.h>
@@ -22,7 +22,7 @@ extern "C" __global__ void run(const PAIR* x, PAIR* out, int turns) {
   for (int k = 0; k < CHAINS; k++) v[k] = x[i * CHAINS + k];
   for (int turn = 0; turn < turns; turn++) {
 #pragma unroll
-    for (int k = 0; k < 8 * CHAINS; k++) v[k % CHAINS] = __hfma2(v[k % CHAINS], a, b);
+    for (int k = 0; k < 64 * CHAINS; k++) v[k % CHAINS] = __hfma2(v[k % CHAINS], a, b);
   }
   for (int k = 0; k < CHAINS; k++) out[i * CHAINS + k] = v[k];
 }"""
@@ -36,10 +36,13 @@ extern "C" __global__ void run(const float* x, float* out, int turns) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   float v = x[i];
   for (int turn = 0; turn < turns; turn++) {
-    float sum = Reduce(storage).Sum(v);
-    if (threadIdx.x == 0) total = sum;
-    __syncthreads();
-    v = fmaf(total, 1.0f / (2 * THREADS), v * 0.5f);
+#pragma unroll
+    for (int k = 0; k < 8; k++) {
+      float sum = Reduce(storage).Sum(v);
+      if (threadIdx.x == 0) total = sum;
+      __syncthreads();
+      v = fmaf(total, 1.0f / (2 * THREADS), v * 0.5f);
+    }
   }
   out[i] = v;
 }"""
@@ -60,7 +63,7 @@ def fma_chains(x, out, turns):
     a = dk.concat(first, first, first, first, first, first, first, first)
     b = dk.concat(second, second, second, second, second, second, second, second)
     for _ in range(turns):
-        for _ in dk.unroll(8):
+        for _ in dk.unroll(64):
             v = dk.fma(v, a, b)
     dk.store(out, i, v)
 
@@ -91,8 +94,9 @@ def toward_the_mean(x, out, turns):
     i = cuda.grid(1)
     v = x[i]
     for _ in range(turns):
-        total = dk.block_reduce(v, operator.add)
-        v = dk.fma(total, np.float32(0.5 / THREADS), v * np.float32(0.5))
+        for _ in dk.unroll(8):
+            total = dk.block_reduce(v, operator.add)
+            v = dk.fma(total, np.float32(0.5 / THREADS), v * np.float32(0.5))
     out[i] = v
 
 

@@ -130,3 +130,34 @@ def test_work_is_ordered_on_torchs_current_stream(torch):
         torch.cuda._sleep(100_000_000)
         x += 1
         assert dk.apply(x, dk.relu).sum() == 1024
+
+
+@pytest.mark.gpu
+def test_a_repeated_call_follows_its_arguments(rng):
+    x = rng.normal(size=200).astype(np.float32)
+    on_device, results = cuda.to_device(x), []
+    starts = (0, 64, 1, 65, 0)  # aligned and not
+    for start in starts:
+        piece, epilog = on_device[start : start + 64], dk.bias(on_device[start + 1 : start + 65])
+        epilog |= scaled(float(start))
+        results.append((dk.apply(piece, epilog), dk.mx.quantize(piece, epilog=epilog)))
+    for start, (applied, quantized) in zip(starts, results, strict=True):
+        expected = (x[start : start + 64] + x[start + 1 : start + 65]) * start
+        assert_array_equal(applied.copy_to_host(), expected)
+        assert_array_equal(
+            quantized.dequantize().copy_to_host(), dk.mx.quantize(expected).dequantize()
+        )
+
+
+@pytest.mark.gpu
+def test_a_repeated_call_still_refuses_gradients_and_hazards(torch):
+    x, other = torch.ones(2, 64, device="cuda")
+    b = torch.ones(64, device="cuda", requires_grad=True)
+    with torch.no_grad():
+        for _ in range(2):
+            dk.apply(x, dk.bias(b))
+            dk.apply(x[:32], keep(other[4:36]))
+    with pytest.raises(ValueError, match="requires grad"):
+        dk.apply(x, dk.bias(b))
+    with pytest.raises(ValueError, match="overlaps x"):
+        dk.apply(x[:32], keep(x[4:36]))

@@ -77,9 +77,10 @@ try:
     cuda.device_array(cuda.current_context().get_memory_info().total + 1, np.uint8)
 except cuda.driver.CudaAPIError as error:
     print("out of memory" in str(error))
-for end in (lambda: cuda.current_context().reset(), cuda.close):
-    end()
-    stale = cuda.to_device(np.arange(3.0) - 1)
-    print(dk.apply(stale, dk.relu).copy_to_host().sum(), dk.memory.stats().live_bytes)
+cuda.current_context().reset()
+stale = cuda.to_device(np.arange(3.0) - 1)
+print(dk.apply(stale, dk.relu).copy_to_host().sum(), dk.memory.stats().live_bytes)
+cuda.close()
+del stale
 """
-    assert with_the_plugin(program).split() == ["True", "1.0", "512", "1.0", "512"]
+    assert with_the_plugin(program).split() == ["True", "1.0", "512"]

@@ -1,4 +1,4 @@
-"""The short path of a launch, against a stand-in for the driver's two C functions."""
+"""The short path of a launch, against a stand-in for the driver's C function."""
 
 import ctypes
 from dataclasses import replace
@@ -9,7 +9,6 @@ import pytest
 from numba import cuda
 
 import devkit as dk
-from devkit.memory.driver import CudaAPIError
 from devkit.runtime import arrays, gpu
 from devkit.runtime.arguments import flatten, parameter_types
 from devkit.runtime.fingerprints import READERS
@@ -24,7 +23,7 @@ LAUNCH = ctypes.CFUNCTYPE(
 
 @pytest.fixture
 def driver(monkeypatch):
-    state = SimpleNamespace(context=77, status=0, launches=[])
+    state = SimpleNamespace(status=0, launches=[])
 
     def launch(config, kernel, _, extra):
         assert (extra[0], extra[2], extra[4]) == (1, 2, 0)
@@ -33,19 +32,11 @@ def driver(monkeypatch):
         state.launches.append((kernel, words[:7], words[8], ctypes.string_at(extra[1], size)))
         return state.status
 
-    def current(pointer):
-        pointer[0] = state.context
-
-    functions = {
-        "cuLaunchKernelEx": LAUNCH(launch),
-        "cuCtxGetCurrent": ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
-            lambda p: current(ctypes.cast(p, ADDRESSES))
-        ),
-    }
-    functions["cuLaunchKernelEx"].argtypes = [ctypes.c_void_p] * 4
-    monkeypatch.setattr(gpu, "_library", lambda: SimpleNamespace(**functions))
-    monkeypatch.setattr(gpu, "checked", lambda _: state.context)
-    monkeypatch.setattr(gpu.kernels, "handle_of", lambda _: 55)
+    function = LAUNCH(launch)
+    function.argtypes = [ctypes.c_void_p] * 4
+    monkeypatch.setattr(gpu, "_library", lambda: SimpleNamespace(cuLaunchKernelEx=function))
+    monkeypatch.setattr(gpu, "checked", lambda _, handle: int(handle) + 1)
+    monkeypatch.setattr(gpu.kernels, "handle_of", lambda _: 54)
     return state
 
 
@@ -70,21 +61,20 @@ def in_full(args):
     return flatten(kernel, parameter_types(kernel, args), args)
 
 
-def prepared():
-    geometry = Geometry.checked((2, 3), 4, 16)
-    return gpu.Prepared(SimpleNamespace(entry_name="kernel"), geometry, 9, in_full(arguments(1)))
+def prepared(device):
+    context = device.primary_context = SimpleNamespace(device=device)
+    return gpu.Prepared(None, context, Geometry.checked((2, 3), 4, 16), 9, in_full(arguments(1)))
 
 
 def test_it_sends_what_a_full_launch_would(driver):
     key, values = fingerprint(arguments(2))
-    assert key == fingerprint(arguments(1))[0] and prepared().run(values)
+    assert key == fingerprint(arguments(1))[0] and prepared(SimpleNamespace()).run(values) == 0
     assert driver.launches == [(55, [2, 3, 1, 4, 1, 1, 16], 9, in_full(arguments(2)).packed())]
 
 
-def test_it_declines_in_another_context_and_reports_a_failure(driver):
-    launch = prepared()
-    driver.context = 78
-    assert not launch.run(launch.values) and not driver.launches
-    driver.context, driver.status = 77, 701
-    with pytest.raises(CudaAPIError, match=r"launching kernel failed .*OUT_OF_RESOURCES"):
-        launch.run(launch.values)
+def test_it_passes_on_a_refusal_and_never_uses_a_closed_context(driver):
+    launch = prepared(device := SimpleNamespace())
+    driver.status = 400
+    assert launch.run(launch.values) == 400
+    device.primary_context = None
+    assert launch.run(launch.values) and len(driver.launches) == 1

@@ -25,19 +25,20 @@ _MOST_WARPS, _SLOTS = 32, 33
 
 @inlined
 def _fold(slots: Any, operation: Any, threads: int) -> Any:
-    """Over the warps of the first `threads`. Whole fours go first, as their loads merge."""
-    total, slot = slots[0], 1
-    if threads > 3 * 32:
-        for fixed in unroll(1, 4):
-            total = combine(operation, total, slots[fixed])
-        slot = 4
-    if threads > 7 * 32:
-        for fixed in unroll(4, 8):
-            total = combine(operation, total, slots[fixed])
-        slot = 8
-    while 32 * slot < threads:
-        total = combine(operation, total, slots[slot])
-        slot += 1
+    """Over the warps of the first `threads`."""
+    total = slots[0]
+    if threads == 256:  # The usual block sizes get straight code, whose loads merge.
+        for slot in unroll(1, 8):
+            total = combine(operation, total, slots[slot])
+        return total
+    if threads == 128:
+        for slot in unroll(1, 4):
+            total = combine(operation, total, slots[slot])
+        return total
+    warp = 1
+    while 32 * warp < threads:
+        total = combine(operation, total, slots[warp])
+        warp += 1
     return total
 
 

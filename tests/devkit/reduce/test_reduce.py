@@ -37,7 +37,7 @@ def every_collective(maps, out):
 
 @given(
     st.integers(1, 130).map(lambda n: (n,))
-    | st.sampled_from([(1024,), (1000,), (5, 3, 7), (16, 6)])
+    | st.sampled_from([(1024,), (1000,), (256,), (128,), (5, 3, 7), (16, 6)])
 )
 def test_any_block_keeps_the_order_of_its_threads(block):
     count = math.prod(block)

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from .arithmetic import operand
 from .compat import builtin_vector_class, lowering_registry, models, register_model, types
-from .compat.extensions import when_typing_starts
+from .compat.extensions import extend_scalar_constructors, when_typing_starts
 from .convert import convert
 from .define import Callee, Operation, Plan, Value, attributes
 from .errors import refuse
@@ -116,3 +116,4 @@ for _scalar in (types.Number, types.Boolean, Float8):
 for _pair in ((Packed, Packed), (Vector, types.Complex), (Complex, types.Complex)):
     lowering_registry.lower_cast(*_pair)(_cast)
 when_typing_starts(lambda: lowering_registry.lower_cast(builtin_vector_class(), Packed)(_cast))
+extend_scalar_constructors((Complex, Float8))

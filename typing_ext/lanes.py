@@ -65,7 +65,8 @@ def _setitem(target: Any, index: Any, value: Any) -> Plan | None:
     if isinstance(target, types.Array) and not (
         isinstance(element, Vector) or are_pairs(element, value)
     ):
-        raise refuse(f"an element of a {target.dtype} array cannot hold a vector; use store()")
+        way = "view(array, type)" if isinstance(element, types.Record) else "store()"
+        raise refuse(f"an element of a {element} array cannot hold a vector; use {way}")
     return None
 
 

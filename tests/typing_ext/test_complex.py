@@ -94,7 +94,7 @@ def test_mixing_with_numbas_numbers():
     def kernel(z, out):
         h = dk.complex32(1, 2)
         h += 0.5
-        out[0], out[1] = z[0] * h, h * 1e-9j
+        out[0], out[1] = z[0] * h, np.complex128(h) * 1e-9j
         out[2], out[3] = h == 1.5 + 2j, dk.complex128(z[0]) ** 2
         v = dk.load(z, 0, 2)
         out[4], out[5] = (v * 1j).sum(), dk.dot(v, v) + v[1]

@@ -110,7 +110,7 @@ def test_bitcast_between_scalars_and_vectors():
 
 def test_fp8_elements_read_and_write_as_scalars():
     def kernel(x):
-        x[1] = x[0] * 2.0
+        x[1] = np.float32(x[0]) + x[0] * 1.0
         x[2] = 1000.0
 
     x = np.array([1.5, 0, 0], float8_e4m3fn)

@@ -11,6 +11,7 @@ from numba.cuda.core.imputils import builtin_registry
 from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.extending import core_models, register_model
 from numba.cuda.typing import make_concrete_template
+from numba.cuda.typing.templates import make_callable_template
 
 
 class PlainFunction(types.Callable):
@@ -128,3 +129,22 @@ def _view_as_numba_type(context: Any, builder: Any, resolved: Any, args: Any) ->
     """Numba types this call, and lowers it only for a NumPy dtype."""
     by_dtype = resolved.return_type(resolved.args[0], types.DType(resolved.return_type.dtype))
     return context.get_function("array.view", by_dtype)(builder, args)
+
+
+def extend_scalar_constructors(owners: tuple[type, ...]) -> None:
+    """Lets np.float32(x) and its kin take these types, where they convert."""
+
+    def register() -> None:
+        from numba.cuda.typing.builtins import NumberClassAttribute
+
+        @_wrap(NumberClassAttribute, "resolve___call__")
+        def _resolve(self: Any, original: Any, number_class: Any) -> Any:
+            target, function = number_class.instance_type, original(self, number_class)
+
+            def typer(val: Any) -> Any:
+                converts = isinstance(val, owners) and self.context.can_convert(val, target)
+                return target if converts else None
+
+            return types.Function([*function.templates, make_callable_template(target, typer)])
+
+    when_typing_starts(register)

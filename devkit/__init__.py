@@ -11,8 +11,8 @@ from typing_ext.functions import FUNCTIONS as _FUNCTIONS
 from typing_ext.inline_ptx import ptx
 from typing_ext.masks import where
 from typing_ext.rearrange import bitcast, concat, map_lanes
+from typing_ext.shuffles import shuffle, shuffle_down, shuffle_up, shuffle_xor
 from typing_ext.unroll import unroll
-from typing_ext.words import shuffle, shuffle_down, shuffle_up, shuffle_xor
 
 from . import approx, memory, mx, random, vectors
 from .emulator.errors import EmulatorError

@@ -1,7 +1,7 @@
 """Teaches Numba-CUDA devkit's types. Private: programs import devkit."""
 
 # Each of these registers its operations with Numba.
-from . import access, atomics, classes, complex_math, epilog, functions, members, words
+from . import access, atomics, classes, complex_math, epilog, functions, members, shuffles
 
 __all__ = [
     "access",
@@ -11,5 +11,5 @@ __all__ = [
     "epilog",
     "functions",
     "members",
-    "words",
+    "shuffles",
 ]

@@ -32,7 +32,7 @@ def _kernel(lanes: int) -> Any:
 
 
 def _apply(x: Any, epilog: Any, dtype: Any, out: Any = None) -> Outcome:
-    source, epilog = arrays.require("x", x), require_epilog("epilog", epilog)
+    source = arrays.require("x", x)
     target = None if out is None else arrays.require("out", out)
     format = None if dtype is None else format_of_dtype(arrays.numpy_dtype(dtype))
     if target:
@@ -44,11 +44,7 @@ def _apply(x: Any, epilog: Any, dtype: Any, out: Any = None) -> Outcome:
     lanes = max(2, BYTES_A_THREAD // given.dtype.itemsize)
     computed = check_fusion(epilog, source, lanes, target)
     if target is None:
-        is_higher = (computed.real.is_float, computed.kind == "complex") > (
-            given.real.is_float,
-            given.kind == "complex",
-        )
-        stored = format or (computed if is_higher else given)
+        stored = format or max(given, computed, key=lambda f: f.real.is_float + bool(f.part))
         target = arrays.empty_beside(source, source.shape, stored)
     uses = Use(source, lanes), Use(target, lanes, is_written=True)
     return Outcome(source, [(target, stored)], cover(_kernel(lanes), uses, epilog))
@@ -60,6 +56,7 @@ def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
     The result has `dtype`, or out's, or x's; what the epilog turns from integer to float, or to
     complex, stays so. `out` may be `x` itself.
     """
+    epilog = require_epilog("epilog", epilog)
     if out is None:
         return produce(_apply, x, epilog, dtype)[0]
     _apply(x, epilog, dtype, out)

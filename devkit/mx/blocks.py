@@ -3,17 +3,15 @@
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
 from typing_ext.define import specialised
 from typing_ext.errors import refuse
 from typing_ext.rearrange import bitcast
+from typing_ext.shuffles import shuffle_xor
 from typing_ext.types import Vector, describe, option
 
 from .formats import BLOCK, ELEMENTS, ROUNDINGS
 from .scales import encode_scale, reciprocal_scale
-
-_WHOLE_WARP = 0xFFFFFFFF
 
 
 def _require_floats(name: str, v: Any) -> None:
@@ -35,7 +33,7 @@ def block_amax(v: Any) -> Any:
         # Magnitudes order as their bits do, with NaN on top.
         bits = bitcast(np.float32(abs(v).max()), np.int32)
         for step in range(steps):
-            bits = max(bits, np.int32(cuda.shfl_xor_sync(_WHOLE_WARP, bits, 1 << step)))
+            bits = max(bits, shuffle_xor(bits, 1 << step))
         return bitcast(bits, np.float32)
 
     return amax

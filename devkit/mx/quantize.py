@@ -65,7 +65,6 @@ def _quantize(x: Any, epilog: Any, format: str, rounding: str, layout: str, axis
         raise ValueError("x must have at least one axis")
     if operator.index(axis) not in (-1, len(source.shape) - 1):
         raise ValueError(f"axis must be the last of x's {len(source.shape)} axes, not {axis}")
-    epilog = require_epilog("epilog", epilog)
     lanes = _LANES_WITH_AN_EPILOG if epilog._stages else _LANES
     computed = check_fusion(epilog, source, lanes)
     if not computed.is_float:
@@ -90,6 +89,6 @@ def quantize(
     epilog: Any = None,
 ) -> MXArray:
     """`x`, after `epilog` if one is given, in blocks of 32 along its last axis. One pass."""
-    epilog = identity if epilog is None else epilog
+    epilog = identity if epilog is None else require_epilog("epilog", epilog)
     data, scales = produce(_quantize, x, epilog, format, rounding, layout, axis)
     return MXArray._of_checked(data=data, scales=scales, format=format, layout=layout)

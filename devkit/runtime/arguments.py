@@ -110,13 +110,9 @@ def _scalar(numba_type: Any, value: Any) -> list[Parameter]:
     if format is None:
         raise TypeError(f"a kernel cannot take an argument of type {numba_type}")
     if format.is_integer:
-        code, bits = _INTEGER_CODES[format.bits], int(value) % 2**format.bits
-        is_signed = format.kind == "int"
-        return (
-            [(code.lower(), bits - 2**format.bits * (bits > format.limits.max))]
-            if is_signed
-            else [(code, bits)]
-        )
+        code, lowest = _INTEGER_CODES[format.bits], int(format.limits.min)
+        wrapped = (int(value) - lowest) % 2**format.bits + lowest
+        return [(code.lower() if lowest else code, wrapped)]
     typed = np.array(value, format.dtype)
     if format.is_narrow_float:
         return [(_INTEGER_CODES[format.bits], typed.view(f"u{typed.itemsize}").item())]

@@ -62,7 +62,7 @@ def produce(operation: Callable[..., Outcome], x: Any, epilog: Any, *options: An
         key += values[0] % WIDEST_ACCESS, any(map(tracks_gradient, (x, *epilog._values())))
         fingerprint = tuple(key)
         replay = _thread.replays.get(fingerprint)
-    except (Unrepeatable, TypeError):  # TypeError: an option that does not hash
+    except (Unrepeatable, TypeError, IndexError):  # bad arguments, which the operation names
         fingerprint, replay = (), None
     if replay and (owners := replay.run(x, values)):
         return owners

@@ -93,9 +93,12 @@ def test_a_bad_call_writes_nothing(message):
     assert not out.any()
 
 
-def test_a_list_is_not_an_array():
-    with pytest.raises(TypeError, match="x must be a NumPy, Numba, CuPy or torch array, not list"):
-        dk.apply([1.0], dk.relu)
+@pytest.mark.parametrize("x", [[1.0], (), (1, 2), 3, None])
+def test_what_is_not_an_array_or_an_epilog(x):
+    with pytest.raises(TypeError, match="x must be a NumPy, Numba, CuPy or torch array, not"):
+        dk.apply(x, dk.relu)
+    with pytest.raises(TypeError, match="epilog must be an epilog"):
+        dk.apply(np.ones(2), x)
 
 
 def test_torch_on_the_host_and_gradients(torch):

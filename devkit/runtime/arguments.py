@@ -156,16 +156,17 @@ class Call:
 
 
 def flatten(kernel: Any, parameters: Sequence[Any], args: Sequence[Any], stream: Any = 0) -> Call:
+    """No recursive closure does this: its cycle would keep the arrays until a collection."""
     call = Call([], [], [])
-
-    def add(numba_type: Any, value: Any) -> None:
+    pending = list(zip(parameters, args, strict=True))[::-1]
+    while pending:
+        numba_type, value = pending.pop()
         for extension in reversed(kernel.extensions or ()):
             numba_type, value = extension.prepare_args(
                 numba_type, value, stream=stream, retr=call.cleanups
             )
         if isinstance(numba_type, types.BaseTuple):
-            for pair in zip(numba_type, value, strict=True):
-                add(*pair)
+            pending += list(zip(numba_type, value, strict=True))[::-1]
         elif isinstance(numba_type, (types.Array, types.Record)):
             array = _as_array(value)
             assert array is not None
@@ -176,7 +177,4 @@ def flatten(kernel: Any, parameters: Sequence[Any], args: Sequence[Any], stream:
             )
         else:
             call.leaves.extend(_scalar(numba_type, value))
-
-    for pair in zip(parameters, args, strict=True):
-        add(*pair)
     return call

@@ -1,6 +1,8 @@
 import collections
 import enum
+import gc
 import threading
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -237,3 +239,32 @@ def test_a_plain_launch_without_a_gpu_points_to_launch(signature):
         f"import devkit; from numba import cuda; cuda.jit({signature})(lambda: None)[999, 1]()"
     )
     assert "devkit.launch runs" in python("-c", program, CUDA_VISIBLE_DEVICES="").stderr
+
+
+@cuda.jit
+def touch(x):
+    x[0] = 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: dk.launch(touch, 1, 1, x),
+        lambda x: dk.apply(x, dk.bias(x) | dk.relu),
+        lambda x: dk.apply(x, dk.relu, out=x),
+        lambda x: dk.mx.quantize(x).dequantize(),
+    ],
+)
+def test_arguments_are_freed_without_a_collection(use):
+    place = cuda.to_device if dk.uses_gpu() else np.copy
+    use(place(np.ones(32, np.float32)))  # Numba's compiler does leave cycles.
+    gc.disable()
+    try:
+        for _ in range(2):
+            x = place(np.ones(64, np.float32))
+            use(x)
+            reference = weakref.ref(x)
+            del x
+            assert reference() is None
+    finally:
+        gc.enable()

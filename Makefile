@@ -6,13 +6,17 @@ CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13
 INSTALLED := $(VENV)/installed-$(CUDA)
 export FILE
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-gpu lint benchmarks
 
 demo: $(INSTALLED)
 	$(VENV)/bin/python -m samples.bias_gelu_mx $${FILE:+"$$FILE"}
 
 test: $(INSTALLED)
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+
+test-gpu: test
+	$(VENV)/bin/python -m pytest -q -m whole_card
+	$(VENV)/bin/python -m tests.numba_suite
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .

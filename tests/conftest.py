@@ -23,6 +23,8 @@ settings.load_profile("seeded")
 def _device(request, monkeypatch):
     if request.node.get_closest_marker("gpu") and not dk.uses_gpu():
         pytest.skip("needs a GPU")
+    if request.node.get_closest_marker("whole_card") and hasattr(request.config, "workerinput"):
+        pytest.skip("fills the GPU; `make test-gpu` runs it")
     if request.node.get_closest_marker("emulator"):
         monkeypatch.setenv("DEVKIT_DEVICE", "cpu")
 

@@ -1,5 +1,7 @@
 """Programs that need a process of their own."""
 
+import functools
+import inspect
 import os
 import subprocess
 import sys
@@ -28,3 +30,19 @@ def output_of(program, **environment):
     finished = python("-c", program, **environment)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout.strip()
+
+
+def own_process(**environment):
+    """Runs a test in a new interpreter, which must exit cleanly. Its arguments must have reprs."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**arguments):
+            path = ".".join(Path(inspect.getfile(test)).relative_to(ROOT).with_suffix("").parts)
+            program = f"import {path} as m; m.{test.__name__}.__wrapped__(**{arguments!r})"
+            finished = python("-X", "faulthandler", "-c", program, **environment)
+            assert finished.returncode == 0 and "Traceback" not in finished.stderr, finished.stderr
+
+        return run
+
+    return decorate

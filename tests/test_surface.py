@@ -18,7 +18,8 @@ PUBLIC = {
     dk.random: "bits normal philox uniform",
     dk.mx: "MXArray block_amax decode_scale encode_scale quantize quantize_block tiled_offset "
     "tiled_size",
-    dk.memory: "MemoryManager Stats install stats trim",
+    dk.memory: "MemoryManager Stats install stats trim GrowableArray allow_peer cupy_allocator "
+    "hold leak_report plot_timeline reset_peaks timeline use_for_torch",
 }
 LANE_TYPES = (
     "int8 int16 int32 int64 uint8 uint16 uint32 uint64 "

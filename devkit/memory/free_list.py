@@ -1,41 +1,60 @@
 """The free parts of an address range."""
 
 import bisect
+from collections.abc import Container
 
 
 class FreeList:
-    """Best fit, lowest address first. Neighbours merge as they come back."""
+    """Best fit. Neighbours merge as they come back, unless one of the `walls` is between them.
 
-    def __init__(self, start: int, size: int) -> None:
-        self._by_size: list[tuple[int, int]] = []
+    Only distinct sizes are kept sorted, so the cost does not grow with the number of blocks.
+    """
+
+    def __init__(self, walls: Container[int] = ()) -> None:
+        self._walls = walls
+        self._sizes: list[int] = []
+        self._starts_by_size: dict[int, dict[int, None]] = {}
         self._size_at: dict[int, int] = {}
         self._start_of_end: dict[int, int] = {}
-        self._add(start, size)
 
     def find(self, size: int) -> int | None:
         """The start of the smallest block that holds `size`."""
-        place = bisect.bisect_left(self._by_size, (size, 0))
-        return self._by_size[place][1] if place < len(self._by_size) else None
+        place = bisect.bisect_left(self._sizes, size)
+        if place == len(self._sizes):
+            return None
+        starts = self._starts_by_size[self._sizes[place]]
+        # Unlike reversed(), popitem() does not walk over deleted entries again and again.
+        start = starts.popitem()[0]
+        starts[start] = None
+        return start
 
     def take(self, start: int, size: int) -> None:
         """From the front of the block at `start`."""
         if rest := self._remove(start) - size:
             self._add(start + size, rest)
 
-    def give(self, start: int, size: int) -> None:
-        if start + size in self._size_at:
+    def give(self, start: int, size: int) -> tuple[int, int]:
+        """Returns the block that it became part of."""
+        if start + size in self._size_at and start + size not in self._walls:
             size += self._remove(start + size)
-        if start in self._start_of_end:
+        if start in self._start_of_end and start not in self._walls:
             start = self._start_of_end[start]
             size += self._remove(start)
         self._add(start, size)
+        return start, size
 
     def _add(self, start: int, size: int) -> None:
-        bisect.insort(self._by_size, (size, start))
+        if size in self._starts_by_size:
+            self._starts_by_size[size][start] = None
+        else:
+            self._starts_by_size[size] = {start: None}
+            bisect.insort(self._sizes, size)
         self._size_at[start], self._start_of_end[start + size] = size, start
 
     def _remove(self, start: int) -> int:
         size = self._size_at.pop(start)
-        del self._start_of_end[start + size]
-        del self._by_size[bisect.bisect_left(self._by_size, (size, start))]
+        starts = self._starts_by_size[size]
+        del self._start_of_end[start + size], starts[start]
+        if not starts:
+            del self._starts_by_size[size], self._sizes[bisect.bisect_left(self._sizes, size)]
         return size

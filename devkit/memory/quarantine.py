@@ -1,6 +1,7 @@
 """Freed blocks, held back until the GPU has finished the work that may still touch them."""
 
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from .driver import Driver
@@ -9,40 +10,67 @@ Block = tuple[int, int]  # start and size
 
 
 class Quarantine:
+    """A fence is an event on each GPU that can reach the blocks."""
+
     def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._unfenced: list[Block] = []
-        self._fenced: deque[tuple[Any, list[Block]]] = deque()
-        self._spare_events: list[Any] = []
-        self.bytes = 0
+        self.drivers = [driver]
+        self.unfenced: list[Block] = []
+        self.fenced: deque[tuple[dict[Driver, Any], list[Block], int]] = deque()
+        self._spare_fences: list[dict[Driver, Any]] = []
+        self.unfenced_bytes = self.fenced_bytes = 0
 
-    def add(self, block: Block) -> None:
-        self._unfenced.append(block)
-        self.bytes += block[1]
+    @property
+    def bytes(self) -> int:
+        return self.unfenced_bytes + self.fenced_bytes
 
-    def fence(self) -> None:
-        """Put the blocks added since the last fence behind one event."""
-        if self._unfenced:
-            if not self._spare_events:
-                self._spare_events.append(self._driver.create_event())
-            self._driver.record(self._spare_events[-1])
-            self._fenced.append((self._spare_events.pop(), self._unfenced))
-            self._unfenced = []
+    def holds_one_of(self, size: int) -> bool:
+        batches = (self.unfenced, *(blocks for _, blocks, _ in self.fenced))
+        return any(held == size for blocks in batches for _, held in blocks)
 
-    def release_oldest(self, wait: bool) -> list[Block]:
-        """The blocks behind the oldest fence, if the GPU has passed it."""
-        if not self._fenced:
-            return []
-        event, blocks = self._fenced[0]
-        if wait:
-            self._driver.wait(event)
-        elif not self._driver.is_complete(event):
-            return []
-        self._fenced.popleft()
-        self._spare_events.append(event)
-        self.bytes -= sum(size for _, size in blocks)
+    def withdraw(self, first: int) -> list[Block]:
+        """The unfenced blocks from that place on."""
+        blocks = self.unfenced[first:]
+        del self.unfenced[first:]
+        self.unfenced_bytes -= sum(size for _, size in blocks)
         return blocks
 
-    def close(self) -> None:
-        for event in self._spare_events + [event for event, _ in self._fenced]:
-            self._driver.destroy_event(event)
+    def fence(self) -> None:
+        """Put the blocks added since the last fence behind a new one."""
+        if not self._spare_fences:
+            self._spare_fences.append({})
+        events = self._spare_fences[-1]
+        for driver in self.drivers:
+            if driver not in events:
+                events[driver] = driver.create_event()
+            driver.record(events[driver])
+        self.fenced.append((self._spare_fences.pop(), self.unfenced, self.unfenced_bytes))
+        self.fenced_bytes += self.unfenced_bytes
+        self.unfenced, self.unfenced_bytes = [], 0
+
+    def wait(self, place: int) -> None:
+        """For the fence at that place in the queue, and so for those before it."""
+        for driver, event in self.fenced[place][0].items() if self.fenced else ():
+            driver.wait(event)
+
+    def release(self) -> Iterator[Block]:
+        """The blocks behind the fences that every GPU has passed."""
+        while self.fenced:
+            events, blocks, size = self.fenced[0]
+            for driver in events:
+                if not driver.is_complete(events[driver]):
+                    return
+            self.fenced.popleft()
+            self._spare_fences.append(events)
+            self.fenced_bytes -= size
+            yield from blocks
+
+    def remove(self, driver: Driver) -> None:
+        """Wait for a GPU one last time."""
+        self.drivers.remove(driver)
+        fences = (*self._spare_fences, *(events for events, *_ in self.fenced))
+        events = [fence.pop(driver) for fence in fences if driver in fence]
+        try:
+            driver.synchronize()
+        finally:
+            for event in events:
+                driver.destroy_event(event)

@@ -84,7 +84,8 @@ def on_gpu(arrays: Iterable[Array], stream: int) -> Iterator[Moves]:
     context = cuda.current_context()
     for start, end, group in _overlapping(a for a in arrays if a.device is None):
         memory = context.memalloc(end - start + _ALIGNMENT)
-        address = int(memory.device_pointer) + start % _ALIGNMENT
+        address = int(memory.device_pointer)
+        address += (start - address) % _ALIGNMENT
         driver.copy(address, start, end - start, stream)
         moves |= {a: _rebased(a, start, memory, address, device=context.device.id) for a in group}
         copies.append((start, end, address, [a for a in group if a.writable]))

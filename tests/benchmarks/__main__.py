@@ -2,6 +2,7 @@ import argparse
 import json
 import platform
 import subprocess
+import traceback
 from datetime import date
 from importlib import metadata
 from pathlib import Path
@@ -11,10 +12,10 @@ from numba import cuda
 
 import devkit as dk
 
-from . import arithmetic, bandwidth, latency  # noqa: F401  (they register their benchmarks)
+from . import allocator, arithmetic, bandwidth, latency  # noqa: F401  (they register themselves)
 from .registry import BENCHMARKS
 
-PACKAGES = ("numba-cuda", "numba", "numpy", "torch", "triton", "torchao")
+PACKAGES = ("numba-cuda", "numba", "numpy", "torch", "triton", "torchao", "rmm-cu13", "rmm-cu12")
 
 
 def versions():
@@ -31,6 +32,19 @@ def checked_out_commit():
         return "unknown"
 
 
+def record(report, name, result):
+    ratio = "" if result.ratio is None else f"{result.ratio:.3f}"
+    print(f"{name:<20} {ratio:>6}  {result.meaning}", flush=True)
+    if result.ratio is not None:
+        report["ratios"][name] = round(result.ratio, 4)
+    for contender, time in result.microseconds.items():
+        report["microseconds"].setdefault(name, {})[contender] = round(time, 2)
+        print(f"    {contender:<28} {time:12.1f} us")
+    for contender, outcome in result.outcomes.items():
+        report["outcomes"].setdefault(name, {})[contender] = outcome
+        print(f"    {contender:<28} {outcome:>12}")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks")
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
@@ -43,28 +57,28 @@ def main():
         parser.exit(1, "The benchmarks need a GPU.\n")
 
     dk.memory.install()
-    card, results = cuda.get_current_device().name, {}
-    print(card)
+    report = {
+        "format": 1,
+        "card": cuda.get_current_device().name,
+        "date": date.today().isoformat(),
+        "commit": options.commit or checked_out_commit(),
+        "versions": versions(),
+        "ratios": {},
+        "microseconds": {},
+        "outcomes": {},
+    }
+    print(report["card"])
+    failed = []
     for name in options.names or BENCHMARKS:
-        result = results[name] = BENCHMARKS[name]()
-        ratio = "" if result.ratio is None else f"{result.ratio:.3f}"
-        print(f"{name:<20} {ratio:>6}  {result.meaning}")
-        for contender, time in result.microseconds.items():
-            print(f"    {contender:<28} {time:12.1f} us", flush=True)
-    if options.json:
-        report = {
-            "format": 1,
-            "card": card,
-            "date": date.today().isoformat(),
-            "commit": options.commit or checked_out_commit(),
-            "versions": versions(),
-            "ratios": {n: round(r.ratio, 4) for n, r in results.items() if r.ratio is not None},
-            "microseconds": {
-                name: {contender: round(time, 2) for contender, time in result.microseconds.items()}
-                for name, result in results.items()
-            },
-        }
-        options.json.write_text(json.dumps(report, indent=2) + "\n")
+        try:
+            record(report, name, BENCHMARKS[name]())
+        except Exception:  # One missing peer or wrong result must not cost the other figures.
+            traceback.print_exc()
+            failed.append(name)
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=2) + "\n")
+    if failed:
+        parser.exit(1, f"failed: {', '.join(failed)}\n")
 
 
 main()

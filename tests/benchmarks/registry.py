@@ -1,17 +1,21 @@
 """The benchmarks by name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 BENCHMARKS = {}
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """`microseconds` has devkit's time and each peer's. `ratio` is None for a plain time."""
+    """`microseconds` has devkit's time and each peer's, and `outcomes` results that are no times.
+
+    `ratio` is None where there is no target to hold it against.
+    """
 
     ratio: float | None
     meaning: str
     microseconds: dict
+    outcomes: dict = field(default_factory=dict)
 
     @classmethod
     def of_seconds(cls, ratio, meaning, seconds):

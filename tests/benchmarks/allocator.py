@@ -125,7 +125,10 @@ def allocate_flat():
                     manager.memalloc(size) for size in scattered_sizes(count * 11 // 10, 4096)
                 ]
                 del blocks[::11]
-                times[f"{name}, {count} live"] = microseconds_each(manager.memalloc, sizes, 5)
+                times[f"{name}, {count} live"] = microseconds_each(
+                    manager.memalloc, sizes[: 50 if name == RMM[0] else None], 15
+                )
+                blocks.reverse()  # RMM's pool searches its free list from the lowest address.
                 del blocks
     ratio = times["devkit, 100000 live"] / times["devkit, 100 live"]
     return Measurement(ratio, "time with 100,000 live blocks over that with 100", times)

@@ -26,6 +26,8 @@ from .reduce.grid import grid_reduce
 from .reduce.warp import warp_reduce, warp_scan
 from .reduce.welford import mean_and_variance, welford, welford_merge
 from .rounding import convert
+from .rows.operations import layer_norm, rms_norm, softmax
+from .rows.swiglu import swiglu
 from .runtime.launch import launch, uses_gpu
 from .tools.summary import Summary, summary
 from .views import view
@@ -57,6 +59,7 @@ __all__ = [
     "grid_reduce",
     "identity",
     "launch",
+    "layer_norm",
     "load",
     "map_lanes",
     "mean_and_variance",
@@ -66,14 +69,17 @@ __all__ = [
     "random",
     "relu",
     "relu6",
+    "rms_norm",
     "shuffle",
     "shuffle_down",
     "shuffle_up",
     "shuffle_xor",
     "sigmoid",
     "silu",
+    "softmax",
     "store",
     "summary",
+    "swiglu",
     "tanh",
     "unroll",
     "uses_gpu",

@@ -5,9 +5,10 @@ from typing import Any
 
 from llvmlite import ir
 
+from .bundle import Bundle
 from .compat import cgutils, types
 from .convert import convert
-from .define import Plan, Value, device_function
+from .define import Plan, Value, device_function, plan_call
 from .errors import KernelShapeError, refuse
 from .formats import BOOL, SUPPORTED, UINT8, Format
 from .operands import OperandArray, note_use
@@ -79,6 +80,11 @@ def load(array: Any, index: Any, lanes: Any = None, fill: Any = 0) -> Plan:
 
     In an epilog stage, `load(operand, at)` reads the lanes that match the stage's value.
     """
+    if isinstance(array, Bundle):
+        if fill != types.literal(0):
+            raise refuse(f"load() from an {array} takes no fill")
+        call = plan_call(array.loader, array, index, lanes)
+        return Plan(call.result, lambda *values: call.emit(*values[:3]))
     format = element_format("load()", array, index)
     require_format("fill", fill)
     if isinstance(index, Position):
@@ -130,6 +136,8 @@ def store(array: Any, index: Any, v: Any) -> Plan:
 
     Values round to nearest even, and saturate into FP8 and integers.
     """
+    if isinstance(array, Bundle):
+        return plan_call(array.storer, array, index, v)
     format = element_format("store()", array, index)
     require_format("store()", v)
     if not array.mutable:

@@ -115,7 +115,10 @@ class Operation:
             raise refuse(f"{name}(): {error}") from None
         if not self.is_variadic:
             parameters = self.parameters.parameters.values()
-            args = [bound.get(p.name) or type_of_constant(p.default) for p in parameters]
+            args = [
+                bound[p.name] if p.name in bound else type_of_constant(p.default)
+                for p in parameters
+            ]
         plan = self._plan([receiver, *args] if self.is_method else args)
         if plan is None:
             return None

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from llvmlite import ir
 
+from .bundle import Parts
 from .compat import lowering_registry, models, register_model, types
 from .compat.kernels import compiling
 from .convert import convert
@@ -17,9 +18,9 @@ from .formats import FLOAT64, INT64, Format
 from .masks import select
 from .models import struct_of
 from .operands import PYTHON_FLOAT, OperandArray, Slot, serial_numbers
-from .position import Position, coordinates, inside, make_position, rank_of
+from .position import Position, coordinates, inside, lies_within, make_position, rank_of
 from .registers import Registers
-from .softfloat import F64, I1, I64
+from .softfloat import F64, I64
 from .transfer import branch
 from .types import Vector, count_of, describe, require_format
 
@@ -104,9 +105,6 @@ def _within(chain: Plan, epilog: Value, v: Value, index: Value, shape: Value) ->
     place, extents = coordinates(index), coordinates(shape)
     at = make_position(index, count, extents[-1])
     zeros = Registers.zeros(builder, chain.result.format, count)
-    starts_inside = I1(1)
-    for coordinate, extent in zip(place, extents, strict=True):
-        starts_inside = builder.and_(starts_inside, builder.icmp_unsigned("<", coordinate, extent))
 
     def run() -> list[ir.Value]:
         result = chain.emit(epilog, v, at).registers()
@@ -115,7 +113,7 @@ def _within(chain: Plan, epilog: Value, v: Value, index: Value, shape: Value) ->
             builder, is_whole, result.words, lambda: select(inside(at), result, zeros).words()
         )
 
-    return zeros.holding(branch(builder, starts_inside, run, zeros.words))
+    return zeros.holding(branch(builder, lies_within(shape, index), run, zeros.words))
 
 
 def _call(epilog: "EpilogType", v: Any, index: Any = None, shape: Any = None) -> Plan:
@@ -142,11 +140,8 @@ def _call(epilog: "EpilogType", v: Any, index: Any = None, shape: Any = None) ->
     return Plan(chain.result, emit)
 
 
-class EpilogType(Callee, types.BaseTuple):
-    """The stages are in the type, so they are inlined. The value is their operands.
-
-    A tuple, because a plain Numba launch marshals no other compound argument.
-    """
+class EpilogType(Callee, Parts):
+    """The stages are in the type, so they are inlined. The value is their operands."""
 
     operation = Operation(_call, is_method=True)
 
@@ -164,15 +159,6 @@ class EpilogType(Callee, types.BaseTuple):
 
     def __hash__(self) -> int:  # Numba's takes microseconds, at each call.
         return hash(self.stages)
-
-    def __len__(self) -> int:
-        return len(self.types)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.types)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.types[index]
 
     def __bool__(self) -> bool:
         return True

@@ -10,7 +10,7 @@ from .errors import refuse
 from .formats import BOOL, INT64
 from .models import members, struct_of
 from .registers import Registers, each
-from .softfloat import I64
+from .softfloat import I1, I64
 from .types import Vector, describe
 
 
@@ -102,5 +102,37 @@ def grid_index(shape: Any, matrix: Any, row: Any, column: Any) -> Plan:
         if rank > 2:
             index.insert(0, rest)
         return shape.context.make_tuple(builder, result, index)
+
+    return Plan(result, emit)
+
+
+def lies_within(shape: Value, index: Value) -> ir.Value:
+    builder, result = shape.builder, I1(1)
+    for coordinate, extent in zip(coordinates(index), coordinates(shape), strict=True):
+        result = builder.and_(result, builder.icmp_unsigned("<", coordinate, extent))
+    return result
+
+
+@device_function
+def contains(shape: Any, index: Any) -> Plan:
+    return Plan(types.boolean, lies_within)
+
+
+@device_function
+def as_tuple(index: Any) -> Plan:
+    """An integer or a tuple of them, as a tuple of int64."""
+    return _indices(rank_of("index", index))
+
+
+@device_function
+def grid_place(shape: Any, index: Any) -> Plan:
+    """The reverse of `grid_index`: the element's matrix, row and column."""
+    result = types.UniTuple(types.int64, 3)
+
+    def emit(shape: Value, index: Value) -> ir.Value:
+        builder, place, matrix = shape.builder, coordinates(index), I64(0)
+        for coordinate, extent in zip(place[:-2], coordinates(shape), strict=False):
+            matrix = builder.add(builder.mul(matrix, extent), coordinate)
+        return shape.context.make_tuple(builder, result, [matrix, *[I64(0), *place][-2:]])
 
     return Plan(result, emit)

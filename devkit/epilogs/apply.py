@@ -6,13 +6,15 @@ from typing import Any
 from numba import cuda
 
 from typing_ext.access import load, store
-from typing_ext.formats import format_of_dtype
+from typing_ext.formats import Format, format_of_dtype
 from typing_ext.position import grid_index
 from typing_ext.regular import edges_of
 
 from ..runtime import arrays, checks
-from ..runtime.replay import Outcome, produce
-from ..runtime.tiling import Use, cover, is_inside, locate
+from ..runtime.arrays import Array
+from ..runtime.replay import Outcome, Results, produce
+from ..runtime.results import Allocation, empty_beside
+from ..runtime.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
 from .chain import require_epilog
 from .fusion import check_fusion
 
@@ -22,7 +24,7 @@ BYTES_A_THREAD = 16
 @functools.cache
 def _kernel(lanes: int) -> Any:
     @cuda.jit
-    def apply_epilog(x: Any, out: Any, epilog: Any, plan: Any) -> None:
+    def apply_epilog(x: Any, epilog: Any, out: Any, plan: Any) -> None:
         place = locate(x, plan, lanes)
         if is_inside(x, plan, *place):
             index = grid_index(x.shape, *place)
@@ -31,23 +33,32 @@ def _kernel(lanes: int) -> Any:
     return apply_epilog
 
 
-def _apply(x: Any, epilog: Any, dtype: Any, out: Any = None) -> Outcome:
-    source = arrays.require("x", x)
-    target = None if out is None else arrays.require("out", out)
+def plain_target(
+    source: Array, out: Array | None, dtype: Any, natural: Format
+) -> tuple[Array, Results]:
+    """Where a result of the source's shape goes: `out`, or a new array of `dtype` or `natural`."""
     format = None if dtype is None else format_of_dtype(arrays.numpy_dtype(dtype))
-    if target:
-        checks.require_output("out", target, source.shape)
-        stored = format_of_dtype(target.dtype, "the dtype of out")
-        if format not in (None, stored):
-            raise ValueError(f"dtype is {format}, and out has dtype {stored}")
+    if out is None:
+        allocation = Allocation(source.shape, format or natural)
+        return (target := empty_beside(source, allocation)), [(target, allocation)]
+    if format not in (None, stored := format_of_dtype(out.dtype, "the dtype of out")):
+        raise ValueError(f"dtype is {format}, and out has dtype {stored}")
+    return out, []
+
+
+def _apply(x: Any, epilog: Any, out: Any, dtype: Any) -> Outcome:
+    source = arrays.require("x", x)
+    outputs = {} if out is None else {"out": arrays.require("out", out)}
     given = format_of_dtype(source.dtype, "the dtype of x")
     lanes = max(2, BYTES_A_THREAD // given.dtype.itemsize)
-    computed = check_fusion(epilog, source, lanes, target)
-    if target is None:
-        stored = format or max(given, computed, key=lambda f: f.real.is_float + bool(f.part))
-        target = arrays.empty_beside(source, source.shape, stored)
-    uses = Use(source, lanes), Use(target, lanes, is_written=True)
-    return Outcome(source, [(target, stored)], cover(_kernel(lanes), uses, epilog))
+    for name, output in outputs.items():
+        checks.require_output(name, output, source.shape)
+    computed = check_fusion(epilog, lanes, {"x": source}, outputs)
+    natural = max(given, computed, key=lambda f: f.real.is_float + bool(f.part))
+    target, results = plain_target(source, outputs.get("out"), dtype, natural)
+    args = Use(source, lanes), epilog, Use(target, lanes, is_written=True)
+    threads = runs_of(matrices_of(source.shape), lanes)
+    return Outcome(source, results, cover(_kernel(lanes), args, threads))
 
 
 def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
@@ -56,8 +67,5 @@ def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
     The result has `dtype`, or out's, or x's; what the epilog turns from integer to float, or to
     complex, stays so. `out` may be `x` itself.
     """
-    epilog = require_epilog("epilog", epilog)
-    if out is None:
-        return produce(_apply, x, epilog, dtype)[0]
-    _apply(x, epilog, dtype, out)
-    return out
+    made = produce(_apply, (x,), require_epilog("epilog", epilog), (), (out,), dtype)
+    return made[0] if made else out

@@ -178,3 +178,7 @@ def epilog(function: Callable[..., Any]) -> Any:
 
 
 identity = Epilog()
+
+
+def optional_epilog(value: Any) -> Epilog:
+    return identity if value is None else require_epilog("epilog", value)

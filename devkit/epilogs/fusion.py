@@ -1,5 +1,7 @@
 """Checking an epilog against the array that a host operation runs it over."""
 
+import itertools
+
 from typing_ext.epilog import result_format
 from typing_ext.formats import Format, format_of_dtype
 
@@ -12,12 +14,18 @@ def _broadcasts(operand: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return all(n in (1, extent) for n, extent in zip(operand[::-1], shape[::-1], strict=False))
 
 
-def check_fusion(epilog: Epilog, x: Array, lanes: int, out: Array | None = None) -> Format:
-    """Refuse what would go wrong in the kernel, and return the format of the epilog's result."""
-    format, shape = format_of_dtype(x.dtype, "the dtype of x"), x.shape or (1,)
+def check_fusion(
+    epilog: Epilog, lanes: int, read: dict[str, Array], written: dict[str, Array]
+) -> Format:
+    """Refuse what would go wrong in the kernel, and return the format of the epilog's result.
+
+    The epilog runs over values like the first array that is `read`.
+    """
+    name, x = next(iter(read.items()))
+    format, shape = format_of_dtype(x.dtype, f"the dtype of {name}"), x.shape or (1,)
     operands = epilog._arrays()
-    inputs = [("x", x), *((str(slot), array) for slot, array in operands)]
-    outputs = [("out", out)] if out else []
+    inputs = [*read.items(), *((str(slot), array) for slot, array in operands)]
+    outputs = list(written.items())
     checks.require_usable_together(inputs + outputs)
     for check in epilog._checks:
         check(shape)
@@ -30,4 +38,7 @@ def check_fusion(epilog: Epilog, x: Array, lanes: int, out: Array | None = None)
             outputs.append((str(slot), array))
     for name, output in outputs:
         checks.require_no_hazard(name, output, inputs)
+    for (name, output), (other_name, other) in itertools.combinations(outputs, 2):
+        if name in written and checks.overlap(output, other):
+            raise ValueError(f"{name} overlaps {other_name}, and both are written")
     return result

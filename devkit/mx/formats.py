@@ -1,14 +1,71 @@
 """The element formats and options of MX."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from typing_ext.formats import E4M3, E5M2, Format
+import ml_dtypes
+import numpy as np
+
+from typing_ext.formats import UINT8, Format, format_of_dtype
+
+from ..runtime import checks
 
 BLOCK = 32
-ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2}
-ROUNDINGS = ("rceil", "floor")
+ROUNDINGS = ("rceil", "floor", "stochastic")
 LAYOUTS = ("rows", "tiled")
+SCALE_DTYPE = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
-def largest_exponent(element: Format) -> int:
-    return math.floor(math.log2(element.limits.max))
+@dataclass(frozen=True)
+class Element:
+    """Formats under 8 bits are no lane types: they travel as codes in bytes."""
+
+    name: str
+    dtype: np.dtype[Any]
+
+    @cached_property
+    def limits(self) -> Any:
+        return ml_dtypes.finfo(self.dtype)
+
+    @cached_property
+    def is_coded(self) -> bool:
+        return bool(self.limits.bits < 8)
+
+    @cached_property
+    def stored(self) -> Format:
+        return UINT8 if self.is_coded else format_of_dtype(self.dtype)
+
+    @cached_property
+    def packing(self) -> int:
+        """Elements in one item of `stored`, the first in the low bits."""
+        return 2 if self.limits.bits == 4 else 1
+
+    @cached_property
+    def largest_exponent(self) -> int:
+        return math.floor(math.log2(self.limits.max))
+
+
+_DTYPES = {
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e2m3": ml_dtypes.float6_e2m3fn,
+    "e3m2": ml_dtypes.float6_e3m2fn,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+}
+ELEMENTS = {name: Element(name, np.dtype(dtype)) for name, dtype in _DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class DType:
+    """Asks a row operation for an `MXArray`. The fields are `quantize`'s arguments."""
+
+    format: str = "e4m3"
+    rounding: str = "rceil"
+    layout: str = "rows"
+
+    def __post_init__(self) -> None:
+        checks.require_choice("format", self.format, ELEMENTS)
+        checks.require_choice("rounding", self.rounding, ROUNDINGS)
+        checks.require_choice("layout", self.layout, LAYOUTS)

@@ -4,8 +4,11 @@ import operator
 from typing import Any
 
 from typing_ext.define import host_and_device
+from typing_ext.formats import UINT8, Format
 
-from ..runtime.tiling import matrices_of
+from ..runtime.arrays import moved, row_major_strides
+from ..runtime.results import Allocation
+from ..runtime.tiling import Matrices, matrices_of
 from .formats import BLOCK
 
 TILE_ROWS, TILE_COLUMNS = 128, 4 * BLOCK
@@ -37,3 +40,33 @@ def tiled_size(shape: tuple[int, ...]) -> int:
 
 def scales_shape(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
     return (tiled_size(shape),) if layout == "tiled" else (*shape[:-1], -(-shape[-1] // BLOCK))
+
+
+def covered(shape: tuple[int, ...], layout: str) -> Matrices:
+    """What threads must reach to write it all: whole blocks, and the tiles' zero padding."""
+    count, rows, columns = (padded_to_tiles if layout == "tiled" else matrices_of)(shape)
+    return count, rows, -(-columns // BLOCK) * BLOCK
+
+
+def axis_from_the_end(name: str, shape: tuple[int, ...], axis: Any) -> int:
+    if not shape:
+        raise ValueError(f"{name} must have at least one axis")
+    if not -len(shape) <= operator.index(axis) < len(shape):
+        raise ValueError(f"axis is {axis}, and {name} has {len(shape)} axes")
+    return int(axis) % len(shape) - len(shape)
+
+
+def with_last_axis_at(
+    axis: int, whole: tuple[int, ...], shown: tuple[int, ...], format: Format
+) -> Allocation:
+    """A row-major array, of which the caller sees a part, with the last axis moved."""
+    if axis == -1 and shown == whole:
+        return Allocation(whole, format)
+    strides = row_major_strides(whole, format.dtype.itemsize)
+    return Allocation(whole, format, (moved(shown, -1, axis), moved(strides, -1, axis)))
+
+
+def scales_allocation(shape: tuple[int, ...], layout: str, axis: int) -> Allocation:
+    """For values of `shape`, whose last axis the caller sees at `axis`."""
+    whole = scales_shape(shape, layout)
+    return with_last_axis_at(axis if layout == "rows" else -1, whole, whole, UINT8)

@@ -1,83 +1,91 @@
-"""`quantize`: a whole array into MXFP8, behind an epilog."""
+"""`quantize`: a whole array into MX, behind an epilog."""
 
-import functools
 import operator
 from typing import Any
 
-from numba import cuda
+import numpy as np
 
-from typing_ext.access import load, store
 from typing_ext.errors import DTypeError
-from typing_ext.formats import UINT8
-from typing_ext.position import grid_index
-from typing_ext.regular import edges_of
+from typing_ext.formats import FLOAT32, Format, format_of_dtype
 
-from ..epilogs.chain import identity, require_epilog
+from ..epilogs.chain import optional_epilog
 from ..epilogs.fusion import check_fusion
-from ..runtime import arrays, checks
+from ..runtime import arrays
+from ..runtime.arrays import Array
 from ..runtime.replay import Outcome, produce
-from ..runtime.tiling import Matrices, Use, cover, is_inside, locate, matrices_of
-from .addressing import SCALE_INDEX, is_in_a_tile
+from ..runtime.tiling import Launches, Use, cover, runs_of
+from . import kernels
+from .argument import Blocks
 from .array import MXArray
-from .blocks import quantize_block
-from .formats import BLOCK, ELEMENTS, LAYOUTS, ROUNDINGS
-from .layout import padded_to_tiles, scales_shape
+from .formats import DType
+from .layout import axis_from_the_end, covered
+from .target import given_blocks, named_parts, new_blocks, wrapped
 
 # Sixteen lanes make one 128-bit store, which suits memory best. With an epilog the kernel is
 # short of instruction slots instead, and a whole block halves what indexing takes of them.
 _LANES, _LANES_WITH_AN_EPILOG = 16, 32
+PATCHES = {"narrow": kernels.Patch(16, 8, (8, 16)), "wide": kernels.Patch(16, 4, (8, 16))}
+PATCHES["both"] = PATCHES["narrow"]
 
 
-@functools.cache
-def _kernel(format: str, rounding: str, layout: str, lanes: int) -> Any:
-    scale_index, is_padded = SCALE_INDEX[layout], layout == "tiled"
-
-    @cuda.jit
-    def quantize(x: Any, data: Any, scales: Any, epilog: Any, plan: Any) -> None:
-        matrix, row, column = place = locate(x, plan, lanes)
-        index, starts_a_block = grid_index(x.shape, *place), column % BLOCK == 0
-        if not is_inside(x, plan, matrix, row, column & -BLOCK):
-            if is_padded and is_in_a_tile(plan, place):
-                store(scales, scale_index(x, plan, index, place), 0)
-            return
-        v = epilog(load(x, index, lanes), index, edges_of(x))
-        elements, byte = quantize_block(v, format, rounding)
-        store(data, index, elements)
-        if starts_a_block:
-            store(scales, scale_index(x, plan, index, place), byte)
-
-    return quantize
-
-
-@functools.lru_cache(maxsize=1024)
-def _geometry(shape: tuple[int, ...], layout: str) -> tuple[tuple[int, ...], Matrices]:
-    """The scales' shape, and what threads cover: whole blocks, and the tiles' zero padding."""
-    count, rows, columns = (padded_to_tiles if layout == "tiled" else matrices_of)(shape)
-    return scales_shape(shape, layout), (count, rows, -(-columns // BLOCK) * BLOCK)
-
-
-def _quantize(x: Any, epilog: Any, format: str, rounding: str, layout: str, axis: int) -> Outcome:
-    checks.require_choice("format", format, ELEMENTS)
-    checks.require_choice("rounding", rounding, ROUNDINGS)
-    checks.require_choice("layout", layout, LAYOUTS)
-    source = arrays.require("x", x)
-    if not source.shape:
-        raise ValueError("x must have at least one axis")
-    if operator.index(axis) not in (-1, len(source.shape) - 1):
-        raise ValueError(f"axis must be the last of x's {len(source.shape)} axes, not {axis}")
-    lanes = _LANES_WITH_AN_EPILOG if epilog._stages else _LANES
-    computed = check_fusion(epilog, source, lanes)
+def _computed_format(epilog: Any, lanes: int, x: Array, written: dict[str, Array]) -> Format:
+    computed = check_fusion(epilog, lanes, {"x": x}, written)
     if not computed.is_float:
         raise DTypeError(f"x must hold floats, and its values are {computed}")
+    return computed if epilog._stages else format_of_dtype(x.dtype)
 
-    stored = ELEMENTS[format] if source.kind in ("numpy", "torch") else UINT8
-    shape_of_scales, padded = _geometry(source.shape, layout)
-    data = arrays.empty_beside(source, source.shape, stored)
-    scales = arrays.empty_beside(source, shape_of_scales, UINT8)
-    data.dtype = ELEMENTS[format].dtype
-    uses = Use(source, lanes), Use(data, BLOCK, is_written=True), Use(scales, 1, is_written=True)
-    launches = cover(_kernel(format, rounding, layout, lanes), uses, epilog, padded=padded)
-    return Outcome(source, [(data, stored), (scales, UINT8)], launches)
+
+def _along_rows(x: Array, epilog: Any, seed: Any, q: Blocks, lanes: int) -> Launches:
+    threads = runs_of(covered(q.shape, q.layout), lanes)
+    return cover(kernels.along_rows(lanes), (Use(x, lanes), epilog, seed, q), threads)
+
+
+def _down_columns(
+    x: Array, epilog: Any, seed: Any, axis: int, down: Blocks, across: Blocks | None = None
+) -> Launches:
+    is_narrow = x.dtype.itemsize < FLOAT32.dtype.itemsize and not epilog._stages
+    patch = PATCHES[("both" if across else "narrow") if is_narrow else "wide"]
+    held = _computed_format(epilog, patch.columns, x, {})
+    kernel = kernels.down_columns(
+        patch, axis % len(x.shape), held, bool(epilog._stages), bool(across)
+    )
+    count, columns, rows = covered(down.shape, down.layout)
+    threads = count, -(-rows // patch.rows), -(-columns // patch.columns)
+    args = Use(x, patch.columns), epilog, seed, down, across or ()
+    return cover(kernel, args, threads, (*patch.block, 1))
+
+
+def _quantize(x: Any, epilog: Any, seed: Any, out: Any, dtype: DType, axis: Any) -> Outcome:
+    source = arrays.require("x", x)
+    axis = axis_from_the_end("x", source.shape, axis)
+    given = None if out is None else given_blocks(out, source.shape, dtype, axis)
+    lanes = _LANES_WITH_AN_EPILOG if epilog._stages else _LANES
+    _computed_format(epilog, lanes, source, named_parts(given) if given else {})
+    q, results = (given, []) if given else new_blocks(source, dtype, axis)
+    view = source
+    if not epilog._stages:  # Then no index is seen, and the axes can go in memory's order.
+        view, axis = source.moveaxis(axis, -1), -1
+        if view.shape[-2:-1] > (1,) and 0 < abs(view.strides[-2]) < abs(view.strides[-1]):
+            view, axis = view.moveaxis(-1, -2), -2
+    if axis == -1:
+        return Outcome(source, results, _along_rows(view, epilog, seed, q, lanes))
+    return Outcome(source, results, _down_columns(view, epilog, seed, axis, q))
+
+
+def _quantize_both(x: Any, epilog: Any, seed: Any, dtype: DType) -> Outcome:
+    source = arrays.require("x", x)
+    if len(source.shape) < 2:
+        raise ValueError(f"x must have at least two axes, and has shape {source.shape}")
+    (across, first), (down, second) = (new_blocks(source, dtype, axis) for axis in (-1, -2))
+    return Outcome(source, first + second, _down_columns(source, epilog, seed, -2, down, across))
+
+
+def _seed_for(rounding: str, seed: Any) -> np.uint64:
+    if (rounding == "stochastic") != (seed is not None):
+        raise ValueError("give a seed exactly when rounding is 'stochastic'")
+    if seed is not None and not 0 <= operator.index(seed) < 2**64:
+        raise ValueError(f"seed must be from 0 to 2**64 - 1, not {seed}")
+    return np.uint64(seed or 0)
 
 
 def quantize(
@@ -87,8 +95,34 @@ def quantize(
     layout: str = "rows",
     axis: int = -1,
     epilog: Any = None,
+    seed: int | None = None,
+    out: MXArray | None = None,
 ) -> MXArray:
-    """`x`, after `epilog` if one is given, in blocks of 32 along its last axis. One pass."""
-    epilog = identity if epilog is None else require_epilog("epilog", epilog)
-    data, scales = produce(_quantize, x, epilog, format, rounding, layout, axis)
-    return MXArray._of_checked(data=data, scales=scales, format=format, layout=layout)
+    """`x`, after `epilog` if one is given, in blocks of 32 along `axis`. One pass.
+
+    `out` supplies the format, layout and axis that are left at their defaults.
+    """
+    if isinstance(out, MXArray):
+        format = out.format if format == "e4m3" else format
+        layout, axis = out.layout if layout == "rows" else layout, out.axis if axis == -1 else axis
+    dtype, numbers = DType(format, rounding, layout), (_seed_for(rounding, seed),)
+    made = produce(_quantize, (x,), optional_epilog(epilog), numbers, (out,), dtype, axis)
+    if out is not None:
+        return out
+    shape = arrays.shape_of(x)
+    return wrapped(made[0], made[1], dtype, axis % len(shape) - len(shape), shape[axis])
+
+
+def quantize_both_axes(
+    x: Any,
+    format: str = "e4m3",
+    rounding: str = "rceil",
+    layout: str = "rows",
+    epilog: Any = None,
+    seed: int | None = None,
+) -> tuple[MXArray, MXArray]:
+    """What `quantize` gives for axis -1 and for axis -2, from one read of `x`."""
+    dtype, numbers = DType(format, rounding, layout), (_seed_for(rounding, seed),)
+    made = produce(_quantize_both, (x,), optional_epilog(epilog), numbers, (), dtype)
+    *_, rows, columns = arrays.shape_of(x)
+    return wrapped(made[0], made[1], dtype, -1, columns), wrapped(made[2], made[3], dtype, -2, rows)

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from typing_ext.arithmetic import fma
+from typing_ext.combining import cast_like
 from typing_ext.define import inlined, specialised
+from typing_ext.masks import where
 from typing_ext.rearrange import bitcast
 from typing_ext.types import option
 
-from .formats import ELEMENTS, ROUNDINGS, largest_exponent
+from .formats import ELEMENTS, ROUNDINGS
 
 NAN_BYTE = 255
 _MANTISSA_BITS = 23
@@ -21,7 +23,7 @@ _SMALLEST_SCALE = 0x00400000  # 2^-127, a subnormal float32
 def encode_scale(amax: Any, format: Any = "e4m3", rounding: Any = "rceil") -> Any:
     """The scale byte, a uint8, of a block whose largest magnitude is `amax`."""
     element = ELEMENTS[option("format", format, ELEMENTS)]
-    top_exponent, inverse = largest_exponent(element), np.float32(1 / float(element.limits.max))
+    top_exponent, inverse = element.largest_exponent, np.float32(1 / float(element.limits.max))
 
     def floor(amax: Any) -> Any:
         bits = bitcast(np.float32(amax), np.uint32) & _NAN
@@ -44,6 +46,12 @@ def decode_scale(byte: Any) -> Any:
     """The float32 that a scale byte means."""
     bits: Any = max(np.int64(byte) << _MANTISSA_BITS, _SMALLEST_SCALE)
     return bitcast(np.uint32(_NAN if byte == NAN_BYTE else bits), np.float32)
+
+
+@inlined
+def invert_scale(byte: Any) -> Any:
+    """The byte, or the uint8 lanes, for 1 / scale. NaN stays NaN."""
+    return where(byte == NAN_BYTE, byte, cast_like(254 - byte, byte))
 
 
 @inlined

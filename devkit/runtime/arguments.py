@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from typing_ext.bundle import Bundle
 from typing_ext.classes import ELEMENT_TYPES, as_words, is_launched_as_words
 from typing_ext.compat import (
     CUDADispatcher,
@@ -55,6 +56,8 @@ def type_of(value: Any) -> Any:
         return types.BaseTuple.from_types([type_of(item) for item in value], type(value))
     if isinstance(value, _NUMBAS_HINTS):
         return type_of(value.value)
+    if hasattr(value, "_parts"):  # typeof would hide the reason for a refusal.
+        return value._numba_type_
     array = arrays.describe(value)
     if array is None or isinstance(value, kernels.DeviceRecord):
         try:
@@ -166,7 +169,8 @@ def flatten(kernel: Any, parameters: Sequence[Any], args: Sequence[Any], stream:
                 numba_type, value, stream=stream, retr=call.cleanups
             )
         if isinstance(numba_type, types.BaseTuple):
-            pending += list(zip(numba_type, value, strict=True))[::-1]
+            items = value._parts() if isinstance(numba_type, Bundle) else value
+            pending += list(zip(numba_type, items, strict=True))[::-1]
         elif isinstance(numba_type, (types.Array, types.Record)):
             array = _as_array(value)
             assert array is not None

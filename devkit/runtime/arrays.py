@@ -4,17 +4,15 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from typing_ext.classes import host_dtype
 from typing_ext.compat import ArgHint, kernels
 from typing_ext.errors import DTypeError
-from typing_ext.formats import COMPLEX, FLOAT16, Format
+from typing_ext.formats import COMPLEX, FLOAT16
 
 from . import driver
 
@@ -63,6 +61,11 @@ class Array:
             expected *= extent
         return True
 
+    def moveaxis(self, source: int, destination: int) -> "Array":
+        """The owner stays as it is; `restrided` makes one that matches."""
+        shape, strides = (moved(n, source, destination) for n in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
     def as_numpy(self) -> np.ndarray[Any, Any]:
         """A view of the same addresses. For a device array, only its geometry may be used."""
         interface = {
@@ -76,8 +79,16 @@ class Array:
         return np.asarray(holder).view(self.dtype)
 
 
+def moved(items: tuple[int, ...], source: int, destination: int) -> tuple[int, ...]:
+    """As np.moveaxis moves axes."""
+    rest = list(items)
+    item = rest.pop(source)
+    rest.insert(destination % len(items), item)
+    return tuple(rest)
+
+
 @functools.lru_cache(maxsize=1024)
-def _row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -153,7 +164,7 @@ def _of_interface(owner: Any, interface: dict[str, Any]) -> Array:
     dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
     if dtype.kind == "V":  # The interface has no code for bfloat16 or FP8.
         dtype = np.dtype(getattr(owner, "dtype", interface.get("descr", dtype)))
-    strides = tuple(interface.get("strides") or _row_major_strides(shape, dtype.itemsize))
+    strides = tuple(interface.get("strides") or row_major_strides(shape, dtype.itemsize))
     address, is_read_only = interface["data"]
     device, stream = driver.device_of(address), interface.get("stream") or 0
     return Array(owner, "numba", address, shape, strides, dtype, device, stream, not is_read_only)
@@ -198,36 +209,11 @@ def require(name: str, value: Any) -> Array:
     return array
 
 
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Quicker than describing it."""
+    return getattr(value, "shape", None) or require("x", value).shape
+
+
 def numpy_dtype(dtype: Any) -> Any:
     """A torch dtype as NumPy's; anything else as it is."""
     return _dtype_of_torch(dtype) if derives_from(type(dtype), "torch", "dtype") else dtype
-
-
-@functools.cache
-def _torch_dtype(format: Format) -> Any:
-    return getattr(sys.modules["torch"], str(format))
-
-
-def empty_beside(like: Array, shape: tuple[int, ...], format: Format) -> Array:
-    """A new array of the same kind, on the same device and stream."""
-    made: Any
-    if like.kind == "numpy":
-        made = np.empty(shape, host_dtype(format))
-        address = made.ctypes.data
-    elif like.kind == "torch":
-        made = like.owner.new_empty(shape, dtype=_torch_dtype(format))
-        address = made.data_ptr()
-    elif like.kind == "cupy":
-        with like.owner.device:
-            made = sys.modules["cupy"].empty(shape, host_dtype(format))
-        address = made.data.ptr
-    else:
-        stream = getattr(like.owner, "stream", None)
-        with driver.on_device(like.device):
-            if not isinstance(like.owner, kernels.DeviceArray):
-                stream = cuda.external_stream(like.stream) if like.stream else 0
-            made = cuda.device_array(shape, host_dtype(format), stream=stream)
-        address = kernels.address_of(made)
-        made._devkit_location = address, like.device
-    strides = _row_major_strides(shape, format.dtype.itemsize)
-    return Array(made, like.kind, address, shape, strides, format.dtype, like.device, like.stream)

@@ -104,4 +104,5 @@ class _Readers(dict[type, Reader]):
 
 
 READERS = _Readers({int: _integer, arrays.Array: _described})
+READERS[type(None)] = lambda _, key, values: key.append(None)
 READERS.update(dict.fromkeys((bool, float, np.bool_, np.float32, np.float64), _scalar))

@@ -1,45 +1,59 @@
 """Repeating a host operation without its checks, which take longer than many a kernel."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from typing_ext.formats import Format
 from typing_ext.models import WIDEST_ACCESS
 
-from .arrays import Array, empty_beside
+from .arrays import Array
 from .checks import tracks_gradient
 from .fingerprints import READERS, Unrepeatable
+from .results import Allocation, empty_beside
 from .tiling import Launches
 
 _MOST_REPLAYS = 1024
+Results = list[tuple[Array, Allocation]]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What an operation did. Its kernel took `source`, `results`, an epilog and a plan."""
+    """What an operation did. `results` are its new arrays, made beside its first input."""
 
     source: Array
-    results: list[tuple[Array, Format]]
+    results: Results
     launches: Launches
 
 
 class _Replay:
-    def __init__(self, outcome: Outcome) -> None:
-        self._like, self._launches = replace(outcome.source, owner=None), outcome.launches
-        self._results = [(array.shape, format) for array, format in outcome.results]
+    """`leading` values change from call to call, and so do the results' addresses."""
 
-    def run(self, x: Any, values: list[Any]) -> list[Any] | None:
+    def __init__(self, outcome: Outcome, leading: list[Any]) -> None:
+        self._like = replace(outcome.source, owner=None)
+        self._allocations = [allocation for _, allocation in outcome.results]
+        self._launches: list[tuple[Any, list[Any]]] = []
+        for prepared, args in outcome.launches:
+            values: list[Any] = []
+            READERS[tuple](args, [], values)
+            if prepared is None or values[: len(leading)] != leading:
+                raise Unrepeatable
+            self._launches.append((prepared, values[len(leading) :]))
+        self._places = [values.index(array.address, len(leading)) for array, _ in outcome.results]
+
+    def run(self, x: Any, leading: list[Any]) -> list[Any] | None:
         """None if the driver refused, which a full run will mend or report."""
         self._like.owner = x
         try:
-            results = [empty_beside(self._like, *result) for result in self._results]
+            results = [empty_beside(self._like, allocation) for allocation in self._allocations]
         finally:
             self._like.owner = None
-        values[1:1] = [result.address for result in results]
-        for prepared, plan in self._launches:
-            if prepared is None or prepared.run([*values, *plan]):
+        for prepared, rest in self._launches:
+            values = leading + rest
+            for place, result in zip(self._places, results, strict=True):
+                values[place] = result.address
+            if prepared.run(values):
                 return None
         return [result.owner for result in results]
 
@@ -52,25 +66,42 @@ class _PerThread(threading.local):
 _thread = _PerThread()
 
 
-def produce(operation: Callable[..., Outcome], x: Any, epilog: Any, *options: Any) -> list[Any]:
-    """The new arrays of `operation(x, epilog, *options)`."""
+def produce(
+    operation: Callable[..., Outcome],
+    inputs: tuple[Any, ...],
+    epilog: Any,
+    numbers: tuple[Any, ...],
+    outputs: tuple[Any, ...],
+    *options: Any,
+) -> list[Any]:
+    """The new arrays of `operation(*inputs, epilog, *numbers, *outputs, *options)`.
+
+    Its kernel takes the inputs, the epilog and the numbers first, in that order. Any may be None.
+    """
     key = [operation, options]
     values: list[Any] = []
     try:
-        READERS[type(x)](x, key, values)
-        READERS[type(epilog)](epilog, key, values)
-        key += values[0] % WIDEST_ACCESS, any(map(tracks_gradient, (x, *epilog._values())))
+        READERS[tuple](inputs, key, values)
+        key += [address % WIDEST_ACCESS for address in values]
+        READERS[tuple]((epilog, *numbers), key, values)
+        operands, written = epilog._values(), values.copy()
+        key.append(any(map(tracks_gradient, (*inputs, *operands, *outputs))))
+        READERS[tuple](outputs, key, written)
+        # Whether an output overlaps an input depends on every address.
+        if len(written) > len(values) or epilog._has_side_outputs():
+            key += written
         fingerprint = tuple(key)
         replay = _thread.replays.get(fingerprint)
-    except (Unrepeatable, TypeError, IndexError):  # bad arguments, which the operation names
+    except (Unrepeatable, TypeError):  # TypeError: a bad option, which the operation names
         fingerprint, replay = (), None
-    if replay and (owners := replay.run(x, values)):
+    if replay and (owners := replay.run(inputs[0], values)) is not None:
         return owners
-    outcome = operation(x, epilog, *options)
-    # Whether a side output overlaps an input depends on addresses, so that is checked each time.
-    is_repeatable = fingerprint and outcome.source.owner is x and not epilog._has_side_outputs()
-    if is_repeatable and outcome.launches and all(prepared for prepared, _ in outcome.launches):
+    had_side_outputs = epilog._has_side_outputs()  # The first compile finds that out.
+    outcome = operation(*inputs, epilog, *numbers, *outputs, *options)
+    is_same = outcome.source.owner is inputs[0] and had_side_outputs == epilog._has_side_outputs()
+    if fingerprint and is_same and outcome.launches:
         if len(_thread.replays) >= _MOST_REPLAYS:
             _thread.replays.clear()
-        _thread.replays[fingerprint] = _Replay(outcome)
+        with contextlib.suppress(Unrepeatable):
+            _thread.replays[fingerprint] = _Replay(outcome, values)
     return [array.owner for array, _ in outcome.results]

@@ -20,7 +20,7 @@ from .launch import start
 
 THREADS = 128
 Matrices = tuple[int, int, int]
-Launches = list[tuple[Prepared | None, tuple[int, ...]]]  # each with its plan
+Launches = list[tuple[Prepared | None, tuple[Any, ...]]]  # each with its arguments
 
 
 @functools.lru_cache(maxsize=1024)
@@ -30,17 +30,27 @@ def matrices_of(shape: tuple[int, ...]) -> Matrices:
     return math.prod(batch), rows, columns
 
 
-@functools.lru_cache(maxsize=1024)
-def _launches(threads: int, *extents: int) -> tuple[Dim3, list[tuple[Dim3, Dim3]]]:
-    """The block, and each grid with its first row and matrix. A grid spans 65535 of either."""
+def runs_of(matrices: Matrices, lanes: int) -> Matrices:
+    count, rows, columns = matrices
+    return count, rows, -(-columns // lanes)
+
+
+def _block_for(threads: int, extents: Dim3) -> Dim3:
     block, left = [], threads
     for extent, limit in zip(extents, MAX_BLOCK, strict=True):
         block.append(min(left, limit, 1 << (extent - 1).bit_length()))
         left //= block[-1]
     block[0] *= left  # Warps stay whole, for shuffles.
+    return tuple(block)
+
+
+@functools.lru_cache(maxsize=1024)
+def _launches(block: int | Dim3, extents: Dim3) -> tuple[Dim3, list[tuple[Dim3, Dim3]]]:
+    """The block, and each grid with its first row and matrix. A grid spans 65535 of either."""
+    block = _block_for(block, extents) if isinstance(block, int) else block
     across, down, deep = (-(-extent // size) for extent, size in zip(extents, block, strict=True))
     firsts = itertools.product(range(0, down, MAX_GRID[1]), range(0, deep, MAX_GRID[2]))
-    return tuple(block), [
+    return block, [
         (
             (across, min(down - y, MAX_GRID[1]), min(deep - z, MAX_GRID[2])),
             (y * block[1], z * block[2]),
@@ -57,6 +67,10 @@ class Use:
     lanes: int
     is_written: bool = False
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
     def is_regular(self) -> bool:
         array, itemsize = self.array, self.array.dtype.itemsize
         alignment = min(WIDEST_ACCESS, self.lanes * itemsize)
@@ -67,6 +81,8 @@ class Use:
             and not math.gcd(array.address, *array.strides[:-1]) % alignment
             and min(array.strides) >= 0
             and max(array.strides) < LIMIT
+            # With this margin, the indices of threads past the end stay under the limit too.
+            and max(matrices_of(array.shape)) < LIMIT // 2
         )
 
     def argument(self, layout: str) -> Array:
@@ -87,22 +103,22 @@ class Use:
         )
 
 
-def cover(kernel: Any, uses: Sequence[Use], *rest: Any, padded: Matrices | None = None) -> Launches:
-    """Launch `kernel(*arrays, *rest, plan)`, with a thread for each run of the first array.
+def cover(
+    kernel: Any, args: Sequence[Any], threads: Matrices, block: Dim3 | None = None
+) -> Launches:
+    """Launch `kernel(*args, plan)` with that many matrices, rows and columns of threads.
 
-    `padded` asks for threads past its edges. The kernel finds its own run with `locate`.
+    Arrays come as a `Use`, or in something with the same members. The plan holds the extents
+    of the first, and the kernel finds its own place with `locate`.
     """
-    matrices = matrices_of(uses[0].array.shape)
-    count, rows, columns = padded or matrices
-    if not (count and rows and columns):
+    if not all(threads):
         return []
-    # With this margin, the indices of threads past the end stay under the limit too.
-    is_small = max(count, rows, columns, *uses[-1].array.shape) < LIMIT // 2
-    layout = "regular" if is_small and all(map(Use.is_regular, uses)) else "A"
-    args = [*(use.argument(layout) for use in uses), *rest]
-    block, grids = _launches(THREADS, -(-columns // uses[0].lanes), rows, count)
-    plans = [(grid, origin + matrices) for grid, origin in grids]
-    return [(start(kernel, grid, block, [*args, plan]), plan) for grid, plan in plans]
+    uses = [arg for arg in args if hasattr(arg, "is_regular")]
+    layout = "regular" if all(use.is_regular() for use in uses) else "A"
+    given = [arg.argument(layout) if hasattr(arg, "is_regular") else arg for arg in args]
+    block, grids = _launches(block or THREADS, threads[::-1])
+    calls = [(grid, (*given, origin + matrices_of(uses[0].shape))) for grid, origin in grids]
+    return [(start(kernel, grid, block, call), call) for grid, call in calls]
 
 
 @inlined

@@ -2,10 +2,17 @@
 
 import ml_dtypes
 import numpy as np
+from numpy.testing import assert_array_equal
 
-from tests.lanewise import rounded
+from tests.lanewise import assert_same, rounded, wide
 
-ELEMENTS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+ELEMENTS = {
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e2m3": ml_dtypes.float6_e2m3fn,
+    "e3m2": ml_dtypes.float6_e3m2fn,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+}
 
 
 def scale_bytes(amax, format, rounding):
@@ -25,7 +32,11 @@ def quantized(x, format="e4m3", rounding="rceil"):
         x = x.astype(np.float32)
         amax = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], 32), axis=-1)
         scales = scale_bytes(amax, format, rounding)
-        return rounded(x / per_element(scales, x.shape[-1]), ELEMENTS[format]), scales
+        largest = float(ml_dtypes.finfo(ELEMENTS[format]).max)
+        scaled = np.clip(x / per_element(scales, x.shape[-1]), -largest, largest)
+        if format not in ("e4m3", "e5m2"):  # which have no NaN
+            scaled = np.nan_to_num(scaled)
+        return rounded(scaled, ELEMENTS[format]), scales
 
 
 def per_element(scales, columns):
@@ -38,3 +49,31 @@ def tiled(scales):
     _, rows, blocks = matrices.shape
     padded = np.pad(matrices, [(0, 0), (0, -rows % 128), (0, -blocks % 4)])
     return padded.reshape(-1, 4, 32, padded.shape[-1] // 4, 4).transpose(0, 3, 2, 1, 4).ravel()
+
+
+def packed(elements):
+    codes = np.pad(
+        elements.view(np.uint8), [(0, 0)] * (elements.ndim - 1) + [(0, elements.shape[-1] % 2)]
+    )
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def assert_is_mx_of(q, x, rounding="rceil"):
+    """Elements, scales and values, bit for bit."""
+    assert q.shape == x.shape and (q.data.strides[q.axis] == 1 or q.data.shape[q.axis] < 2)
+
+    def last(array):
+        return np.moveaxis(array, q.axis, -1)
+
+    elements, scales = quantized(last(x), q.format, rounding)
+    if q.layout == "tiled":
+        assert_array_equal(q.scales, tiled(scales), strict=True)
+    else:
+        assert_array_equal(last(q.scales), scales, strict=True)
+    if q.format == "e2m1":
+        assert_array_equal(last(q.data), packed(elements), strict=True)
+    else:
+        assert_same(last(q.data).view(elements.dtype), elements)
+    with np.errstate(over="ignore"):
+        values = (wide(elements) * per_element(scales, q.length)).astype(np.float32)
+    assert_same(last(q.dequantize()), values)

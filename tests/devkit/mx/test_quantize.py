@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,25 +9,18 @@ from numba import cuda
 from numpy.testing import assert_array_equal
 
 import devkit as dk
-from devkit.runtime import arrays
-from tests.lanewise import assert_same, varied, wide
+from tests.lanewise import assert_same, rounded, varied, wide
 
 from . import oracle
+from .oracle import assert_is_mx_of
 
 
-def assert_is_mx_of(q, x, rounding="rceil"):
-    elements, scales = oracle.quantized(x, q.format, rounding)
-    assert_array_equal(q.scales, oracle.tiled(scales) if q.layout == "tiled" else scales)
-    assert_same(q.data, elements)
-    with np.errstate(over="ignore"):
-        values = (wide(elements) * oracle.per_element(scales, x.shape[-1])).astype(np.float32)
-    assert_same(q.dequantize(), values)
-
-
-@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+@pytest.mark.parametrize("format", oracle.ELEMENTS)
 @pytest.mark.parametrize("rounding", ["rceil", "floor"])
 def test_blocks_of_every_magnitude(rng, format, rounding):
-    amax = np.ldexp(np.float32([[1], [1.75], [1.171875]]), np.arange(-149, 128)).ravel()
+    amax = np.ldexp(
+        np.float32([[1], [1.5], [1.75], [1.875], [1.171875]]), np.arange(-149, 128)
+    ).ravel()
     amax = np.concatenate(
         [amax, np.nextafter(amax, np.inf), np.nextafter(amax, 0), [0, np.inf, np.nan]]
     )
@@ -54,15 +49,132 @@ def test_any_shape(layout, batch, columns, start):
     assert_is_mx_of(dk.mx.quantize(x[..., start:], layout=layout), x[..., start:])
 
 
-def test_padding_is_written_into_a_dirty_buffer(rng, monkeypatch):
-    def dirty(like, shape, format):
-        return arrays.require("", np.full(shape, 0x55, np.uint8).view(format.dtype))
+@pytest.mark.parametrize("format", ["e2m1", "e2m3", "e3m2"])
+def test_every_tie_and_its_neighbours(format):
+    values = np.unique(
+        wide(np.arange(64 if "e2m1" not in format else 16, dtype="B").view(oracle.ELEMENTS[format]))
+    )
+    ties = np.float32((values[1:] + values[:-1]) / 2)
+    cases = np.concatenate([values, ties, np.nextafter(ties, 99), np.nextafter(ties, -99), [-0.0]])
+    x = np.zeros((len(cases), 32), np.float32)
+    x[:, 0], x[:, 7] = values[-1], cases
+    assert_is_mx_of(dk.mx.quantize(x, format), x)
 
-    x = rng.normal(size=(2, 3, 2880)).astype(np.float32)
-    monkeypatch.setattr(arrays, "empty_beside", dirty)
-    q = dk.mx.quantize(x, layout="tiled", epilog=dk.bias(np.ones(2880, "f")) | dk.sigmoid)
-    assert np.count_nonzero(q.scales) == 2 * 3 * 90 and q.scales.size == 2 * 128 * 92
-    assert 0x55 not in q.scales
+
+@pytest.mark.parametrize("axis", [-1, 0])
+@pytest.mark.parametrize(
+    "amax, byte",
+    [
+        (0, 0),
+        (1e-36, 0),
+        (9e-40, 0),
+        (150, 126),
+        (4.8046875, 127 - 6),
+        (448 * 8, 130),
+        (np.nextafter(np.float32(448 * 8), np.float32(9999)), 131),
+        (np.nan, 255),
+        (-np.inf, 255),
+    ],
+)
+def test_values_that_have_broken_others(amax, byte, axis):
+    row = np.ones((1, 96), np.float32)
+    row[0, 32:64], row[0, 40] = 0, amax
+    q = dk.mx.quantize(row if axis else row.T.repeat(2, 1), axis=axis).with_axis(-1)
+    values = q.dequantize()[0].reshape(3, 32)
+    assert q.scales[0].tolist() == [119, byte, 119] and (values[::2] == 1).all()
+    assert (np.isnan(values[1]) == (byte == 255)).all()
+    assert byte == 255 or abs(values[1, 8] - amax) <= amax / 16
+
+
+def test_scale_bytes_0_254_and_255_dequantize():
+    data = np.full((1, 96), 1.5, oracle.ELEMENTS["e4m3"])
+    data[0, 33] = 4
+    q = dk.mx.MXArray(data, np.uint8([[0, 254, 255]]))
+    values = q.dequantize()[0]
+    assert_array_equal(values[[0, 32, 33, 64]], [1.5 * 2.0**-127, 1.5 * 2.0**127, np.inf, np.nan])
+    assert q.dequantize(np.float64)[0, 33] == 2.0**129
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float64])
+def test_dequantize_rounds_once_to_its_dtype(rng, dtype):
+    q = dk.mx.quantize(rng.normal(size=(3, 200)) * 10.0 ** rng.integers(-9, 6, (3, 1)))
+    assert_same(q.dequantize(dtype), rounded(wide(q.dequantize()), dtype))
+
+
+@pytest.mark.parametrize("format, layout", [("e4m3", "tiled"), ("e2m1", "rows")])
+@given(
+    shape=st.sampled_from(
+        [(33, 5), (1, 70), (70, 1), (131, 40), (160, 64), (3, 45, 9), (2, 3, 4, 5)]
+    ),
+    axis=st.integers(0, 3),
+    view=st.sampled_from(["whole", "transposed", "padded stride", "reversed"]),
+)
+def test_any_axis_of_any_view(format, layout, shape, axis, view):
+    rng = np.random.default_rng(axis)
+    x = (rng.normal(size=shape) * 4.0 ** rng.integers(-3, 4, shape)).astype(bfloat16)
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 8)], constant_values=np.nan)[..., :-8]
+    x = {"whole": x, "transposed": x.T, "padded stride": padded, "reversed": x[::-1]}[view]
+    q = dk.mx.quantize(x, format, layout=layout, axis=axis % x.ndim)
+    assert_is_mx_of(q, x)
+    assert_is_mx_of(q.with_layout("rows" if layout == "tiled" else "tiled"), x)
+    assert_is_mx_of(q.with_axis(0), np.moveaxis(x, q.axis, 0))
+
+
+@dk.epilog
+def by_place(v, at, seen):
+    dk.atomic_add(seen, at.index, dk.where(at.inside, 1.0, 0.0))
+    return v * (at.row + 1) + at.columns.astype(np.float32) + at.index[0]
+
+
+@pytest.mark.parametrize("shape, axis", [((131, 40), 0), ((35, 3, 37), 0), ((2, 35, 32), 1)])
+def test_an_epilog_sees_each_element_once_in_xs_own_place(rng, shape, axis):
+    x, seen = rng.normal(size=shape).astype(np.float16), np.zeros(shape, np.float32)
+    q = dk.mx.quantize(x, layout="tiled", axis=axis, epilog=by_place(seen))
+    assert (seen == 1).all()
+    assert_is_mx_of(q, dk.apply(x, by_place(seen), dtype=np.float32))
+
+
+@pytest.mark.parametrize("layout", ["rows", "tiled"])
+@pytest.mark.parametrize(
+    "shape, dtype", [((131, 96), bfloat16), ((2, 19, 45), bfloat16), ((300, 160), np.float32)]
+)
+def test_both_axes_at_once(rng, layout, shape, dtype):
+    x = (rng.normal(size=shape) * 4.0 ** rng.integers(-3, 4, shape)).astype(dtype)
+    across, down = dk.mx.quantize_both_axes(x, layout=layout)
+    assert (across.axis, down.axis) == (-1, -2)
+    for q in (across, down):
+        assert_is_mx_of(q, x)
+
+
+def test_both_axes_behind_an_epilog(rng):
+    x, b = rng.normal(size=(40, 70)).astype(bfloat16), rng.normal(size=70).astype(bfloat16)
+    for q in dk.mx.quantize_both_axes(x, "e2m1", "floor", "tiled", dk.bias(b) | dk.sigmoid):
+        assert_is_mx_of(q, dk.apply(x, dk.bias(b) | dk.sigmoid, dtype=np.float32), "floor")
+
+
+@pytest.mark.parametrize("format", ["e4m3", "e2m1", "e3m2"])
+def test_stochastic_rounding_is_unbiased_and_depends_on_the_seed_alone(rng, format):
+    x = np.tile(rng.uniform(-1, 1, 32).astype(np.float32), (2048, 1))
+    q = dk.mx.quantize(x, format, "stochastic", seed=2**63 + 5)
+    values, nearest = q.dequantize(), dk.mx.quantize(x, format)
+    low, high = values.min(0), values.max(0)
+    assert (q.scales == nearest.scales).all() and ((values == low) | (values == high)).all()
+    assert ((nearest.dequantize() == low) | (nearest.dequantize() == high))[:, low < high].all()
+    assert (abs(values.mean(0) - x[0]) <= np.maximum(high - low, 0.002) * 0.05).all()
+    down = dk.mx.quantize(x[:50].T.copy(), format, "stochastic", axis=0, seed=2**63 + 5)
+    assert_array_equal(down.dequantize().T, values[:50])
+    assert (dk.mx.quantize(x[:50], format, "stochastic", seed=6).dequantize() != values[:50]).any()
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_padding_is_written_into_a_dirty_buffer(rng, axis):
+    x = np.moveaxis(rng.normal(size=(2, 3, 2880)).astype(np.float32), -1, axis).copy()
+    out = dk.mx.zeros_like(x, "e5m2", "tiled", axis)
+    assert not out.dequantize().any()
+    out.scales[:] = 0x55
+    assert dk.mx.quantize(x, epilog=dk.sigmoid, out=out) is out
+    assert np.count_nonzero(out.scales) == 2 * 3 * 90 and out.scales.size == 2 * 128 * 92
+    assert_is_mx_of(out, dk.apply(x, dk.sigmoid))
 
 
 @pytest.mark.parametrize("shape, scales", [((0, 64), (0, 2)), ((3, 0), (3, 0)), ((0,), (0,))])
@@ -70,43 +182,14 @@ def test_empty_arrays(shape, scales):
     for layout, expected in (("rows", scales), ("tiled", (0,))):
         q = dk.mx.quantize(np.zeros(shape, np.float32), layout=layout)
         assert (q.shape, q.scales.shape, q.dequantize().shape) == (shape, expected, shape)
+        down = dk.mx.quantize(np.zeros(shape, np.float32), "e2m1", layout=layout, axis=0)
+        assert down.with_layout("rows").dequantize().shape == shape
 
 
 def test_an_epilog_is_fused_without_rounding(rng):
     x, b = rng.normal(size=(5, 70)).astype(bfloat16), rng.normal(size=70).astype(bfloat16)
     epilog = dk.bias(b) | dk.gelu
     assert_is_mx_of(dk.mx.quantize(x, epilog=epilog), dk.apply(x, epilog, dtype=np.float32))
-
-
-@pytest.mark.parametrize("lanes", [2, 8, 32])
-def test_a_users_kernel_writes_the_same(rng, lanes):
-    @cuda.jit
-    def kernel(x, data, scales):
-        row, column = cuda.blockIdx.y, cuda.grid(1) * lanes
-        elements, byte = dk.mx.quantize_block(
-            dk.load(x, (row, column), lanes), "e5m2", rounding="floor"
-        )
-        dk.store(data, (row, column), elements)
-        if column % 32 == 0 and column < x.shape[1]:
-            scales[dk.mx.tiled_offset(row, column, x.shape[1])] = byte
-
-    x = rng.normal(size=(3, 150)).astype(bfloat16)
-    data, scales = (
-        np.zeros(x.shape, oracle.ELEMENTS["e5m2"]),
-        np.zeros(dk.mx.tiled_size(x.shape), "B"),
-    )
-    dk.launch(kernel, (3, 3), 32, x, data, scales)
-    assert_is_mx_of(dk.mx.MXArray(data, scales, "e5m2", "tiled"), x, "floor")
-
-
-def test_scale_bytes_decode():
-    @cuda.jit
-    def kernel(out):
-        out[cuda.grid(1)] = dk.mx.decode_scale(np.uint8(cuda.grid(1)))
-
-    out = np.zeros(256, np.float32)
-    dk.launch(kernel, 1, 256, out)
-    assert_array_equal(out, [*(2.0 ** np.arange(-127, 128)), np.nan])
 
 
 def test_offsets_on_the_host(rng):
@@ -117,8 +200,31 @@ def test_offsets_on_the_host(rng):
 
 def test_bad_input():
     x = np.ones((2, 32), np.float32)
-    with pytest.raises(ValueError, match="axis must be the last"):
-        dk.mx.quantize(x, axis=0)
+    with pytest.raises(ValueError, match="axis is 2, and x has 2 axes"):
+        dk.mx.quantize(x, axis=2)
+    for options in (
+        {"rounding": "stochastic"},
+        {"seed": 1},
+        {"rounding": "stochastic", "seed": -1},
+    ):
+        with pytest.raises(ValueError, match="seed"):
+            dk.mx.quantize(x, **options)
+    with pytest.raises(ValueError, match="at least two axes"):
+        dk.mx.quantize_both_axes(x[0])
+    with pytest.raises(ValueError, match="out has format 'e4m3', and the result 'e2m1'"):
+        dk.mx.quantize(x, "e2m1", out=dk.mx.zeros_like(x))
+    with pytest.raises(ValueError, match=r"out has shape \(1, 32\)"):
+        dk.mx.quantize(x, out=dk.mx.zeros_like(x[:1]))
+    with pytest.raises(ValueError, match=r"out\.data overlaps x"):
+        dk.mx.quantize(x, out=dk.mx.MXArray(x.view("B")[:, :32], np.zeros((2, 1), "B")))
+    with pytest.raises(TypeError, match="dtype must be a float type"):
+        dk.mx.quantize(x).dequantize(np.int32)
+    with pytest.raises(TypeError, match="scales has dtype int8, and must be uint8"):
+        dk.mx.MXArray(np.zeros((2, 32), "B"), np.zeros((2, 1), "b"))
+    with pytest.raises(TypeError, match="e2m1 needs uint8, with two codes a byte"):
+        dk.mx.MXArray(x.astype(oracle.ELEMENTS["e2m1"]), np.zeros((2, 1), "B"), "e2m1")
+    with pytest.raises(ValueError, match="length is 30, and data holds 32"):
+        dk.mx.MXArray(np.zeros((2, 16), "B"), np.zeros((2, 1), "B"), "e2m1", length=30)
     with pytest.raises(TypeError, match="must hold floats, and its values are int32"):
         dk.mx.quantize(x.astype(np.int32))
     with pytest.raises(ValueError, match="at least one axis"):
@@ -130,19 +236,21 @@ def test_bad_input():
 
 
 @pytest.mark.gpu
-def test_each_kind_of_device_array(rng, torch, cupy):
-    x = rng.normal(size=(130, 256)).astype(np.float16)
-    expected = dk.mx.quantize(x, layout="tiled")
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_each_kind_of_device_array(rng, torch, cupy, axis):
     kinds = [
         (cuda.to_device, np.uint8),
         (cupy.asarray, np.uint8),
-        (lambda a: torch.tensor(a).cuda(), torch.float8_e4m3fn),
+        (lambda a: torch.tensor(a).cuda(), torch.float8_e5m2),
     ]
-    for place, dtype in kinds:
-        q = dk.mx.quantize(place(x), layout="tiled")
+    for (place, dtype), _ in itertools.product(kinds, range(3)):  # The later ones are replayed.
+        x = rng.normal(size=(130, 256)).astype(np.float16)
+        q = dk.mx.quantize(place(x), "e5m2", layout="tiled", axis=axis)
         assert q.data.dtype == dtype and type(q.scales) is type(place(x))
-        assert_array_equal(cupy.asarray(q.scales).get(), expected.scales)
-        assert_array_equal(cupy.asarray(q.dequantize()).get(), expected.dequantize())
+        on_host = dk.mx.MXArray(*q.with_layout("rows").to_numpy(), "e5m2", axis=axis)
+        assert_is_mx_of(on_host, x)
+        for values in (q.dequantize(), dk.mx.apply_mxfp8_scale(q.data, q.scales)):
+            assert_array_equal(cupy.asarray(values).get(), on_host.dequantize())
 
 
 @pytest.mark.gpu
@@ -154,3 +262,11 @@ def test_more_than_two_to_the_32_elements(torch, shape):
     q = dk.mx.quantize(x)
     assert q.scales.view(-1)[-2:].tolist() == [0, 121] and q.scales.count_nonzero() == 1
     assert q.data.view(-1)[-33:].float().tolist() == [0] + [384] * 32
+    assert q.dequantize(torch.bfloat16).view(-1)[-33:].tolist() == [0] + [6] * 32
+    if len(shape) == 2:
+        del q
+        across, down = dk.mx.quantize_both_axes(x, layout="tiled")
+        assert across.scales.count_nonzero() == 1 and down.scales.count_nonzero() == 32
+        assert down.dequantize(torch.bfloat16)[-2:, -1].tolist() == [0, 6]
+        del across, down
+        assert dk.softmax(x, out=x)[-1, -33:].float().sum() > 0.28 > x[-2, -33:].float().sum()

@@ -1,0 +1,104 @@
+"""Between `MXArray` and the types of ml_dtypes, torch and torchao."""
+
+import importlib
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..runtime import arrays, driver
+from ..runtime.results import restrided, to_host
+from .formats import BLOCK, ELEMENTS, SCALE_DTYPE, Element
+from .layout import TILE_ROWS, padded_to_tiles
+
+if TYPE_CHECKING:
+    from .array import MXArray
+
+_TORCH_NAMES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e2m1": "float4_e2m1fn_x2"}
+
+
+def unpacked_dtype(data: Any, element: Element) -> Any:
+    """torch's pairs of e2m1, which NumPy has no name for, as bytes."""
+    is_pairs = element.packing > 1 and str(getattr(data, "dtype", "")) == "torch.float4_e2m1fn_x2"
+    return data.view(importlib.import_module("torch").uint8) if is_pairs else data
+
+
+def to_numpy(q: "MXArray") -> tuple[Any, Any]:
+    element = ELEMENTS[q.format]
+    data, scales = (to_host(arrays.require("", part)) for part in (q.data, q.scales))
+    return data.view(element.dtype if element.packing == 1 else np.uint8), scales.view(SCALE_DTYPE)
+
+
+def _bytes_in_torch(part: Any) -> Any:
+    import torch
+
+    array = arrays.require("", part)
+    if array.kind == "torch":
+        return part.view(torch.uint8)
+    view = restrided(replace(array, dtype=np.dtype(np.uint8)))
+    if array.device is None:
+        return torch.from_numpy(view)
+    tensor = torch.as_tensor(view, device=f"cuda:{array.device}")
+    if array.stream != (stream := torch.cuda.current_stream(array.device).cuda_stream):
+        with driver.on_device(array.device):
+            driver.order_after(stream, array.stream)
+    return tensor
+
+
+def to_torch(q: "MXArray") -> tuple[Any, Any]:
+    import torch
+
+    data = _bytes_in_torch(q.data).view(getattr(torch, _TORCH_NAMES.get(q.format, "uint8")))
+    return data, _bytes_in_torch(q.scales).view(torch.float8_e8m0fnu)
+
+
+def _torchao_formats() -> dict[str, Any]:
+    import torch
+
+    named = {format: getattr(torch, name) for format, name in _TORCH_NAMES.items()}
+    return {format: named.get(format, f"fp6_{format}") for format in ELEMENTS}
+
+
+def _require_same_tiles(shape: tuple[int, ...], advice: str) -> None:
+    if len(shape) < 2 or (math.prod(shape[:-2]) > 1 and shape[-2] % TILE_ROWS):
+        raise ValueError(
+            f"torchao's tiles are devkit's only for one matrix, or for rows that are a multiple of "
+            f"{TILE_ROWS}, and the shape is {shape}; {advice}"
+        )
+
+
+def to_torchao(q: "MXArray", dtype: Any) -> Any:
+    import torch
+    from torchao.prototype.mx_formats.mx_tensor import KernelPreference, MXTensor
+
+    if q.length % BLOCK or (q.axis != -1 and len(q.shape) != 2):
+        raise ValueError(
+            "torchao needs whole blocks along the last axis, or down one matrix, "
+            f"and this has shape {q.shape} and axis {q.axis}"
+        )
+    rows = q.with_axis(-1)
+    data, scales = to_torch(rows)
+    if q.layout == "tiled":
+        _require_same_tiles(rows.shape, "use with_layout('rows')")
+        _, height, width = padded_to_tiles(rows.shape)
+        scales = scales.view(*rows.shape[:-2], height // 4, width // 8)
+    codes = data.view(torch.uint8) if ELEMENTS[q.format].is_coded else data
+    fields = _torchao_formats()[q.format], BLOCK, dtype or torch.bfloat16, KernelPreference.EMULATED
+    tensor = MXTensor(codes, scales, *fields, None, q.layout == "tiled")
+    return tensor if q.axis == -1 else tensor.t()
+
+
+def fields_of_torchao(tensor: Any) -> tuple[Any, ...]:
+    module = "torchao.prototype.mx_formats.mx_tensor"
+    if not arrays.derives_from(type(tensor), module, "MXTensor"):
+        raise TypeError(f"tensor must be a torchao MXTensor, not {type(tensor).__name__}")
+    if tensor.block_size != BLOCK:
+        raise ValueError(f"tensor has blocks of {tensor.block_size}, and MX has {BLOCK}")
+    format = {theirs: ours for ours, theirs in _torchao_formats().items()}[tensor.elem_dtype]
+    data, scales = tensor.qdata, tensor.scale
+    axis = -2 if data.ndim > 1 and data.stride(-2) < data.stride(-1) else -1
+    if not tensor.is_swizzled_scales:
+        return data, scales, format, "rows", axis
+    _require_same_tiles(tuple(data.movedim(axis, -1).shape), "make it without swizzled scales")
+    return data, scales.movedim(axis, -1).flatten(), format, "tiled", axis

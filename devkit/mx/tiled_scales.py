@@ -1,0 +1,146 @@
+"""nvmath-python's four helpers, on tiled scales.
+
+Blocks run along whichever of x's last two axes has the smaller stride, and the matrices of a
+batch come in the order that they have in memory.
+"""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.errors import DTypeError
+from typing_ext.formats import UINT8, format_of_dtype
+
+from ..epilogs.apply import apply
+from ..epilogs.chain import epilog
+from ..runtime import arrays, checks, driver
+from ..runtime.arrays import Array, moved
+from ..runtime.results import Allocation, empty_beside, fill_bytes, restrided, to_host
+from . import conversions, origins
+from .array import as_scale_bytes
+from .formats import ELEMENTS, SCALE_DTYPE, Element
+from .layout import tiled_offset, tiled_size
+from .scales import invert_scale
+
+_BIAS = 127
+_BY_DTYPE = {element.dtype: element for element in ELEMENTS.values() if element.packing == 1}
+
+
+def _geometry(x: Any) -> tuple[Array, Element | None, int, tuple[int, ...], list[int]]:
+    """x, what devkit knows it to hold, the blocked axis, the values' shape and the batch order."""
+    array = arrays.require("x", x)
+    if not array.shape:
+        raise ValueError("x must have at least one axis")
+    down, along = map(abs, (0, *array.strides)[-2:])
+    # Equal strides come with an extent of 1, which is then the axis that was made contiguous.
+    is_down = len(array.shape) > 1 and (down < along or (down == along and array.shape[-1] > 1))
+    axis, shape = -2 if is_down else -1, list(array.shape)
+    format, length = origins.recall(x)
+    shape[axis] = shape[axis] if length is None else length
+    batch = list(range(len(shape) - 2))
+    if all(array.strides[:-2]):
+        batch.sort(key=lambda a: -abs(array.strides[a]))
+    element = ELEMENTS[format] if array.dtype == np.uint8 else _BY_DTYPE.get(array.dtype)
+    return array, element, axis, tuple(shape), batch
+
+
+def create_mxfp8_scale(x: Any, exponent: int, stream: Any = None) -> Any:
+    """Tiled scales for `x` that all mean 2^exponent, ready on x's stream and on `stream`."""
+    array, _, axis, shape, _ = _geometry(x)
+    if not (hasattr(exponent, "__index__") and -_BIAS <= exponent <= _BIAS + 1):
+        raise ValueError(f"exponent must be an integer in [-127, 128], not {exponent!r}")
+    handle = None if stream is None else driver.stream_handle(stream)
+    scale = empty_beside(array, Allocation((tiled_size(moved(shape, axis, -1)),), UINT8))
+    fill_bytes(scale, operator.index(exponent) + _BIAS)
+    if array.device is not None and handle not in (None, array.stream):
+        with driver.on_device(array.device):
+            driver.order_after(int(handle or 0), array.stream)
+    return scale.owner
+
+
+@epilog
+def _inverted(v: Any, at: Any) -> Any:
+    return invert_scale(v)
+
+
+def invert_mxfp8_scale(scale: Any) -> Any:
+    """A new array with the reciprocal of each scale. NaN stays NaN."""
+    scale_bytes = as_scale_bytes("scale", scale)
+    if arrays.require("scale", scale).dtype != SCALE_DTYPE:
+        return apply(scale, _inverted)
+    return restrided(replace(arrays.require("", apply(scale_bytes, _inverted)), dtype=SCALE_DTYPE))
+
+
+def _as_int64(axis: int, index: Any, extent: int) -> Any:
+    array = arrays.describe(index)
+    if array is None and hasattr(index, "__index__"):
+        index = lowest = highest = operator.index(index)
+    else:
+        array = array or arrays.require("index", np.asarray(index))
+        if array.dtype.kind not in "iu":
+            raise DTypeError(f"index must hold integers, and has {array.dtype} for axis {axis}")
+        index = to_host(array) if array.kind == "numba" else array.owner
+        index = index.long() if array.kind == "torch" else index.astype(np.int64)
+        lowest, highest = (int(index.min()), int(index.max())) if array.size else (0, -1)
+    if lowest < 0 or highest >= extent:
+        culprit = lowest if lowest < 0 else highest
+        raise IndexError(
+            f"index {culprit} is outside axis {axis} of x, which has {extent} elements"
+        )
+    return index
+
+
+def get_mxfp8_scale_offset(x: Any, index: Any) -> Any:
+    """Where in the tiled scales that of `x[index]` lies. Index arrays broadcast."""
+    _, _, axis, shape, batch = _geometry(x)
+    index = index if isinstance(index, tuple | list) else (index,)
+    if len(index) != len(shape):
+        raise ValueError(f"index has {len(index)} entries, and x has {len(shape)} axes")
+    place = tuple(map(_as_int64, range(len(shape)), index, shape))
+    matrix = 0
+    for a in batch:
+        matrix = matrix * shape[a] + place[a]
+    row, column = (0, *moved(place, axis, -1))[-2:]
+    extents = moved(shape, axis, -1)[-2:]
+    offset = matrix * tiled_size(extents) + tiled_offset(row, column, extents[-1])
+    for array in filter(None, map(arrays.describe, index)):
+        if array.kind == "numba":  # which has no arithmetic of its own
+            with driver.on_device(array.device):
+                return cuda.to_device(np.ascontiguousarray(offset))
+    return offset
+
+
+def apply_mxfp8_scale(x: Any, scale: Any, format: str | None = None) -> Any:
+    """`x` times its tiled scales, as float32.
+
+    A uint8 `x` holds codes: of `format`, or of the format that devkit made it in, or of e4m3.
+    """
+    array, element, axis, shape, batch = _geometry(x)
+    if format is not None:
+        checks.require_choice("format", format, ELEMENTS)
+        if ELEMENTS[format] != element and (array.dtype != np.uint8 or format == "e2m1"):
+            raise ValueError(f"format is {format!r}, and x has dtype {array.dtype}; use an MXArray")
+        element = ELEMENTS[format]
+    if element is None:
+        if not format_of_dtype(array.dtype, "the dtype of x").is_float:
+            raise DTypeError(f"x must hold floats or uint8 codes, not {array.dtype}")
+        element = Element(array.dtype.name, array.dtype)
+    scale_bytes = as_scale_bytes("scale", scale)
+    if scale_bytes.shape != (expected := (tiled_size(moved(shape, axis, -1)),)):
+        raise ValueError(
+            f"scale has shape {scale_bytes.shape}; x of shape {shape} needs {expected}"
+        )
+    scale = scale if arrays.require("", scale).dtype == np.uint8 else scale_bytes
+    options = element, "tiled", axis, shape[axis], np.float32
+    if batch == sorted(batch):
+        return conversions.dequantize(x, scale, *options)
+    values = conversions.dequantize(_permuted(array, batch), scale, *options)
+    return restrided(_permuted(arrays.require("", values), np.argsort(batch).tolist()))
+
+
+def _permuted(array: Array, batch: list[int]) -> Array:
+    shape, strides = ((*(n[a] for a in batch), *n[-2:]) for n in (array.shape, array.strides))
+    return replace(array, shape=shape, strides=strides)

@@ -1,0 +1,1 @@
+"""Operations on whole rows, which take an epilog and can end in MX."""

@@ -13,11 +13,13 @@ PUBLIC = {
     "concat convert copysign cos dot dropout erf exp exp2 floor grid_reduce hypot isfinite isinf "
     "isnan log log2 map_lanes mean_and_variance np_float16x2 np_float16x4 pow ptx random round "
     "rsqrt shuffle shuffle_down shuffle_up shuffle_xor sin sqrt trunc unroll view warp_reduce "
-    "warp_scan welford welford_merge",
+    "warp_scan welford welford_merge layer_norm rms_norm softmax swiglu",
     dk.approx: "cos exp exp2 log log2 reciprocal rsqrt sin sqrt tanh",
     dk.random: "bits normal philox uniform",
     dk.mx: "MXArray block_amax decode_scale encode_scale quantize quantize_block tiled_offset "
-    "tiled_size",
+    "tiled_size DType FP8Array apply_mxfp8_scale create_mxfp8_scale dequantize_block "
+    "get_mxfp8_scale_offset invert_mxfp8_scale invert_scale load load_file quantize_both_axes "
+    "quantize_per_tensor save_file store zeros_like",
     dk.memory: "MemoryManager Stats install stats trim GrowableArray allow_peer cupy_allocator "
     "hold leak_report plot_timeline reset_peaks timeline use_for_torch",
 }

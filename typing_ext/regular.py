@@ -43,6 +43,12 @@ class RegularArrayModel(models.ArrayModel):
 
 
 @device_function
+def as_regular(array: Any) -> Plan:
+    """For a kernel's own shared array."""
+    return Plan(RegularArray(array.dtype, array.ndim, False), lambda array: array.llvm)
+
+
+@device_function
 def index_into(array: Any, index: Any) -> Plan:
     """An integer as a uint32 for a regular array, and as an int64 for any other."""
     result = types.uint32 if isinstance(array, RegularArray) else types.int64

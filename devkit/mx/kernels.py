@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
+from typing_ext import access
 from typing_ext.access import load
 from typing_ext.classes import vector
 from typing_ext.define import inlined
-from typing_ext.formats import Format
+from typing_ext.formats import FLOAT32, Format
 from typing_ext.position import grid_index
-from typing_ext.regular import edges_of, index_into
+from typing_ext.regular import as_regular, edges_of, index_into
 from typing_ext.unroll import unroll
 
 from ..runtime.tiling import is_inside, locate
@@ -33,60 +34,84 @@ def along_rows(lanes: int) -> Any:
     return quantize
 
 
-class Patch(NamedTuple):
-    """A thread transposes `rows` by `columns` elements in its registers; `block` is in threads."""
+class Tile(NamedTuple):
+    """A block's share. Its threads read runs of `lanes`, and write runs of `height`."""
 
     rows: int
     columns: int
-    block: tuple[int, int]
+    threads: int
+    lanes: int
+    height: int
 
 
 @functools.cache
-def down_columns(patch: Patch, axis: int, held: Format, has_stages: bool, both: bool) -> Any:
-    """`axis` counts from the front. `down` is the result with it last; `across` has x's axes."""
-    height, width, spacing = patch.rows, patch.columns, min(patch.block[0], 32)
-    row_of_patch, column_of_patch = vector(held.dtype, width), vector(held.widened.dtype, height)
-    shared_columns = BLOCK if both else width  # Threads that share a block leave together.
+def down_columns(tile: Tile, axis: int, given: Format, has_stages: bool, both: bool) -> Any:
+    """`axis` counts from the front. `down` is the result with it last; `across` has x's axes.
+
+    For `both`, a run must be a whole block, since threads past the edge skip their store.
+    """
+    tile_rows, tile_columns, threads, lanes, height = tile
+    runs_a_row, bands = tile_columns // lanes, tile_rows // height
+    rows_a_turn, width = threads // runs_a_row, tile_columns * bands // threads
+    turns = tile_rows // rows_a_turn
+    held = given.dtype if given.bits == 16 and not has_stages else FLOAT32.dtype
+    run, kept, column_run = (
+        vector(given.dtype, lanes),
+        vector(held, lanes),
+        vector(np.float32, height),
+    )
+    # The spare row and columns spread both phases over the banks.
+    staged_shape = bands, height + height // 16, tile_columns + 16 // held.itemsize
 
     @inlined
     def in_x(batch: Any, row: int, column: int) -> Any:
-        return batch[:axis] + (row,) + batch[axis:] + (column,)  # noqa: RUF005
+        return batch[:axis] + (np.int64(row),) + batch[axis:] + (np.int64(column),)  # noqa: RUF005
 
     @cuda.jit
     def quantize_columns(x: Any, epilog: Any, seed: Any, down: Any, across: Any, plan: Any) -> None:
-        matrix, band, left = locate(x, plan, width)
-        top, column = np.int64(index_into(x, band * height)), np.int64(left)
-        rows, columns = x.shape[axis], x.shape[-1]
-        if top + height > rows or column + width > columns:
-            for j in range(width):
-                clear_padding(down, matrix, column + j, top)
-            for i in range(height):
-                clear_padding(across, matrix, top + i, column)
-        if top & -BLOCK >= rows or column & -shared_columns >= columns:
-            return
+        matrix, tile_row, _ = locate(x, plan, 1)
+        top, left = tile_row * tile_rows, cuda.blockIdx.x * tile_columns
+        rows, columns = index_into(x, x.shape[axis]), index_into(x, x.shape[-1])
+        batch, thread = grid_index(down.shape, matrix, 0, 0)[:-2], np.uint32(cuda.threadIdx.x)
+        staged = as_regular(cuda.shared.array(staged_shape, held, alignment=16))
 
-        batch = grid_index(down.shape, matrix, 0, 0)[:-2]
-        read = cuda.local.array(height, vector(x.dtype, width))
-        for i in unroll(height):
-            read[i] = 0
-            if top + i < rows:
-                read[i] = load(x, in_x(batch, top + i, column), width)
-        values = cuda.local.array(height, row_of_patch)
-        for i in unroll(height):
-            values[i] = 0 if has_stages else read[i]
-            if has_stages:  # noqa: SIM102  (Numba prunes only a plain test)
-                if top + i < rows:
-                    values[i] = epilog(read[i], in_x(batch, top + i, column), edges_of(x))
+        i, j = np.uint32(thread // runs_a_row), np.uint32(thread % runs_a_row * lanes)
+        column = index_into(x, left + j)
+        read = cuda.local.array(turns, run)
+        for turn in unroll(turns):
+            row = index_into(x, top + i + turn * rows_a_turn)
+            read[turn] = 0
+            if (row < rows) & (column < columns):
+                read[turn] = load(x, in_x(batch, row, column), lanes)
+        for turn in unroll(turns):
+            k = np.uint32(i + turn * rows_a_turn)
+            row, v = index_into(x, top + k), kept(read[turn])
+            if (row < rows) & (column < columns):
+                index = in_x(batch, row, column)
+                if has_stages:
+                    v = kept(epilog(read[turn], index, edges_of(x)))
+                if both:
+                    store(across, index, v, seed=seed)
+            else:
+                clear_padding(across, matrix, row, column)
+            access.store(staged, (k // height, k % height, j), v)
+        cuda.syncthreads()
 
-        for j in unroll(width):
-            v = column_of_patch(0)
-            for i in unroll(height):
-                v = v.replace(i, values[i][j])
-            store(down, batch + (column + j, top), v, spacing=spacing, seed=seed)  # noqa: RUF005
-        if both:
-            for i in unroll(height):
-                if top + i >= rows:
-                    return
-                store(across, in_x(batch, top + i, column), values[i], seed=seed)
+        band, j = np.uint32(thread % bands), np.uint32(thread // bands * width)
+        row, column = index_into(x, top + band * height), index_into(x, left + j)
+        if row >= rows or column + width > columns:
+            for lane in unroll(width):
+                clear_padding(down, matrix, column + lane, row)
+            if row & -BLOCK >= rows or column >= columns:
+                return
+        patch = cuda.local.array(height, vector(held, width))
+        for k in unroll(height):
+            patch[k] = load(staged, (band, k, j), width)
+        for lane in unroll(width):
+            values = column_run(0)
+            for k in unroll(height):
+                values = values.replace(k, patch[k][lane])
+            place = batch + (np.int64(column + lane), np.int64(row))  # noqa: RUF005
+            store(down, place, values, seed=seed)
 
     return quantize_columns

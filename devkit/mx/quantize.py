@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from typing_ext.errors import DTypeError
-from typing_ext.formats import FLOAT32, Format, format_of_dtype
+from typing_ext.formats import format_of_dtype
 
 from ..epilogs.chain import optional_epilog
 from ..epilogs.fusion import check_fusion
@@ -17,22 +17,19 @@ from ..runtime.tiling import Launches, Use, cover, runs_of
 from . import kernels
 from .argument import Blocks
 from .array import MXArray
-from .formats import DType
+from .formats import BLOCK, DType
 from .layout import axis_from_the_end, covered
 from .target import given_blocks, named_parts, new_blocks, wrapped
 
 # Sixteen lanes make one 128-bit store, which suits memory best. With an epilog the kernel is
 # short of instruction slots instead, and a whole block halves what indexing takes of them.
 _LANES, _LANES_WITH_AN_EPILOG = 16, 32
-PATCHES = {"narrow": kernels.Patch(16, 8, (8, 16)), "wide": kernels.Patch(16, 4, (8, 16))}
-PATCHES["both"] = PATCHES["narrow"]
+TILES = {"down": kernels.Tile(128, 64, 128, 8, 16), "both": kernels.Tile(128, 64, 128, BLOCK, 16)}
 
 
-def _computed_format(epilog: Any, lanes: int, x: Array, written: dict[str, Array]) -> Format:
-    computed = check_fusion(epilog, lanes, {"x": x}, written)
-    if not computed.is_float:
+def _check(epilog: Any, lanes: int, x: Array, written: dict[str, Array]) -> None:
+    if not (computed := check_fusion(epilog, lanes, {"x": x}, written)).is_float:
         raise DTypeError(f"x must hold floats, and its values are {computed}")
-    return computed if epilog._stages else format_of_dtype(x.dtype)
 
 
 def _along_rows(x: Array, epilog: Any, seed: Any, q: Blocks, lanes: int) -> Launches:
@@ -43,16 +40,14 @@ def _along_rows(x: Array, epilog: Any, seed: Any, q: Blocks, lanes: int) -> Laun
 def _down_columns(
     x: Array, epilog: Any, seed: Any, axis: int, down: Blocks, across: Blocks | None = None
 ) -> Launches:
-    is_narrow = x.dtype.itemsize < FLOAT32.dtype.itemsize and not epilog._stages
-    patch = PATCHES[("both" if across else "narrow") if is_narrow else "wide"]
-    held = _computed_format(epilog, patch.columns, x, {})
+    tile, given = TILES["both" if across else "down"], format_of_dtype(x.dtype)
     kernel = kernels.down_columns(
-        patch, axis % len(x.shape), held, bool(epilog._stages), bool(across)
+        tile, axis % len(x.shape), given, bool(epilog._stages), bool(across)
     )
     count, columns, rows = covered(down.shape, down.layout)
-    threads = count, -(-rows // patch.rows), -(-columns // patch.columns)
-    args = Use(x, patch.columns), epilog, seed, down, across or ()
-    return cover(kernel, args, threads, (*patch.block, 1))
+    threads = count, -(-rows // tile.rows), -(-columns // tile.columns) * tile.threads
+    args = Use(x, tile.lanes), epilog, seed, down, across or ()
+    return cover(kernel, args, threads, (tile.threads, 1, 1))
 
 
 def _quantize(x: Any, epilog: Any, seed: Any, out: Any, dtype: DType, axis: Any) -> Outcome:
@@ -60,7 +55,7 @@ def _quantize(x: Any, epilog: Any, seed: Any, out: Any, dtype: DType, axis: Any)
     axis = axis_from_the_end("x", source.shape, axis)
     given = None if out is None else given_blocks(out, source.shape, dtype, axis)
     lanes = _LANES_WITH_AN_EPILOG if epilog._stages else _LANES
-    _computed_format(epilog, lanes, source, named_parts(given) if given else {})
+    _check(epilog, lanes, source, named_parts(given) if given else {})
     q, results = (given, []) if given else new_blocks(source, dtype, axis)
     view = source
     if not epilog._stages:  # Then no index is seen, and the axes can go in memory's order.
@@ -76,6 +71,7 @@ def _quantize_both(x: Any, epilog: Any, seed: Any, dtype: DType) -> Outcome:
     source = arrays.require("x", x)
     if len(source.shape) < 2:
         raise ValueError(f"x must have at least two axes, and has shape {source.shape}")
+    _check(epilog, BLOCK, source, {})
     (across, first), (down, second) = (new_blocks(source, dtype, axis) for axis in (-1, -2))
     return Outcome(source, first + second, _down_columns(source, epilog, seed, -2, down, across))
 

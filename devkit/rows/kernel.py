@@ -61,6 +61,14 @@ def _across_row(value: Any, operation: Any) -> Any:
     return value
 
 
+@inlined
+def _clear_row_padding(out: Any, matrix: int, row: int, filled: int, length: int) -> None:
+    column = (filled + BLOCK - 1 & -BLOCK) + BLOCK * cuda.threadIdx.x
+    while column < length + TILE_COLUMNS - 1 & -TILE_COLUMNS:
+        clear_padding(out, matrix, row, column)
+        column += BLOCK * cuda.blockDim.x
+
+
 @functools.cache
 def row_kernel(
     recipe: Recipe, precision: Format, lanes: int, turns: int, is_long: bool, ends_in_mx: bool
@@ -96,9 +104,8 @@ def row_kernel(
         matrix, row, first = locate(x, plan, lanes)
         length, step = index_into(x, plan[4]), index_into(x, cuda.blockDim.x * lanes)
         is_row = is_inside(x, plan, matrix, row, 0)
-        if ends_in_mx and (length % TILE_COLUMNS or not is_row):
-            for column in range(first, length + TILE_COLUMNS, step):
-                clear_padding(out, matrix, row, column)
+        if ends_in_mx:
+            _clear_row_padding(out, matrix, row, length if is_row else 0, length)
         if not is_row:
             return
 

@@ -12,10 +12,20 @@ from numba import cuda
 
 import devkit as dk
 
-from . import allocator, arithmetic, bandwidth, latency  # noqa: F401  (they register themselves)
+from . import allocator, arithmetic, bandwidth, latency, mx  # noqa: F401  (they register themselves)
 from .registry import BENCHMARKS
 
-PACKAGES = ("numba-cuda", "numba", "numpy", "torch", "triton", "torchao", "rmm-cu13", "rmm-cu12")
+PACKAGES = (
+    "numba-cuda",
+    "numba",
+    "numpy",
+    "torch",
+    "triton",
+    "torchao",
+    "rmm-cu13",
+    "rmm-cu12",
+    "nvmath-python",
+)
 
 
 def versions():
@@ -39,10 +49,10 @@ def record(report, name, result):
         report["ratios"][name] = round(result.ratio, 4)
     for contender, time in result.microseconds.items():
         report["microseconds"].setdefault(name, {})[contender] = round(time, 2)
-        print(f"    {contender:<28} {time:12.1f} us")
+        print(f"    {contender:<44} {time:12.1f} us")
     for contender, outcome in result.outcomes.items():
         report["outcomes"].setdefault(name, {})[contender] = outcome
-        print(f"    {contender:<28} {outcome:>12}")
+        print(f"    {contender:<44} {outcome:>12}")
 
 
 def main():

@@ -1,13 +1,13 @@
 """Memory-bound jobs on 16384 x 8192 bfloat16, as a share of a device copy's bandwidth."""
 
 import functools
-import importlib.util
 
 from numba import cuda
 
 import devkit as dk
 from samples.timing import median_seconds
 
+from .mx_in_torch import check_mx, compiled, torchao_mx
 from .registry import Measurement, benchmark
 
 ROWS, COLUMNS = 16384, 8192
@@ -93,33 +93,8 @@ def apply_bias_gelu():
     return against_a_copy(4, {"devkit": ours, **torch_bias_gelu()})
 
 
-def check_tiled_mx(q, values):
-    """Bit for bit, against the rceil rule written in torch."""
-    import torch
-
-    blocks = values.view(ROWS, -1, 32)
-    mantissa, exponent = torch.frexp(blocks.abs().amax(-1, keepdim=True).double() / 448)
-    exponent -= (mantissa == 0.5).int()
-    codes = (blocks * torch.exp2(-exponent.float())).to(torch.float8_e4m3fn)
-    tiles = (exponent + 127).byte().view(ROWS // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4)
-    assert torch.equal(q.scales, tiles.flatten())
-    assert torch.equal(q.data.view(torch.uint8), codes.view(torch.uint8).view(ROWS, COLUMNS))
-
-
 def torchao_peers(before):
-    """None where torchao is not installed."""
-    if not importlib.util.find_spec("torchao"):
-        return {}
-    import torch
-    from torchao.prototype.mx_formats.config import ScaleCalculationMode
-    from torchao.prototype.mx_formats.mx_tensor import to_mx
-    from torchao.prototype.mx_formats.utils import to_blocked
-
-    def quantize(x, b):
-        scales, data = to_mx(before(x, b), torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)
-        return data, to_blocked(scales.view(ROWS, -1))
-
-    return {"torchao, compiled": functools.partial(torch.compile(quantize), *inputs())}
+    return {"torchao, compiled": compiled(lambda x, b: torchao_mx(before(x, b)), *inputs())}
 
 
 @benchmark
@@ -129,7 +104,7 @@ def mx_tiled():
     def ours():
         return dk.mx.quantize(x, layout="tiled")
 
-    check_tiled_mx(without_temporaries(ours, x.numel() * 33 // 32), x.float())
+    check_mx(without_temporaries(ours, x.numel() * 33 // 32), x.float())
     return against_a_copy(MX_BYTES, {"devkit": ours, **torchao_peers(lambda x, b: x)})
 
 
@@ -142,5 +117,5 @@ def bias_gelu_mx():
 
     unrounded = dk.apply(x, dk.bias(b) | dk.gelu_tanh, dtype="float32")
     check_bias_gelu(unrounded)
-    check_tiled_mx(without_temporaries(ours, x.numel() * 33 // 32), unrounded)
+    check_mx(without_temporaries(ours, x.numel() * 33 // 32), unrounded)
     return against_a_copy(MX_BYTES, {"devkit": ours, **torchao_peers(bias_gelu)})

@@ -91,6 +91,8 @@ def test_bad_input(call, error, message):
 
 def test_it_agrees_with_nvmath(torch):
     theirs = pytest.importorskip("nvmath.linalg.advanced.helpers.matmul")
+    if not hasattr(theirs, "get_mxfp8_scale_offset"):
+        pytest.skip("needs nvmath-python 0.5")
     device = "cuda" if dk.uses_gpu() else "cpu"
     whole = torch.randn(2, 3, 128, 256, device=device).to(torch.float8_e4m3fn)
     for x in (whole, whole.mT, whole.transpose(0, 1), whole[0, 0]):

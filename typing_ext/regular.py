@@ -6,16 +6,11 @@ of its instructions. Only devkit's own kernels get this type.
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
-from .arithmetic import operand
 from .compat import models, register_model, types
-from .define import Plan, Value, device_function, specialised
-from .formats import BOOL
-from .masks import select
+from .define import Plan, device_function, specialised
 from .softfloat import I64
-from .transfer import branch
 
 LIMIT = 2**31
 
@@ -59,34 +54,3 @@ def index_into(array: Any, index: Any) -> Plan:
 def edges_of(array: Any) -> Any:
     """The shape that an epilog must keep within, or None if no lane can be outside."""
     return (lambda array: None) if isinstance(array, RegularArray) else lambda array: array.shape
-
-
-@specialised
-def readable_column(array: Any, column: Any, lanes: Any) -> Any:
-    """One that `load` may be given: past a regular array's edge, that of its last run.
-
-    Loads with no branch between them are all in flight at once.
-    """
-    if not isinstance(array, RegularArray):
-        return lambda column: column
-    return lambda array, column, lanes: min(np.uint32(column), np.uint32(array.shape[-1] - lanes))
-
-
-@device_function
-def trimmed(v: Any, array: Any, remaining: Any, fill: Any = 0) -> Plan:
-    """`v`, a run that starts in a row of `array`, with `fill` after its `remaining` first lanes."""
-
-    def emit(v: Value, array: Value, remaining: Value, fill: Value) -> Any:
-        if isinstance(array.type, RegularArray):
-            return v.llvm
-        builder, lanes, count = v.builder, v.registers(), remaining.cast(types.int64)
-
-        def short() -> list[ir.Value]:
-            kept = [builder.icmp_signed(">", count, I64(i)) for i in range(lanes.count)]
-            filler = operand(fill, lanes.format, lanes.count)
-            return select(lanes.holding(kept, BOOL), lanes, filler).words()
-
-        is_whole = builder.icmp_signed(">=", count, I64(lanes.count))
-        return lanes.holding(branch(builder, is_whole, lanes.words, short))
-
-    return Plan(v, emit)

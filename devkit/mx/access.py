@@ -8,10 +8,11 @@ from typing_ext import access
 from typing_ext.classes import vector
 from typing_ext.compat import types
 from typing_ext.define import inlined, specialised
+from typing_ext.edges import trimmed
 from typing_ext.errors import refuse
 from typing_ext.formats import FLOAT32
 from typing_ext.position import as_tuple, contains, grid_place, rank_of
-from typing_ext.regular import RegularArray, index_into, trimmed
+from typing_ext.regular import RegularArray, index_into
 from typing_ext.types import constant, describe, lane_count, named_format
 
 from .argument import MXType
@@ -91,7 +92,7 @@ def load(q: Any, index: Any, lanes: Any, dtype: Any = None) -> Any:
             return zeros(0)
         elements = access.load(q.data, with_column(index, index[-1] >> shift), items)
         v = dequantize_block(elements, q.scales[scale_index(q, index)], name, wide)
-        return trimmed(v, q.data, q.shape[-1] - index[-1])
+        return trimmed(v, q.data, index[-1], q.shape[-1])
 
     def anywhere(q: Any, index: Any) -> Any:
         place = as_tuple(index)
@@ -124,7 +125,7 @@ def store(
     def quantize_and_store(q: Any, index: Any, v: Any, seed: Any) -> None:
         place = as_tuple(index)
         column = place[-1]
-        inside = trimmed(v, q.data, q.shape[-1] - column)
+        inside = trimmed(v, q.data, column, q.shape[-1])
         elements, byte = quantize_block(inside, name, rule, distance, seed, place)
         access.store(q.data, with_column(place, column >> shift), elements)
         if (column & BLOCK - 1 == 0) & _has(q, place):

@@ -11,7 +11,7 @@ from ..runtime.arguments import type_of
 from ..runtime.arrays import Array
 from ..runtime.fingerprints import READERS
 from ..runtime.hints import ArrayHint
-from ..runtime.tiling import Use
+from ..runtime.tiling import Use, is_small
 from .formats import BLOCK, Element
 
 
@@ -66,7 +66,7 @@ class Blocks:
         return Use(self.data, items, self.is_written), Use(self.scales, 1, self.is_written)
 
     def is_regular(self) -> bool:
-        return all(map(Use.is_regular, self._uses()))
+        return is_small(self.shape) and all(map(Use.is_regular, self._uses()))
 
     def argument(self, layout: str) -> "Blocks":
         data, scales = (use.argument(layout) for use in self._uses())

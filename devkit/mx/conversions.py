@@ -8,46 +8,41 @@ from numba import cuda
 
 from typing_ext.access import store
 from typing_ext.classes import vector
+from typing_ext.edges import readable_column
 from typing_ext.errors import DTypeError
 from typing_ext.formats import FLOAT32, FLOAT64, Format, format_of_dtype
+from typing_ext.models import WIDEST_ACCESS
 from typing_ext.position import grid_index
-from typing_ext.regular import readable_column
 from typing_ext.unroll import unroll
 
 from ..epilogs.chain import identity
 from ..runtime import arrays, checks
 from ..runtime.arrays import moved
 from ..runtime.replay import Outcome, produce
-from ..runtime.results import empty_beside
+from ..runtime.results import Allocation, empty_beside
 from ..runtime.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
 from .access import clear_padding, load, scale_index, with_column
 from .argument import Blocks
 from .formats import BLOCK, Element
-from .layout import covered, scales_allocation, scales_shape, with_last_axis_at
+from .layout import covered, room_for, scales_allocation, scales_shape, with_last_axis_at
 
-# One 128-bit store is too little work for a thread, so it makes several, a grid's width apart.
-BYTES_A_STORE, TURNS = 16, 4
+# One 128-bit store is too little work for a thread, so it makes two, a grid's width apart.
+_TURNS = 2
 
 
 def blocks_of(
-    data: Any,
-    scales: Any,
-    element: Element,
-    layout: str,
-    axis: int,
-    length: int,
-    name: str = "scales",
+    data: Any, scales: Any, element: Element, layout: str, axis: int, length: int
 ) -> Blocks:
     """Checked, and with the blocked axis last."""
-    codes, scale_bytes = arrays.require("data", data), arrays.require(name, scales)
-    checks.require_usable_together([("data", codes), (name, scale_bytes)])
+    codes, scale_bytes = arrays.require("data", data), arrays.require("scales", scales)
+    checks.require_usable_together([("data", codes), ("scales", scale_bytes)])
     codes = replace(codes.moveaxis(axis, -1), dtype=element.stored.dtype)
     shape = *codes.shape[:-1], length
     expected = scales_shape(shape, layout)
     expected = moved(expected, -1, axis) if layout == "rows" else expected
     if scale_bytes.shape != expected:
         raise ValueError(
-            f"{name} has shape {scale_bytes.shape}; for values of shape {moved(shape, -1, axis)}, "
+            f"scales has shape {scale_bytes.shape}; for values of shape {moved(shape, -1, axis)}, "
             f"layout {layout!r} needs {expected}"
         )
     scale_bytes = scale_bytes.moveaxis(axis, -1) if layout == "rows" else scale_bytes
@@ -55,7 +50,7 @@ def blocks_of(
 
 
 @functools.cache
-def _dequantizer(lanes: int, turns: int, precision: Format) -> Any:
+def _dequantizer(lanes: int, precision: Format) -> Any:
     wide, values = precision.dtype, vector(precision.dtype, lanes)
 
     @cuda.jit
@@ -64,15 +59,28 @@ def _dequantizer(lanes: int, turns: int, precision: Format) -> Any:
         if not is_inside(out, plan, matrix, row, first):
             return
         index, step = grid_index(out.shape, matrix, row, 0), cuda.gridsize(1) * lanes
-        held = cuda.local.array(turns, values)
-        for turn in unroll(turns):
+        held = cuda.local.array(_TURNS, values)
+        for turn in unroll(_TURNS):
             column = readable_column(out, first + turn * step, lanes)
             held[turn] = load(q, with_column(index, column), lanes, wide)
-        for turn in unroll(turns):
+        for turn in unroll(_TURNS):
             if first + turn * step < out.shape[-1]:
                 store(out, with_column(index, first + turn * step), held[turn])
 
     return dequantize
+
+
+def values_allocation(q: Blocks, axis: int, format: Format) -> Allocation:
+    return with_last_axis_at(axis, (*q.shape[:-1], room_for(q.shape[-1], axis)), q.shape, format)
+
+
+def write_values(q: Blocks, allocation: Allocation) -> Outcome:
+    format, out = allocation.format, empty_beside(q.data, allocation)
+    lanes = max(4, WIDEST_ACCESS // format.dtype.itemsize)
+    kernel = _dequantizer(lanes, FLOAT64 if format is FLOAT64 else FLOAT32)
+    args = q, Use(replace(out, shape=q.shape), lanes, is_written=True)
+    launches = cover(kernel, args, runs_of(matrices_of(q.shape), lanes * _TURNS))
+    return Outcome(q.data, [(out, allocation)], launches)
 
 
 def _dequantize(
@@ -89,12 +97,7 @@ def _dequantize(
     if not format.is_float:
         raise DTypeError(f"dtype must be a float type, not {format}")
     q = blocks_of(data, scales, element, layout, axis, length)
-    allocation = with_last_axis_at(axis, q.shape, q.shape, format)
-    out, lanes = empty_beside(q.data, allocation), max(4, BYTES_A_STORE // format.dtype.itemsize)
-    kernel = _dequantizer(lanes, TURNS, FLOAT64 if format is FLOAT64 else FLOAT32)
-    threads = runs_of(matrices_of(q.shape), lanes * TURNS)
-    launches = cover(kernel, (q, Use(out, lanes, is_written=True)), threads)
-    return Outcome(q.data, [(out, allocation)], launches)
+    return write_values(q, values_allocation(q, axis, format))
 
 
 def dequantize(data: Any, scales: Any, *options: Any) -> Any:

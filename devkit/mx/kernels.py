@@ -1,7 +1,7 @@
 """The two kernels that quantise: along rows, and down columns."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import cuda
@@ -19,6 +19,12 @@ from ..runtime.tiling import is_inside, locate
 from .access import clear_padding, store
 from .formats import BLOCK
 
+# A block transposes a tile through shared memory. Its threads read runs of TILE_LANES, and write
+# runs of _HEIGHT, so that both fill whole cache lines.
+TILE_ROWS, TILE_COLUMNS, TILE_THREADS, TILE_LANES, _HEIGHT = 128, 64, 256, 8, 16
+_BANDS = TILE_ROWS // _HEIGHT
+_WIDTH = TILE_COLUMNS * _BANDS // TILE_THREADS
+
 
 @functools.cache
 def along_rows(lanes: int) -> Any:
@@ -34,34 +40,23 @@ def along_rows(lanes: int) -> Any:
     return quantize
 
 
-class Tile(NamedTuple):
-    """A block's share. Its threads read runs of `lanes`, and write runs of `height`."""
-
-    rows: int
-    columns: int
-    threads: int
-    lanes: int
-    height: int
-
-
 @functools.cache
-def down_columns(tile: Tile, axis: int, given: Format, has_stages: bool, both: bool) -> Any:
+def down_columns(lanes: int, axis: int, given: Format, has_stages: bool, both: bool) -> Any:
     """`axis` counts from the front. `down` is the result with it last; `across` has x's axes.
 
     For `both`, a run must be a whole block, since threads past the edge skip their store.
     """
-    tile_rows, tile_columns, threads, lanes, height = tile
-    runs_a_row, bands = tile_columns // lanes, tile_rows // height
-    rows_a_turn, width = threads // runs_a_row, tile_columns * bands // threads
-    turns = tile_rows // rows_a_turn
+    runs_a_row = TILE_COLUMNS // lanes
+    rows_a_turn = TILE_THREADS // runs_a_row
+    turns = TILE_ROWS // rows_a_turn
     held = given.dtype if given.bits == 16 and not has_stages else FLOAT32.dtype
     run, kept, column_run = (
         vector(given.dtype, lanes),
         vector(held, lanes),
-        vector(np.float32, height),
+        vector(np.float32, _HEIGHT),
     )
     # The spare row and columns spread both phases over the banks.
-    staged_shape = bands, height + height // 16, tile_columns + 16 // held.itemsize
+    staged_shape = _BANDS, _HEIGHT + 1, TILE_COLUMNS + 16 // held.itemsize
 
     @inlined
     def in_x(batch: Any, row: int, column: int) -> Any:
@@ -70,7 +65,7 @@ def down_columns(tile: Tile, axis: int, given: Format, has_stages: bool, both: b
     @cuda.jit
     def quantize_columns(x: Any, epilog: Any, seed: Any, down: Any, across: Any, plan: Any) -> None:
         matrix, tile_row, _ = locate(x, plan, 1)
-        top, left = tile_row * tile_rows, cuda.blockIdx.x * tile_columns
+        top, left = tile_row * TILE_ROWS, cuda.blockIdx.x * TILE_COLUMNS
         rows, columns = index_into(x, x.shape[axis]), index_into(x, x.shape[-1])
         batch, thread = grid_index(down.shape, matrix, 0, 0)[:-2], np.uint32(cuda.threadIdx.x)
         staged = as_regular(cuda.shared.array(staged_shape, held, alignment=16))
@@ -85,7 +80,8 @@ def down_columns(tile: Tile, axis: int, given: Format, has_stages: bool, both: b
                 read[turn] = load(x, in_x(batch, row, column), lanes)
         for turn in unroll(turns):
             k = np.uint32(i + turn * rows_a_turn)
-            row, v = index_into(x, top + k), kept(read[turn])
+            row = index_into(x, top + k)
+            v = kept(0) if has_stages else kept(read[turn])
             if (row < rows) & (column < columns):
                 index = in_x(batch, row, column)
                 if has_stages:
@@ -94,22 +90,22 @@ def down_columns(tile: Tile, axis: int, given: Format, has_stages: bool, both: b
                     store(across, index, v, seed=seed)
             else:
                 clear_padding(across, matrix, row, column)
-            access.store(staged, (k // height, k % height, j), v)
+            access.store(staged, (k // _HEIGHT, k % _HEIGHT, j), v)
         cuda.syncthreads()
 
-        band, j = np.uint32(thread % bands), np.uint32(thread // bands * width)
-        row, column = index_into(x, top + band * height), index_into(x, left + j)
-        if row >= rows or column + width > columns:
-            for lane in unroll(width):
+        band, j = np.uint32(thread % _BANDS), np.uint32(thread // _BANDS * _WIDTH)
+        row, column = index_into(x, top + band * _HEIGHT), index_into(x, left + j)
+        if row >= rows or column + _WIDTH > columns:
+            for lane in unroll(_WIDTH):
                 clear_padding(down, matrix, column + lane, row)
             if row & -BLOCK >= rows or column >= columns:
                 return
-        patch = cuda.local.array(height, vector(held, width))
-        for k in unroll(height):
-            patch[k] = load(staged, (band, k, j), width)
-        for lane in unroll(width):
+        patch = cuda.local.array(_HEIGHT, vector(held, _WIDTH))
+        for k in unroll(_HEIGHT):
+            patch[k] = load(staged, (band, k, j), _WIDTH)
+        for lane in unroll(_WIDTH):
             values = column_run(0)
-            for k in unroll(height):
+            for k in unroll(_HEIGHT):
                 values = values.replace(k, patch[k][lane])
             place = batch + (np.int64(column + lane), np.int64(row))  # noqa: RUF005
             store(down, place, values, seed=seed)

@@ -51,9 +51,14 @@ def covered(shape: tuple[int, ...], layout: str) -> Matrices:
 def axis_from_the_end(name: str, shape: tuple[int, ...], axis: Any) -> int:
     if not shape:
         raise ValueError(f"{name} must have at least one axis")
-    if not -len(shape) <= operator.index(axis) < len(shape):
-        raise ValueError(f"axis is {axis}, and {name} has {len(shape)} axes")
+    if not (hasattr(axis, "__index__") and -len(shape) <= axis < len(shape)):
+        raise ValueError(f"axis is {axis!r}, and {name} has {len(shape)} axes")
     return int(axis) % len(shape) - len(shape)
+
+
+def room_for(length: int, axis: int) -> int:
+    """A result along another axis is strided anyway, so its rows can be padded to stay aligned."""
+    return -(-length // BLOCK) * BLOCK if axis != -1 and length >= TILE_COLUMNS else length
 
 
 def with_last_axis_at(

@@ -10,10 +10,10 @@ from numba import cuda
 
 from typing_ext.access import load, store
 from typing_ext.classes import vector
-from typing_ext.errors import DTypeError
+from typing_ext.compat import types
+from typing_ext.define import specialised
 from typing_ext.formats import FLOAT32, UINT8
 from typing_ext.functions import FUNCTIONS
-from typing_ext.masks import where
 from typing_ext.position import grid_index
 from typing_ext.rearrange import bitcast
 from typing_ext.regular import edges_of
@@ -24,9 +24,11 @@ from ..epilogs.fusion import check_fusion
 from ..reduce.block import block_reduce
 from ..reduce.warp import thread_rank
 from ..runtime import arrays, checks
-from ..runtime.results import Allocation, empty_beside, fill_bytes
+from ..runtime.replay import Outcome, produce
+from ..runtime.results import Allocation, empty_beside
 from ..runtime.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
 from .formats import ELEMENTS
+from .quantize import require_floats
 
 _FORMATS = [name for name, element in ELEMENTS.items() if not element.is_coded]
 _LANES = 32
@@ -54,16 +56,42 @@ class FP8Array:
         return apply(data, _times_first(self.scale), dtype=dtype)
 
 
+@specialised
+def _scale(given: Any, number: Any, amax: Any, largest: Any) -> Any:
+    """The array's, or the number if that is not 0, or the one that maps amax to `largest`."""
+    if isinstance(given, types.Array):
+        return lambda given: given[0]
+
+    def from_numbers(number: Any, amax: Any, largest: Any) -> Any:
+        if number:
+            return number
+        top = bitcast(amax[0], np.float32)
+        if not isfinite(top):
+            return _NAN
+        return max(top / largest, _SMALLEST) if top else np.float32(1)
+
+    return from_numbers
+
+
 @functools.cache
-def _kernel(measures: bool, writes: bool) -> Any:
+def _kernel(format: str, measures: bool, writes: bool) -> Any:
+    largest = np.float32(ELEMENTS[format].limits.max)
+
     @cuda.jit
-    def per_tensor(x: Any, epilog: Any, data: Any, scale: Any, amax: Any, plan: Any) -> None:
-        place, v = locate(x, plan, _LANES), _VALUES(0)
-        if is_inside(x, plan, *place):
-            index = grid_index(x.shape, *place)
+    def per_tensor(
+        x: Any, given: Any, epilog: Any, number: Any, data: Any, scale: Any, amax: Any, plan: Any
+    ) -> None:
+        matrix, row, column = place = locate(x, plan, _LANES)
+        index, v = grid_index(x.shape, *place), _VALUES(0)
+        has_values = is_inside(x, plan, *place)
+        if has_values:
             v = _VALUES(epilog(load(x, index, _LANES), index, edges_of(x)))
-            if writes:
-                store(data, index, v / scale[0])
+        if writes:
+            divisor = _scale(given, number, amax, largest)
+            if has_values:
+                store(data, index, v / divisor)
+            if matrix | row | column == 0:
+                scale[0] = divisor
         if measures:  # Magnitudes order as their bits do, with NaN on top.
             bits = block_reduce(bitcast(abs(v).max(), np.int32), max)
             if thread_rank() == 0:
@@ -72,14 +100,29 @@ def _kernel(measures: bool, writes: bool) -> Any:
     return per_tensor
 
 
-@epilog
-def _scale_for(v: Any, at: Any, largest: Any) -> Any:
-    return where(isfinite(v), where(v == 0, 1.0, max(v / largest, _SMALLEST)), _NAN)
-
-
-@epilog
-def _filled(v: Any, at: Any, value: Any) -> Any:
-    return v.dtype(value)
+def _quantize(x: Any, scale: Any, stages: Any, number: Any, format: str, is_given: bool) -> Outcome:
+    element, source = ELEMENTS[format], arrays.require("x", x)
+    read, given = {"x": source}, []
+    if scale is not None:
+        read["scale"] = array = arrays.require("scale", scale)
+        if array.dtype != np.float32 or array.size != 1:
+            raise ValueError(f"scale must hold one float32, not {array.size} of {array.dtype}")
+        given = [Use(replace(array, shape=(1,), strides=(4,)), 1)]
+    require_floats(check_fusion(stages, _LANES, read, {}))
+    stored = element.stored if source.kind in ("numpy", "torch") else UINT8
+    allocations = [
+        Allocation(source.shape, stored),
+        *[Allocation((1,), FLOAT32, is_zeroed=z) for z in (False, True)],
+    ]
+    data, divisor, amax = made = [empty_beside(source, allocation) for allocation in allocations]
+    data.dtype, amax.dtype = element.dtype, np.dtype(np.int32)
+    outputs = Use(data, _LANES, True), Use(divisor, 1, True), Use(amax, 1, True)
+    args = Use(source, _LANES), given[0] if given else (), stages, number, *outputs
+    count, rows, runs = runs_of(matrices_of(source.shape), _LANES)
+    threads = (count, rows, runs) if source.size else (1, 1, 1)  # One must write the scale.
+    launches = [] if is_given else cover(_kernel(format, True, False), args, threads)
+    launches += cover(_kernel(format, is_given, True), args, threads)
+    return Outcome(source, list(zip(made, allocations, strict=True)), launches)
 
 
 def quantize_per_tensor(
@@ -91,37 +134,12 @@ def quantize_per_tensor(
     finds the amax, and the scale maps that to the largest element.
     """
     checks.require_choice("format", format, _FORMATS)
-    element, stages, source = ELEMENTS[format], optional_epilog(epilog), arrays.require("x", x)
-    read = {"x": source}
+    stages, number, is_given = optional_epilog(epilog), np.float32(0), scale is not None
     if isinstance(scale, numbers.Real):
         if not _SMALLEST <= float(scale) <= float(FLOAT32.limits.max):
             raise ValueError(f"scale must be a positive, normal float32, not {scale}")
-    elif scale is not None:
-        read["scale"] = given = arrays.require("scale", scale)
-        if given.dtype != np.float32 or given.size != 1:
-            raise ValueError(f"scale must hold one float32, not {given.size} of {given.dtype}")
-    if not (computed := check_fusion(stages, _LANES, read, {})).is_float:
-        raise DTypeError(f"x must hold floats, and its values are {computed}")
-
-    stored = element.stored if source.kind in ("numpy", "torch") else UINT8
-    data = replace(empty_beside(source, Allocation(source.shape, stored)), dtype=element.dtype)
-    amax = empty_beside(source, Allocation((1,), FLOAT32))
-    fill_bytes(amax, 0)
-    if scale is None and stages._stages:  # A stage may see each element only once.
-        source, stages = arrays.require("", apply(x, stages, dtype=np.float32)), identity
-
-    def run(factor: Any, measures: bool, writes: bool) -> None:
-        outputs = Use(data, _LANES, is_written=writes), Use(arrays.require("", factor), 1)
-        bits = Use(replace(amax, dtype=np.dtype(np.int32)), 1, is_written=True)
-        threads = runs_of(matrices_of(source.shape), _LANES)
-        cover(_kernel(measures, writes), (Use(source, _LANES), stages, *outputs, bits), threads)
-
-    if scale is None:
-        run(amax, measures=True, writes=False)
-        factor = apply(amax, _scale_for(float(element.limits.max)))
-    elif "scale" in read:  # A copy, since the caller's will change with the next step.
-        factor = apply(replace(read["scale"], shape=(1,), strides=(4,)), identity)
-    else:
-        factor = apply(amax, _filled(float(scale)))
-    run(factor, measures=scale is not None, writes=True)
-    return FP8Array(data.owner, factor, amax.owner, format)
+        number, scale = np.float32(float(scale)), None
+    elif not is_given and stages._stages:  # A stage may see each element only once.
+        x, stages = apply(x, stages, dtype=np.float32), identity
+    data, divisor, amax = produce(_quantize, (x, scale), stages, (number,), (), format, is_given)
+    return FP8Array(data, divisor, amax, format)

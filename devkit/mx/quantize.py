@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from typing_ext.errors import DTypeError
-from typing_ext.formats import format_of_dtype
+from typing_ext.formats import Format, format_of_dtype
 
 from ..epilogs.chain import optional_epilog
 from ..epilogs.fusion import check_fusion
@@ -17,45 +17,51 @@ from ..runtime.tiling import Launches, Use, cover, runs_of
 from . import kernels
 from .argument import Blocks
 from .array import MXArray
-from .formats import BLOCK, DType
+from .formats import BLOCK, ELEMENTS, DType
 from .layout import axis_from_the_end, covered
 from .target import given_blocks, named_parts, new_blocks, wrapped
 
-# Sixteen lanes make one 128-bit store, which suits memory best. With an epilog the kernel is
-# short of instruction slots instead, and a whole block halves what indexing takes of them.
-_LANES, _LANES_WITH_AN_EPILOG = 16, 32
-TILES = {"down": kernels.Tile(128, 64, 128, 8, 16), "both": kernels.Tile(128, 64, 128, BLOCK, 16)}
+# Sixteen lanes make one 128-bit store, which suits memory best. With an epilog or a narrow format
+# the kernel is short of instruction slots instead, and a whole block halves what indexing takes.
+_LANES, _LANES_WHEN_BUSY = 16, BLOCK
+_LANES_A_BLOCK = 2048  # of threads
 
 
-def _check(epilog: Any, lanes: int, x: Array, written: dict[str, Array]) -> None:
-    if not (computed := check_fusion(epilog, lanes, {"x": x}, written)).is_float:
+def require_floats(computed: Format) -> None:
+    if not computed.is_float:
         raise DTypeError(f"x must hold floats, and its values are {computed}")
 
 
 def _along_rows(x: Array, epilog: Any, seed: Any, q: Blocks, lanes: int) -> Launches:
     threads = runs_of(covered(q.shape, q.layout), lanes)
-    return cover(kernels.along_rows(lanes), (Use(x, lanes), epilog, seed, q), threads)
+    return cover(
+        kernels.along_rows(lanes),
+        (Use(x, lanes), epilog, seed, q),
+        threads,
+        _LANES_A_BLOCK // lanes,
+    )
 
 
 def _down_columns(
     x: Array, epilog: Any, seed: Any, axis: int, down: Blocks, across: Blocks | None = None
 ) -> Launches:
-    tile, given = TILES["both" if across else "down"], format_of_dtype(x.dtype)
+    given, lanes = format_of_dtype(x.dtype), BLOCK if across else kernels.TILE_LANES
     kernel = kernels.down_columns(
-        tile, axis % len(x.shape), given, bool(epilog._stages), bool(across)
+        lanes, axis % len(x.shape), given, bool(epilog._stages), bool(across)
     )
     count, columns, rows = covered(down.shape, down.layout)
-    threads = count, -(-rows // tile.rows), -(-columns // tile.columns) * tile.threads
-    args = Use(x, tile.lanes), epilog, seed, down, across or ()
-    return cover(kernel, args, threads, (tile.threads, 1, 1))
+    tiles = -(-rows // kernels.TILE_ROWS), -(-columns // kernels.TILE_COLUMNS)
+    args = Use(x, lanes), epilog, seed, down, across or ()
+    threads = kernels.TILE_THREADS
+    return cover(kernel, args, (count, tiles[0], tiles[1] * threads), (threads, 1, 1))
 
 
 def _quantize(x: Any, epilog: Any, seed: Any, out: Any, dtype: DType, axis: Any) -> Outcome:
     source = arrays.require("x", x)
     axis = axis_from_the_end("x", source.shape, axis)
     given = None if out is None else given_blocks(out, source.shape, dtype, axis)
-    lanes = _LANES_WITH_AN_EPILOG if epilog._stages else _LANES
-    _check(epilog, lanes, source, named_parts(given) if given else {})
+    lanes = _LANES_WHEN_BUSY if epilog._stages or ELEMENTS[dtype.format].is_coded else _LANES
+    require_floats(check_fusion(epilog, lanes, {"x": source}, named_parts(given) if given else {}))
     q, results = (given, []) if given else new_blocks(source, dtype, axis)
     view = source
     if not epilog._stages:  # Then no index is seen, and the axes can go in memory's order.
@@ -71,7 +77,7 @@ def _quantize_both(x: Any, epilog: Any, seed: Any, dtype: DType) -> Outcome:
     source = arrays.require("x", x)
     if len(source.shape) < 2:
         raise ValueError(f"x must have at least two axes, and has shape {source.shape}")
-    _check(epilog, BLOCK, source, {})
+    require_floats(check_fusion(epilog, BLOCK, {"x": source}, {}))
     (across, first), (down, second) = (new_blocks(source, dtype, axis) for axis in (-1, -2))
     return Outcome(source, first + second, _down_columns(source, epilog, seed, -2, down, across))
 

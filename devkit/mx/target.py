@@ -12,17 +12,14 @@ from ..runtime.results import empty_beside, fill_bytes
 from . import origins
 from .argument import Blocks
 from .array import MXArray
-from .formats import BLOCK, ELEMENTS, DType
-from .layout import axis_from_the_end, scales_allocation, with_last_axis_at
-
-# Along any axis but the last, rows this long are padded to whole blocks, which keeps them aligned.
-_SHORTEST_PADDED = 4 * BLOCK
+from .formats import ELEMENTS, DType
+from .layout import axis_from_the_end, room_for, scales_allocation, with_last_axis_at
 
 
 def new_blocks(like: Array, dtype: DType, axis: int) -> tuple[Blocks, Results]:
     element, shape = ELEMENTS[dtype.format], moved(like.shape, axis, -1)
     *leading, length = shape
-    room = -(-length // BLOCK) * BLOCK if axis != -1 and length >= _SHORTEST_PADDED else length
+    room = room_for(length, axis)
     whole, shown = ((*leading, -(-n // element.packing)) for n in (room, length))
     stored = element.stored if like.kind in ("numpy", "torch") else UINT8
     allocations = [

@@ -12,12 +12,13 @@ import numpy as np
 from numba import cuda
 
 from typing_ext.errors import DTypeError
-from typing_ext.formats import UINT8, format_of_dtype
+from typing_ext.formats import FLOAT32, UINT8, format_of_dtype
 
 from ..epilogs.apply import apply
-from ..epilogs.chain import epilog
+from ..epilogs.chain import epilog, identity
 from ..runtime import arrays, checks, driver
-from ..runtime.arrays import Array, moved
+from ..runtime.arrays import Array, moved, row_major_strides
+from ..runtime.replay import Outcome, produce
 from ..runtime.results import Allocation, empty_beside, fill_bytes, restrided, to_host
 from . import conversions, origins
 from .array import as_scale_bytes
@@ -113,11 +114,8 @@ def get_mxfp8_scale_offset(x: Any, index: Any) -> Any:
     return offset
 
 
-def apply_mxfp8_scale(x: Any, scale: Any, format: str | None = None) -> Any:
-    """`x` times its tiled scales, as float32.
-
-    A uint8 `x` holds codes: of `format`, or of the format that devkit made it in, or of e4m3.
-    """
+def _apply_scale(x: Any, scale: Any, _: Any, format: Any, origin: Any) -> Outcome:
+    """`origin` is only there to keep arrays of different origins from sharing a replay."""
     array, element, axis, shape, batch = _geometry(x)
     if format is not None:
         checks.require_choice("format", format, ELEMENTS)
@@ -133,14 +131,28 @@ def apply_mxfp8_scale(x: Any, scale: Any, format: str | None = None) -> Any:
         raise ValueError(
             f"scale has shape {scale_bytes.shape}; x of shape {shape} needs {expected}"
         )
-    scale = scale if arrays.require("", scale).dtype == np.uint8 else scale_bytes
-    options = element, "tiled", axis, shape[axis], np.float32
-    if batch == sorted(batch):
-        return conversions.dequantize(x, scale, *options)
-    values = conversions.dequantize(_permuted(array, batch), scale, *options)
-    return restrided(_permuted(arrays.require("", values), np.argsort(batch).tolist()))
+    in_order = replace(
+        array, shape=_permuted(array.shape, batch), strides=_permuted(array.strides, batch)
+    )
+    q = conversions.blocks_of(in_order, scale_bytes, element, "tiled", axis, shape[axis])
+    allocation = conversions.values_allocation(q, axis, FLOAT32)
+    if batch != sorted(batch):
+        _, strides = allocation.view or (
+            q.shape,
+            row_major_strides(q.shape, FLOAT32.dtype.itemsize),
+        )
+        view = shape, _permuted(strides, np.argsort(batch).tolist())
+        allocation = allocation._replace(view=view)
+    return conversions.write_values(q, allocation)
 
 
-def _permuted(array: Array, batch: list[int]) -> Array:
-    shape, strides = ((*(n[a] for a in batch), *n[-2:]) for n in (array.shape, array.strides))
-    return replace(array, shape=shape, strides=strides)
+def _permuted(items: tuple[int, ...], batch: list[int]) -> tuple[int, ...]:
+    return *(items[axis] for axis in batch), *items[-2:]
+
+
+def apply_mxfp8_scale(x: Any, scale: Any, format: str | None = None) -> Any:
+    """`x` times its tiled scales, as float32.
+
+    A uint8 `x` holds codes: of `format`, or of the format that devkit made it in, or of e4m3.
+    """
+    return produce(_apply_scale, (x, scale), identity, (), (), format, origins.recall(x))[0]

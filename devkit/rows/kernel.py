@@ -2,8 +2,9 @@
 
 import functools
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numba import cuda
 
 from typing_ext.access import load, store
@@ -11,9 +12,10 @@ from typing_ext.classes import vector
 from typing_ext.combining import combine
 from typing_ext.compat import types
 from typing_ext.define import inlined, specialised
+from typing_ext.edges import misalignment, readable_column, trimmed
 from typing_ext.formats import Format
 from typing_ext.position import grid_index
-from typing_ext.regular import edges_of, index_into, readable_column, trimmed
+from typing_ext.regular import edges_of, index_into
 from typing_ext.shuffles import shuffle_xor
 from typing_ext.unroll import unroll
 
@@ -25,6 +27,18 @@ from ..runtime.tiling import is_inside, locate
 from .recipes import MEAN, Recipe
 
 MOST_THREADS, WARP = 512, 32
+
+
+class Sharing(NamedTuple):
+    """A thread holds `turns` runs of `lanes`. The rest of a long row is read again at each pass.
+
+    Skewed runs start where memory is aligned, and so before the row does.
+    """
+
+    lanes: int
+    turns: int
+    is_long: bool
+    is_skewed: bool
 
 
 def _with_optional(operation: Any) -> Any:
@@ -70,10 +84,8 @@ def _clear_row_padding(out: Any, matrix: int, row: int, filled: int, length: int
 
 
 @functools.cache
-def row_kernel(
-    recipe: Recipe, precision: Format, lanes: int, turns: int, is_long: bool, ends_in_mx: bool
-) -> Any:
-    """A thread holds `turns` runs of `lanes`. The rest of a long row is read again at each pass."""
+def row_kernel(recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: bool) -> Any:
+    lanes, turns, is_long, is_skewed = sharing
     real, values = precision.dtype.type, vector(precision.dtype, lanes)
     is_centred, (_, shift, weigh, factor_for) = bool(recipe.centre), recipe
     of_lanes, operation, neutral, is_mean = recipe.centre or MEAN
@@ -87,7 +99,10 @@ def row_kernel(
     @inlined
     def write(v: Any, x: Any, weight: Any, bias: Any, epilog: Any, out: Any, index: Any) -> None:
         v = _plus(_times(v, weight, index[-1]), bias, index[-1])
-        store(out, index, epilog(v, index, edges_of(x)))
+        if is_skewed:  # and so there are no stages
+            store(out, index, v)
+        else:
+            store(out, index, epilog(v, index, edges_of(x)))
 
     @cuda.jit(launch_bounds=MOST_THREADS)
     def normalize(
@@ -109,7 +124,10 @@ def row_kernel(
         if not is_row:
             return
 
-        index, rest = grid_index(x.shape, matrix, row, 0), first + turns * step
+        index = grid_index(x.shape, matrix, row, 0)
+        if is_skewed:
+            first = np.int64(first) - misalignment(x, index, lanes)
+        rest = first + turns * step
         held = cuda.local.array(turns, values)
         for turn in unroll(turns):
             held[turn] = read(x, residual, index, first + turn * step)
@@ -123,11 +141,11 @@ def row_kernel(
             for turn in unroll(turns):
                 column = first + turn * step
                 if column < length:
-                    v = trimmed(held[turn], x, length - column, neutral)
+                    v = trimmed(held[turn], x, column, length, neutral)
                     centre = operation(centre, of_lanes(v))
             if is_long:
                 for column in range(rest, length, step):
-                    v = trimmed(read(x, residual, index, column), x, length - column, neutral)
+                    v = trimmed(read(x, residual, index, column), x, column, length, neutral)
                     centre = operation(centre, of_lanes(v))
             centre = _across_row(centre, operation)
             if is_mean:
@@ -138,11 +156,11 @@ def row_kernel(
             held[turn] = shift(held[turn], centre)
             column = first + turn * step
             if column < length:
-                total += weigh(trimmed(held[turn], x, length - column))
+                total += weigh(trimmed(held[turn], x, column, length))
         if is_long:
             for column in range(rest, length, step):
                 v = shift(read(x, residual, index, column), centre)
-                total += weigh(trimmed(v, x, length - column))
+                total += weigh(trimmed(v, x, column, length))
         factor = factor_for(_across_row(total, operator.add), real(length), eps)
 
         for turn in unroll(turns):

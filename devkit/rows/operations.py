@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from typing_ext.errors import DTypeError
-from typing_ext.formats import format_of_dtype
+from typing_ext.formats import Format, format_of_dtype
 
 from ..epilogs.apply import plain_target
 from ..epilogs.chain import optional_epilog
@@ -17,11 +17,11 @@ from ..runtime import arrays, checks
 from ..runtime.arrays import Array
 from ..runtime.replay import Outcome, produce
 from ..runtime.tiling import THREADS, Use, cover, matrices_of
-from .kernel import MOST_THREADS, WARP, row_kernel
+from .kernel import MOST_THREADS, WARP, Sharing, row_kernel
 from .recipes import LAYER_NORM, RMS_NORM, SOFTMAX, Recipe
 
-# By whether the result is MX: the lanes of a run, and the runs that a thread holds.
-HOLDINGS = {False: (8, 4), True: (16, 2)}
+_BYTES_HELD = 256  # by a thread: half the registers that the largest block allows it
+_FEWEST_THREADS = 4  # a row: they hold an MX block, or fill two sectors
 
 
 def mx_dtype(out: Any, dtype: Any) -> DType | None:
@@ -42,11 +42,20 @@ def _floats(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Arra
     return array
 
 
-def _block_for(runs: int) -> tuple[int, int, int]:
-    if runs > WARP:
-        return min(-(-runs // WARP) * WARP, MOST_THREADS), 1, 1
-    width = max(1 << (runs - 1).bit_length(), 4)  # at least an MX block
-    return width, THREADS // width, 1
+def _share_rows(
+    x: Array, lanes: int, precision: Format, may_skew: bool
+) -> tuple[Sharing, tuple[int, int, int]]:
+    """With the block."""
+    is_skewed = may_skew and not Use(x, lanes).is_regular()
+    runs = max(-(-x.shape[-1] // lanes) + is_skewed, _FEWEST_THREADS)
+    most_turns = _BYTES_HELD // (lanes * precision.dtype.itemsize)
+    turns = min(most_turns, 1 << (runs // _FEWEST_THREADS).bit_length() - 1)
+    threads = -(-runs // turns)
+    sharing = Sharing(lanes, turns, threads > MOST_THREADS, is_skewed)
+    if threads > WARP:
+        return sharing, (min(-(-threads // WARP) * WARP, MOST_THREADS), 1, 1)
+    width = 1 << (threads - 1).bit_length()
+    return sharing, (width, THREADS // width, 1)
 
 
 def _normalize(
@@ -82,7 +91,7 @@ def _normalize(
     for name, array in written.items():
         checks.require_output(name, array, shape)
     blocks = given_blocks(out, shape, mx, -1) if mx and out is not None else None
-    lanes, turns = HOLDINGS[bool(mx)]
+    lanes = 16 if mx else 8  # 128-bit stores, of FP8 or of 16-bit floats
     check_fusion(epilog, lanes, read, written | (named_parts(blocks) if blocks else {}))
 
     given = format_of_dtype(source.dtype)
@@ -92,9 +101,9 @@ def _normalize(
     else:
         array, results = plain_target(source, written.get("out"), dtype, given)
         target = Use(array, lanes, is_written=True)
-    block = _block_for(-(-shape[-1] // (lanes * turns)))
-    is_long = block[0] * lanes * turns < shape[-1]
-    kernel = row_kernel(recipe, given.widened, lanes, turns, is_long, bool(mx))
+    # Blocks and stages both need columns that are multiples of the lanes.
+    sharing, block = _share_rows(source, lanes, given.widened, not (mx or epilog._stages))
+    kernel = row_kernel(recipe, given.widened, sharing, bool(mx))
     inputs = [Use(read[name], lanes) if name in read else () for name in ("x", *optional)]
     sums = Use(written["residual_out"], lanes, True) if "residual_out" in written else ()
     count, rows, columns = covered(shape, mx.layout) if mx else matrices_of(shape)

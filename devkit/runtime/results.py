@@ -24,6 +24,7 @@ class Allocation(NamedTuple):
     shape: tuple[int, ...]
     format: Format
     view: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    is_zeroed: bool = False
 
 
 @functools.cache
@@ -60,7 +61,7 @@ def restrided(array: Array) -> Any:
 def empty_beside(like: Array, allocation: Allocation) -> Array:
     """Of the same kind, device and stream. It describes the whole, whatever its owner shows."""
     made: Any
-    shape, format, view = allocation
+    shape, format, view, is_zeroed = allocation
     if like.kind == "numpy":
         made = np.empty(shape, host_dtype(format))
         address = made.ctypes.data
@@ -78,6 +79,8 @@ def empty_beside(like: Array, allocation: Allocation) -> Array:
         made._devkit_location = address, like.device
     strides = row_major_strides(shape, format.dtype.itemsize)
     array = Array(made, like.kind, address, shape, strides, format.dtype, like.device, like.stream)
+    if is_zeroed:
+        fill_bytes(array, 0)
     if view:
         array.owner = restrided(replace(array, shape=view[0], strides=view[1]))
     return array

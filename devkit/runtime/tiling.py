@@ -30,6 +30,11 @@ def matrices_of(shape: tuple[int, ...]) -> Matrices:
     return math.prod(batch), rows, columns
 
 
+def is_small(shape: tuple[int, ...]) -> bool:
+    """With this margin, the indices of threads past the end stay under the limit too."""
+    return max(matrices_of(shape)) < LIMIT // 2
+
+
 def runs_of(matrices: Matrices, lanes: int) -> Matrices:
     count, rows, columns = matrices
     return count, rows, -(-columns // lanes)
@@ -81,8 +86,7 @@ class Use:
             and not math.gcd(array.address, *array.strides[:-1]) % alignment
             and min(array.strides) >= 0
             and max(array.strides) < LIMIT
-            # With this margin, the indices of threads past the end stay under the limit too.
-            and max(matrices_of(array.shape)) < LIMIT // 2
+            and is_small(array.shape)
         )
 
     def argument(self, layout: str) -> Array:
@@ -104,19 +108,20 @@ class Use:
 
 
 def cover(
-    kernel: Any, args: Sequence[Any], threads: Matrices, block: Dim3 | None = None
+    kernel: Any, args: Sequence[Any], threads: Matrices, block: int | Dim3 = THREADS
 ) -> Launches:
     """Launch `kernel(*args, plan)` with that many matrices, rows and columns of threads.
 
     Arrays come as a `Use`, or in something with the same members. The plan holds the extents
-    of the first, and the kernel finds its own place with `locate`.
+    of the first, and the kernel finds its own place with `locate`. `block` is a shape, or a
+    number of threads to arrange.
     """
     if not all(threads):
         return []
     uses = [arg for arg in args if hasattr(arg, "is_regular")]
     layout = "regular" if all(use.is_regular() for use in uses) else "A"
     given = [arg.argument(layout) if hasattr(arg, "is_regular") else arg for arg in args]
-    block, grids = _launches(block or THREADS, threads[::-1])
+    block, grids = _launches(block, threads[::-1])
     calls = [(grid, (*given, origin + matrices_of(uses[0].shape))) for grid, origin in grids]
     return [(start(kernel, grid, block, call), call) for grid, call in calls]
 

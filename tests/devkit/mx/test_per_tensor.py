@@ -56,5 +56,7 @@ def test_bad_options(options):
 def test_on_the_device():
     q = dk.mx.quantize_per_tensor(cuda.to_device(np.float32([[-896, 7]] * 5000)))
     assert q.amax[0] == 896 and q.scale[0] == 2 and q.data.dtype == np.uint8
+    for top in (8, 4, 2):  # The later calls are replayed.
+        assert dk.mx.quantize_per_tensor(cuda.to_device(np.float32([top, 1]))).amax[0] == top
     again = dk.mx.quantize_per_tensor(q.dequantize(), scale=q.scale)
     assert (again.dequantize().copy_to_host() == [-896, 7]).all()

@@ -146,6 +146,12 @@ def test_both_axes_at_once(rng, layout, shape, dtype):
         assert_is_mx_of(q, x)
 
 
+def test_an_epilog_may_make_floats_of_anything(rng):
+    x = (rng.normal(size=(40, 9)) + 1j).astype(np.complex64)
+    magnitude = dk.epilog(lambda v, at: abs(v))
+    assert_is_mx_of(dk.mx.quantize(x, axis=0, epilog=magnitude), dk.apply(x, magnitude, dtype="f"))
+
+
 def test_both_axes_behind_an_epilog(rng):
     x, b = rng.normal(size=(40, 70)).astype(bfloat16), rng.normal(size=70).astype(bfloat16)
     for q in dk.mx.quantize_both_axes(x, "e2m1", "floor", "tiled", dk.bias(b) | dk.sigmoid):
@@ -263,7 +269,11 @@ def test_more_than_two_to_the_32_elements(torch, shape):
     assert q.scales.view(-1)[-2:].tolist() == [0, 121] and q.scales.count_nonzero() == 1
     assert q.data.view(-1)[-33:].float().tolist() == [0] + [384] * 32
     assert q.dequantize(torch.bfloat16).view(-1)[-33:].tolist() == [0] + [6] * 32
-    if len(shape) == 2:
+    if len(shape) == 1:
+        assert q.with_layout("tiled").scales.nonzero().item() == dk.mx.tiled_offset(
+            0, shape[0] - 1, shape[0]
+        )
+    else:
         del q
         across, down = dk.mx.quantize_both_axes(x, layout="tiled")
         assert across.scales.count_nonzero() == 1 and down.scales.count_nonzero() == 32

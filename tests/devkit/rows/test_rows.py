@@ -34,8 +34,8 @@ SHAPES = [
     (3, 1024),
     (2, 1031),
     (2, 4096),
-    (1, 16392),
-    (1, 33001),
+    (1, 32776),
+    (3, 33001),
 ]
 
 
@@ -57,7 +57,7 @@ def test_float64_and_other_ranks_and_views(rng, ours, reference):
     assert_allclose(ours(x), reference(x), rtol=1e-12, atol=1e-14, strict=True)
 
 
-@pytest.mark.parametrize("columns", [96, 77, 16400])
+@pytest.mark.parametrize("columns", [96, 77, 32801])
 @pytest.mark.parametrize("ours, reference", PAIRS[:2])
 def test_residual_weight_and_bias_in_place(rng, ours, reference, columns):
     x, residual = rng.normal(size=(2, 2, columns)).astype(np.float32)
@@ -88,7 +88,7 @@ def exact_rows(rng, shape):
 
 @pytest.mark.parametrize("layout", ["rows", "tiled"])
 @settings(max_examples=12)
-@given(shape=st.sampled_from([(130, 5), (2, 33), (3, 96), (3, 2880), (2, 1100), (1, 16417)]))
+@given(shape=st.sampled_from([(130, 5), (2, 33), (3, 96), (3, 2880), (2, 1100), (1, 32801)]))
 def test_ending_in_mx_rounds_once_and_writes_the_padding(layout, shape):
     rng = np.random.default_rng(0)
     x, weight = exact_rows(rng, shape), rng.normal(size=shape[-1]).astype(bfloat16)

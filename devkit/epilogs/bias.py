@@ -10,7 +10,7 @@ from typing_ext.epilog import Stage, stage_of
 from typing_ext.formats import format_of_dtype
 
 from ..runtime import arrays
-from .chain import Epilog, bind
+from .chain import Epilog, operand_type
 
 
 @functools.cache
@@ -37,4 +37,5 @@ def bias(b: Any, axis: int = -1) -> Epilog:
     format_of_dtype(array.dtype, "the dtype of the bias")
     if len(array.shape) != 1:
         raise ValueError(f"the bias must be 1-D, and has shape {array.shape}")
-    return bind(_stage(axis), b, check=functools.partial(_check_length, array.shape[0], axis))
+    stage, check = _stage(axis), functools.partial(_check_length, array.shape[0], axis)
+    return Epilog((stage,), ((operand_type(array.dtype, 1, stage.slots[0]), b),), (check,))

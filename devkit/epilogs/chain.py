@@ -46,11 +46,11 @@ def _bound(slot: Slot, value: Any) -> tuple[Any, Any]:
     array = arrays.describe(value)
     if array is None:
         raise TypeError(f"{slot} must be an array or a number, not {type(value).__name__}")
-    return _operand_type(array.dtype, len(array.shape), slot), value
+    return operand_type(array.dtype, len(array.shape), slot), value
 
 
 @functools.lru_cache(maxsize=1024)
-def _operand_type(dtype: np.dtype[Any], rank: int, slot: Slot) -> OperandArray:
+def operand_type(dtype: np.dtype[Any], rank: int, slot: Slot) -> OperandArray:
     return OperandArray(element_type(dtype), rank, slot)
 
 
@@ -117,16 +117,17 @@ class Epilog:
         return [value for _, value in self._operands]
 
     def _has_side_outputs(self) -> bool:
-        return any("written" in slot.uses for stage in self._stages for slot in stage.slots)
+        return bool(self._operands) and any(
+            "written" in slot.uses for stage in self._stages for slot in stage.slots
+        )
 
     def _arrays(self) -> list[tuple[Slot, arrays.Array]]:
         bound = ((t.slot, value) for t, value in self._operands if isinstance(t, OperandArray))
         return [(slot, arrays.require(slot.name, value)) for slot, value in bound]
 
 
-def bind(stage: Stage, *operands: Any, check: ShapeCheck | None = None) -> Epilog:
-    bound = tuple(map(_bound, stage.slots, operands))
-    return Epilog((stage,), bound, (check,) if check else ())
+def bind(stage: Stage, *operands: Any) -> Epilog:
+    return Epilog((stage,), tuple(map(_bound, stage.slots, operands)))
 
 
 class UnboundStage:

@@ -1,5 +1,6 @@
 """The element formats and options of MX."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,3 +70,14 @@ class DType:
         checks.require_choice("format", self.format, ELEMENTS)
         checks.require_choice("rounding", self.rounding, ROUNDINGS)
         checks.require_choice("layout", self.layout, LAYOUTS)
+
+
+_DTYPE_OF = {fields: DType(*fields) for fields in itertools.product(ELEMENTS, ROUNDINGS, LAYOUTS)}
+
+
+def dtype_of(*fields: Any) -> DType:
+    """Quicker than the constructor, which names a bad field."""
+    try:
+        return _DTYPE_OF[fields]
+    except (KeyError, TypeError):
+        return DType(*fields)

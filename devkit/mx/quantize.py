@@ -17,7 +17,7 @@ from ..runtime.tiling import Launches, Use, cover, runs_of
 from . import kernels
 from .argument import Blocks
 from .array import MXArray
-from .formats import BLOCK, ELEMENTS, DType
+from .formats import BLOCK, ELEMENTS, DType, dtype_of
 from .layout import axis_from_the_end, covered
 from .target import given_blocks, named_parts, new_blocks, wrapped
 
@@ -25,6 +25,7 @@ from .target import given_blocks, named_parts, new_blocks, wrapped
 # the kernel is short of instruction slots instead, and a whole block halves what indexing takes.
 _LANES, _LANES_WHEN_BUSY = 16, BLOCK
 _LANES_A_BLOCK = 2048  # of threads
+_NO_SEED = np.uint64(0)
 
 
 def require_floats(computed: Format) -> None:
@@ -85,9 +86,11 @@ def _quantize_both(x: Any, epilog: Any, seed: Any, dtype: DType) -> Outcome:
 def _seed_for(rounding: str, seed: Any) -> np.uint64:
     if (rounding == "stochastic") != (seed is not None):
         raise ValueError("give a seed exactly when rounding is 'stochastic'")
-    if seed is not None and not 0 <= operator.index(seed) < 2**64:
+    if seed is None:
+        return _NO_SEED
+    if not 0 <= operator.index(seed) < 2**64:
         raise ValueError(f"seed must be from 0 to 2**64 - 1, not {seed}")
-    return np.uint64(seed or 0)
+    return np.uint64(seed)
 
 
 def quantize(
@@ -107,7 +110,7 @@ def quantize(
     if isinstance(out, MXArray):
         format = out.format if format == "e4m3" else format
         layout, axis = out.layout if layout == "rows" else layout, out.axis if axis == -1 else axis
-    dtype, numbers = DType(format, rounding, layout), (_seed_for(rounding, seed),)
+    dtype, numbers = dtype_of(format, rounding, layout), (_seed_for(rounding, seed),)
     made = produce(_quantize, (x,), optional_epilog(epilog), numbers, (out,), dtype, axis)
     if out is not None:
         return out
@@ -124,7 +127,7 @@ def quantize_both_axes(
     seed: int | None = None,
 ) -> tuple[MXArray, MXArray]:
     """What `quantize` gives for axis -1 and for axis -2, from one read of `x`."""
-    dtype, numbers = DType(format, rounding, layout), (_seed_for(rounding, seed),)
+    dtype, numbers = dtype_of(format, rounding, layout), (_seed_for(rounding, seed),)
     made = produce(_quantize_both, (x,), optional_epilog(epilog), numbers, (), dtype)
     *_, rows, columns = arrays.shape_of(x)
     return wrapped(made[0], made[1], dtype, -1, columns), wrapped(made[2], made[3], dtype, -2, rows)

@@ -81,15 +81,18 @@ def produce(
     key = [operation, options]
     values: list[Any] = []
     try:
-        READERS[tuple](inputs, key, values)
+        for value in inputs:
+            READERS[type(value)](value, key, values)
         key += [address % WIDEST_ACCESS for address in values]
-        READERS[tuple]((epilog, *numbers), key, values)
-        operands, written = epilog._values(), values.copy()
-        key.append(any(map(tracks_gradient, (*inputs, *operands, *outputs))))
-        READERS[tuple](outputs, key, written)
+        for value in (epilog, *numbers):
+            READERS[type(value)](value, key, values)
+        key.append(any(map(tracks_gradient, (*inputs, *epilog._values(), *outputs))))
+        every_value = values.copy()
+        for value in outputs:
+            READERS[type(value)](value, key, every_value)
         # Whether an output overlaps an input depends on every address.
-        if len(written) > len(values) or epilog._has_side_outputs():
-            key += written
+        if len(every_value) > len(values) or epilog._has_side_outputs():
+            key += every_value
         fingerprint = tuple(key)
         replay = _thread.replays.get(fingerprint)
     except (Unrepeatable, TypeError):  # TypeError: a bad option, which the operation names

@@ -125,10 +125,7 @@ def allocate_flat():
                     manager.memalloc(size) for size in scattered_sizes(count * 11 // 10, 4096)
                 ]
                 del blocks[::11]
-                times[f"{name}, {count} live"] = microseconds_each(
-                    manager.memalloc, sizes[: 50 if name == RMM[0] else None], 15
-                )
-                blocks.reverse()  # RMM's pool searches its free list from the lowest address.
+                times[f"{name}, {count} live"] = microseconds_each(manager.memalloc, sizes, 5)
                 del blocks
     ratio = times["devkit, 100000 live"] / times["devkit, 100 live"]
     return Measurement(ratio, "time with 100,000 live blocks over that with 100", times)
@@ -139,28 +136,6 @@ def empty_the_card():
     if "torch" in sys.modules:
         sys.modules["torch"].cuda.empty_cache()
     dk.memory.trim()
-
-
-@benchmark
-def scattered():
-    """90 % of the card in 64 MiB arrays, every other one freed, then one array of 40 %."""
-    empty_the_card()
-    total, times, outcomes = cuda.driver.driver.cuMemGetInfo()[1], {}, {}
-    for name in CONTENDERS:
-        with allocating_with(name) as manager:
-            arrays = []
-            try:
-                arrays += (manager.memalloc(64 * MIB) for _ in range(int(0.9 * total / 64 / MIB)))
-                del arrays[::2]
-                start = time.perf_counter()
-                arrays.append(manager.memalloc(int(0.4 * total)))
-                times[name], outcomes[name] = (time.perf_counter() - start) * 1e6, "succeeds"
-                arrays[-1].memset(1)
-            except (MemoryError, cuda.driver.CudaAPIError):
-                outcomes[name] = "fails"
-            del arrays
-    assert outcomes["devkit"] == "succeeds"
-    return Measurement(None, "one array of 40 % among scattered free blocks", times, outcomes)
 
 
 @benchmark
@@ -189,3 +164,25 @@ def growing_trace():
             overheads[name] = round(peak_mapped / peak_live, 4)
             del buffers, buffer
     return Measurement(overheads["devkit"], "peak mapped over peak live", {}, overheads)
+
+
+@benchmark
+def scattered():
+    """90 % of the card in 64 MiB arrays, every other one freed, then one array of 40 %."""
+    empty_the_card()
+    total, times, outcomes = cuda.driver.driver.cuMemGetInfo()[1], {}, {}
+    for name in CONTENDERS:
+        with allocating_with(name) as manager:
+            arrays = []
+            try:
+                arrays += (manager.memalloc(64 * MIB) for _ in range(int(0.9 * total / 64 / MIB)))
+                del arrays[::2]
+                start = time.perf_counter()
+                arrays.append(manager.memalloc(int(0.4 * total)))
+                times[name], outcomes[name] = (time.perf_counter() - start) * 1e6, "succeeds"
+                arrays[-1].memset(1)
+            except (MemoryError, cuda.driver.CudaAPIError):
+                outcomes[name] = "fails"
+            del arrays
+    assert outcomes["devkit"] == "succeeds"
+    return Measurement(None, "one array of 40 % among scattered free blocks", times, outcomes)

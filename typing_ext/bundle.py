@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 from .compat import models, register_model, types
@@ -68,13 +67,8 @@ def _attribute(bundle: Bundle, name: str) -> Plan | None:
     return Plan(bundle[place], functools.partial(_part, place))
 
 
-def _holds_a_bundle(numba_type: Any) -> bool:
-    items = numba_type if isinstance(numba_type, types.BaseTuple) else ()
-    return isinstance(numba_type, Bundle) or any(map(_holds_a_bundle, items))
-
-
 def _prepare_args(numba_type: Any, value: Any, **_: Any) -> tuple[Any, Any]:
     return numba_type, value._plain_parts() if isinstance(numba_type, Bundle) else value
 
 
-marshal_in_plain_launches(SimpleNamespace(prepare_args=_prepare_args), _holds_a_bundle)
+marshal_in_plain_launches(_prepare_args, lambda numba_type: isinstance(numba_type, Bundle))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -190,11 +189,6 @@ def is_launched_as_words(numba_type: Any) -> bool:
     )
 
 
-def _holds_words(numba_type: Any) -> bool:
-    items = numba_type if isinstance(numba_type, types.BaseTuple) else ()
-    return is_launched_as_words(numba_type) or any(map(_holds_words, items))
-
-
 def _prepare_args(numba_type: Any, value: Any, **_: Any) -> tuple[Any, Any]:
     if not is_launched_as_words(numba_type):
         return numba_type, value
@@ -202,4 +196,4 @@ def _prepare_args(numba_type: Any, value: Any, **_: Any) -> tuple[Any, Any]:
     return types.UniTuple(format_of_dtype(words.dtype).scalar, len(words)), words.tolist()
 
 
-marshal_in_plain_launches(SimpleNamespace(prepare_args=_prepare_args), _holds_words)
+marshal_in_plain_launches(_prepare_args, is_launched_as_words)

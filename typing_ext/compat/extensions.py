@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from numba.cuda import types
@@ -64,12 +65,19 @@ def _prefer_the_same_types(self: Any, original: Any, args: Any, keywords: Any) -
     return template, parameters, args, keywords
 
 
-def marshal_in_plain_launches(marshaller: Any, needs_it: Callable[[Any], bool]) -> None:
-    """Adds an argument extension to each kernel that has a parameter that needs it."""
+def marshal_in_plain_launches(
+    prepare_args: Callable[..., tuple[Any, Any]], needs_it: Callable[[Any], bool]
+) -> None:
+    """Adds an argument extension to each kernel with a parameter that needs it, in a tuple too."""
+    marshaller = SimpleNamespace(prepare_args=prepare_args)
+
+    def holds_one(numba_type: Any) -> bool:
+        items = numba_type if isinstance(numba_type, types.BaseTuple) else ()
+        return needs_it(numba_type) or any(map(holds_one, items))
 
     @_wrap(CUDADispatcher, "add_overload")
     def _add(self: Any, original: Any, kernel: Any, parameters: Any) -> None:
-        if any(map(needs_it, parameters)):
+        if any(map(holds_one, parameters)):
             kernel.extensions = [marshaller, *kernel.extensions]
         original(self, kernel, parameters)
 

@@ -38,6 +38,10 @@ class Element:
     def stored(self) -> Format:
         return UINT8 if self.is_coded else format_of_dtype(self.dtype)
 
+    def stored_in(self, kind: str) -> Format:
+        """Numba's and CuPy's arrays hold FP8 as its codes too."""
+        return self.stored if kind in ("numpy", "torch") else UINT8
+
     @cached_property
     def packing(self) -> int:
         """Elements in one item of `stored`, the first in the low bits."""

@@ -12,7 +12,7 @@ from typing_ext.access import load, store
 from typing_ext.classes import vector
 from typing_ext.compat import types
 from typing_ext.define import specialised
-from typing_ext.formats import FLOAT32, UINT8
+from typing_ext.formats import FLOAT32
 from typing_ext.functions import FUNCTIONS
 from typing_ext.position import grid_index
 from typing_ext.rearrange import bitcast
@@ -109,9 +109,8 @@ def _quantize(x: Any, scale: Any, stages: Any, number: Any, format: str, is_give
             raise ValueError(f"scale must hold one float32, not {array.size} of {array.dtype}")
         given = [Use(replace(array, shape=(1,), strides=(4,)), 1)]
     require_floats(check_fusion(stages, _LANES, read, {}))
-    stored = element.stored if source.kind in ("numpy", "torch") else UINT8
     allocations = [
-        Allocation(source.shape, stored),
+        Allocation(source.shape, element.stored_in(source.kind)),
         *[Allocation((1,), FLOAT32, is_zeroed=z) for z in (False, True)],
     ]
     data, divisor, amax = made = [empty_beside(source, allocation) for allocation in allocations]

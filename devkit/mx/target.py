@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from typing_ext.formats import UINT8
-
 from ..runtime import arrays, checks
 from ..runtime.arrays import Array, moved
 from ..runtime.replay import Results
@@ -21,9 +19,8 @@ def new_blocks(like: Array, dtype: DType, axis: int) -> tuple[Blocks, Results]:
     *leading, length = shape
     room = room_for(length, axis)
     whole, shown = ((*leading, -(-n // element.packing)) for n in (room, length))
-    stored = element.stored if like.kind in ("numpy", "torch") else UINT8
     allocations = [
-        with_last_axis_at(axis, whole, shown, stored),
+        with_last_axis_at(axis, whole, shown, element.stored_in(like.kind)),
         scales_allocation(shape, dtype.layout, axis),
     ]
     data, scales = made = [empty_beside(like, allocation) for allocation in allocations]

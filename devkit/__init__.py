@@ -14,7 +14,7 @@ from typing_ext.rearrange import bitcast, concat, map_lanes
 from typing_ext.shuffles import shuffle, shuffle_down, shuffle_up, shuffle_xor
 from typing_ext.unroll import unroll
 
-from . import approx, memory, mx, random, vectors
+from . import approx, cpp, memory, mx, random, vectors
 from .emulator.errors import EmulatorError
 from .epilogs.activations import gelu, gelu_tanh, gelu_tanh_fast, relu, relu6, sigmoid, silu, tanh
 from .epilogs.apply import apply
@@ -29,6 +29,10 @@ from .rounding import convert
 from .rows.operations import layer_norm, rms_norm, softmax
 from .rows.swiglu import swiglu
 from .runtime.launch import launch, uses_gpu
+from .tools.autotune import Tuned, autotune
+from .tools.benchmark import Timing, benchmark
+from .tools.findings import Finding
+from .tools.profiler import Profiler
 from .tools.summary import Summary, summary
 from .views import view
 
@@ -38,18 +42,25 @@ __all__ = [
     "Complex",
     "EmulatorError",
     "Epilog",
+    "Finding",
     "KernelTypeError",
+    "Profiler",
     "Summary",
+    "Timing",
+    "Tuned",
     "Vector",
     "apply",
     "approx",
     "atomic_add",
+    "autotune",
+    "benchmark",
     "bias",
     "bitcast",
     "block_reduce",
     "block_scan",
     "concat",
     "convert",
+    "cpp",
     "dropout",
     "epilog",
     "fma",

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from .compat import models, register_model, types
 from .compat.extensions import marshal_in_plain_launches
-from .define import Plan, Value, attributes
+from .define import Operation, Plan, Value, attributes
 
 
 class Parts(types.BaseTuple):
@@ -25,13 +25,14 @@ class Parts(types.BaseTuple):
 
 
 class Bundle(Parts):
-    """Its parts are attributes. A subclass names the device functions that `load` and `store` call.
+    """Its parts are attributes. A subclass names its methods, or what `load` and `store` call.
 
     The host value has `_parts()`, and `_plain_parts()` for a plain launch.
     """
 
     loader: Any
     storer: Any
+    methods: ClassVar[dict[str, Operation]] = {}
 
     def __init_subclass__(cls) -> None:
         register_model(cls)(BundleModel)
@@ -60,9 +61,9 @@ def _part(place: int, bundle: Value) -> Any:
 
 
 @attributes(Bundle)
-def _attribute(bundle: Bundle, name: str) -> Plan | None:
+def _attribute(bundle: Bundle, name: str) -> Plan | Operation | None:
     if name not in bundle.names:
-        return None
+        return bundle.methods.get(name)
     place = bundle.names.index(name)
     return Plan(bundle[place], functools.partial(_part, place))
 

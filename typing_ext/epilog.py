@@ -1,6 +1,5 @@
 """The type of a chain of stages, and calling one inside a kernel."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,7 +32,7 @@ class Stage:
     rule: Callable[..., Plan]
     slots: tuple[Slot, ...] = ()
     is_pointwise: bool = False
-    serial: int = field(default_factory=serial_numbers.__next__)
+    serial: int = field(default_factory=serial_numbers.__next__, compare=False)
 
 
 def stage_of(dispatcher: Any, name: str, operand_names: list[str]) -> Stage:
@@ -164,7 +163,6 @@ class EpilogType(Callee, Parts):
         return True
 
 
-@functools.lru_cache(maxsize=1024)
 def result_format(epilog: EpilogType, format: Format, count: int, rank: int) -> Format:
     """Compile the stages for such a value, which also fills in their slots' uses."""
     with compiling():

@@ -39,7 +39,7 @@ def _record(names: str) -> np.dtype[Any]:
 THREAD = _record("state mask a b c result site line x y z lane context stack local top")
 LAUNCH = _record(
     "block_x block_y block_z threads_x threads_y threads_z blocks_x blocks_y blocks_z "
-    "shared entry parameters threads thread_count regions region_count scheduler"
+    "shared entry parameters threads thread_count regions region_count scheduler clock"
 )
 REGION = _record("start size writable")
 
@@ -57,6 +57,7 @@ declare void @emu.check(ptr, i64, i64, i64)
 declare ptr @emu.allocate(i64, i64)
 declare i64 @emu.enter()
 declare void @emu.turn()
+declare i64 @emu.tick()
 """
 
 # Upper-case words are filled in below: T_ and L_ fields, S_ states, F_ faults, and sizes.
@@ -84,6 +85,13 @@ define i64 @emu.launch_field(i64 %field) alwaysinline {
   %slot = getelementptr i64, ptr @emu.launch, i64 %field
   %value = load i64, ptr %slot
   ret i64 %value
+}
+define i64 @emu.tick() {
+  %slot = getelementptr i64, ptr @emu.launch, i64 L_clock
+  %before = load i64, ptr %slot
+  %now = add i64 %before, 1
+  store i64 %now, ptr %slot
+  ret i64 %now
 }
 define internal ptr @thread_pointer(i64 %field) alwaysinline {
   %address = call i64 @emu.get(i64 %field)

@@ -55,6 +55,16 @@ def _special_register(name: str) -> Definition:
     return Definition(I32, [], lambda b: b.sub(b.shl(I32(1), _own(b, "lane")), I32(1)))
 
 
+@defines(r"ptx\.mov\.u32 \$0, %smid; :: =r(?:,~\{memory\})?")
+def _multiprocessor() -> Definition:
+    return Definition(I32, [], lambda builder: I32(0))
+
+
+@defines(r"ptx\.mov\.u64 \$0, %(?:clock64|globaltimer); :: =l(?:,~\{memory\})?")
+def _clock() -> Definition:
+    return Definition(I64, [], lambda builder: call(builder, "emu.tick", I64))
+
+
 @defines(r"nvvm\.barrier0(?:\.(popc|and|or))?")
 def _barrier(reduction: str | None) -> Definition:
     kind = I32(BARRIER_REDUCTIONS.index(reduction))

@@ -2,9 +2,9 @@
 
 import itertools
 
-from typing_ext.epilog import result_format
 from typing_ext.formats import Format, format_of_dtype
 
+from ..cache.compiled import result_format
 from ..runtime import checks
 from ..runtime.arrays import Array
 from .chain import Epilog

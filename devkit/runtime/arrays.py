@@ -134,6 +134,13 @@ def torch_stream_getter() -> Any:
     return quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 
+def current_stream(device: int) -> int:
+    """torch's or CuPy's, if either has left the default one."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    stream = torch and torch.cuda.is_initialized() and torch_stream_getter()(device)
+    return int(stream or (cupy and cupy.cuda.get_current_stream(device).ptr) or 0)
+
+
 def _of_torch(tensor: Any) -> Array:
     is_on_gpu = tensor.is_cuda
     if not (is_on_gpu or tensor.is_cpu) or tensor.layout is not sys.modules["torch"].strided:

@@ -62,3 +62,9 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
 
 def synchronize(stream: int) -> None:
     checked(api.cuStreamSynchronize, stream)
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether work on it goes into a graph."""
+    status, capture = api.cuStreamIsCapturing(stream)
+    return not status and bool(capture)

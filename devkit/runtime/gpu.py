@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver as api
@@ -13,7 +13,7 @@ from typing_ext.compat import kernels
 
 from ..memory.driver import check, checked
 from . import driver, staging
-from .arguments import Call, flatten
+from .arguments import Call
 from .arrays import Array
 from .geometry import Geometry
 
@@ -119,19 +119,26 @@ def _start(
     return prepared
 
 
+def _captured(streams: list[int], call: Call) -> list[int]:
+    """Those being captured. Waiting for any other stream would break the capture."""
+    captured = list(filter(driver.is_capturing, filter(None, streams)))
+    if captured and any(array.device is None and array.size for array in call.arrays):
+        raise ValueError("a CUDA graph cannot capture a launch on host arrays; pass device arrays")
+    return captured
+
+
 def launch(
-    kernel: Any,
-    parameters: tuple[Any, ...],
-    args: Sequence[Any],
-    geometry: Geometry,
-    stream: int | None,
+    name: str, load: Callable[[], Any], call: Call, geometry: Geometry, stream: int | None
 ) -> Prepared | None:
-    """Returns the launch if repeating it needs no copy and no ordering between streams."""
-    call = flatten(kernel, parameters, args, stream or 0)
+    """`load` gives the kernel for the current device.
+
+    Returns the launch if repeating it needs no copy and no ordering between streams.
+    """
     streams = list(dict.fromkeys(a.stream for a in call.arrays if a.device is not None))
-    stream, *others = (streams or [0]) if stream is None else [stream]
+    streams = (streams or [0]) if stream is None else [stream]
     with driver.on_device(common_device(call.arrays)) as context:
-        loaded = kernels.load(kernel, parameters)
+        stream, *others = _captured(streams, call) or streams
+        loaded = load()
         call.check_operands()
         if geometry.is_empty:
             return None
@@ -142,11 +149,9 @@ def launch(
         with staging.native(call.arrays) as swapped:
             readable = call.moved(swapped)
             with staging.on_gpu(readable.arrays, stream) as copied:
-                prepared = _start(
-                    kernel.__name__, loaded, context, geometry, stream, readable.moved(copied)
-                )
+                prepared = _start(name, loaded, context, geometry, stream, readable.moved(copied))
         for other in others:
             driver.order_after(other, stream)
     for cleanup in call.cleanups:
         cleanup()
-    return None if others or copied or kernel.extensions else prepared
+    return None if len(streams) > 1 or copied else prepared

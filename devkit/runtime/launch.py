@@ -3,14 +3,16 @@
 import functools
 import logging
 import os
+import struct
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from typing_ext.compat.workarounds import has_gpu
 
+from ..cache import compiled
 from . import gpu
-from .arguments import parameter_types, scalars_are_exact
+from .arguments import flatten, parameter_types, scalars_are_exact
 from .driver import stream_handle
 from .fingerprints import READERS, Unrepeatable
 from .geometry import Geometry
@@ -77,8 +79,11 @@ def start(
         prepared = _thread.prepared.get(fingerprint)
     except (Unrepeatable, TypeError):  # TypeError: a grid given as a list
         fingerprint, prepared = (), None
-    if prepared is not None and not prepared.run(values):
-        return prepared
+    try:
+        if prepared is not None and not prepared.run(values):
+            return prepared
+    except (struct.error, OverflowError):  # too large for a C++ kernel, which the rest will say
+        pass
     prepared = _launch_in_full(kernel, grid, block, args, stream, shared)
     if prepared is None or not fingerprint:
         return None
@@ -91,11 +96,17 @@ def start(
 def _launch_in_full(
     kernel: Any, grid: Any, block: Any, args: Sequence[Any], stream: int | None, shared: int
 ) -> gpu.Prepared | None:
-    geometry, parameters = Geometry.checked(grid, block, shared), parameter_types(kernel, args)
+    geometry = Geometry.checked(grid, block, shared)
+    if hasattr(type(kernel), "_launch"):  # one of C++
+        return kernel._launch(args, geometry, stream)  # type: ignore[no-any-return]
+    parameters = parameter_types(kernel, args)
     if uses_gpu():
-        prepared = gpu.launch(kernel, parameters, args, geometry, stream)
-        # An explicit signature may convert scalars, which the short path does not.
-        return prepared if prepared and scalars_are_exact(parameters, args) else None
+        load = functools.partial(compiled.load, kernel, parameters)
+        call = flatten(kernel, parameters, args, stream or 0)
+        prepared = gpu.launch(kernel.__name__, load, call, geometry, stream)
+        # An extension or an explicit signature may convert arguments; the short path does not.
+        is_plain = prepared and not kernel.extensions and scalars_are_exact(parameters, args)
+        return prepared if is_plain else None
     from ..emulator.launch import emulate  # not at import: most processes never need it
 
     emulate(kernel, parameters, args, geometry)

@@ -1,21 +1,36 @@
 """`summary`: what a kernel compiles to."""
 
+import collections
+import dataclasses
+import functools
+import html
+import inspect
+import json
+import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from numba import cuda
+from typing_ext.compat import assembly
 
-from typing_ext.asm import OLDEST_ARCHITECTURE
-from typing_ext.compat import kernels
-from typing_ext.compat.workarounds import ASSUMED_CAPABILITY, has_gpu
-
+from ..runtime.architecture import occupancy, target_for
 from ..runtime.arguments import parameter_types
+from ..runtime.geometry import Geometry
+from . import findings, tables
+from .findings import Finding
+from .instructions import KINDS, Instruction, instructions
+
+_USUAL_BLOCK = 256
 
 
 @dataclass(frozen=True)
 class Summary:
-    """`local_bytes` is the stack frame, spills included; `shared_bytes` is the static part."""
+    """`local_bytes` is the stack frame, spills included; `shared_bytes` is the static part.
+
+    Counts are of instructions in the PTX, however often each runs. `loads` and `stores` count
+    by space, then by bits.
+    """
 
     name: str
     cc: tuple[int, int]
@@ -23,42 +38,125 @@ class Summary:
     local_bytes: int
     shared_bytes: int
     ptx: str = field(repr=False)
+    spill_bytes: int
+    block: int
+    occupancy: float
+    resident_blocks: int
+    limited_by: str
+    loads: dict[str, dict[int, int]] = field(hash=False)
+    stores: dict[str, dict[int, int]] = field(hash=False)
+    barriers: int
+    shuffles: int
+    atomics: int
+    tensor_core: int
+    float64: int
+    _find: Callable[[], list[Finding]] = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def findings(self) -> list[Finding]:
+        """The usual losses. Finding their lines takes a second compile."""
+        return self._find()
+
+    def _rows(self) -> list[tuple[str, Any]]:
+        rows: list[tuple[str, Any]] = [
+            (self.name, f"sm_{self.cc[0]}{self.cc[1]}"),
+            ("a thread", f"{self.registers} registers"),
+            ("local memory", f"{self.local_bytes} bytes, {self.spill_bytes} spilled"),
+            ("shared memory", f"{self.shared_bytes} bytes"),
+            (
+                "occupancy",
+                f"{self.occupancy:.0%}: {self.resident_blocks} blocks of {self.block} threads, "
+                f"limited by {self.limited_by}",
+            ),
+        ]
+        for verb, spaces in (("loads", self.loads), ("stores", self.stores)):
+            for space, counts in spaces.items():
+                widths = ", ".join(f"{count} of {bits} bits" for bits, count in counts.items())
+                rows.append((f"{space} {verb}", widths))
+        counted = ((kind.replace("_", " "), getattr(self, kind)) for kind in KINDS)
+        return rows + [(kind, count) for kind, count in counted if count]
 
     def __str__(self) -> str:
-        return (
-            f"{self.name} on sm_{self.cc[0]}{self.cc[1]}: {self.registers} registers, "
-            f"{self.local_bytes} local bytes, {self.shared_bytes} shared bytes"
-        )
+        return "\n\n".join([tables.as_text(self._rows()), *map(str, self.findings)])
 
+    def _repr_html_(self) -> str:
+        notes = (f"<pre>{html.escape(str(finding))}</pre>" for finding in self.findings)
+        return tables.as_html(self._rows()) + "".join(notes)
 
-def _target(cc: Any) -> tuple[Any, ...]:
-    if cc is None:
-        cc = cuda.get_current_device().compute_capability if has_gpu() else ASSUMED_CAPABILITY
-    is_pair = isinstance(cc, (tuple, list)) and len(cc) >= 2 and all(type(n) is int for n in cc[:2])
-    if not is_pair or list(cc[2:]) not in ([], [""], ["a"], ["f"]):
-        raise ValueError(f"cc must be a compute capability such as (9, 0), not {cc!r}")
-    if 10 * cc[0] + cc[1] < OLDEST_ARCHITECTURE:
-        raise ValueError(f"cc must be (7, 5) or later, not {cc!r}")
-    # As in a launch, Hopper and later get their architecture's own instructions.
-    return (*cc, "a" if cc[0] >= 9 else "")[:3]
+    def to_json(self) -> str:
+        """Every field but the PTX, the findings, and the "format" of this object: 1."""
+        figures = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+        found = list(map(dataclasses.asdict, self.findings))
+        return json.dumps({"format": 1, **figures, "findings": found}, indent=2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"findings": self.findings, "_find": None}
 
 
 def _figure(pattern: str, report: str) -> int:
     return max(map(int, re.findall(pattern, report)), default=0)
 
 
-def summary(kernel: Any, *args: Any, cc: tuple[int, int] | None = None) -> Summary:
+def _widths(code: list[Instruction], verb: str) -> dict[str, dict[int, int]]:
+    widths: dict[str, dict[int, int]] = {}
+    counts = collections.Counter(a for step in code if (a := step.access) and a[1] == verb)
+    for (space, _, bits), count in sorted(counts.items()):
+        widths.setdefault(space, {})[bits] = count
+    return widths
+
+
+def _threads(kernel: Any, block: Any, shared: int) -> int:
+    if block is None:
+        bounds = kernel.targetoptions.get("launch_bounds") or _USUAL_BLOCK
+        block = bounds[0] if isinstance(bounds, tuple) else bounds
+    return math.prod(Geometry.checked(1, block, shared).block)
+
+
+def summary(
+    kernel: Any, *args: Any, cc: tuple[int, int] | None = None, block: Any = None, shared: int = 0
+) -> Summary:
     """Compile `kernel` for arguments like `args`, and report on it. Needs no GPU; runs nothing.
 
-    `cc` defaults to the current GPU's compute capability, or to (9, 0).
+    `cc` defaults to the current GPU's compute capability, or to (9, 0). `block` and `shared` are
+    a launch's, for the occupancy; `block` defaults to the kernel's launch bounds, or to 256.
     """
-    target = _target(cc)
-    ptx, report, _ = kernels.assemble(kernel, parameter_types(kernel, args), target)
-    registers = _figure(r"(?i)used (\d+) registers", report)
+    target, parameters = target_for(cc), parameter_types(kernel, args)
+    threads, built = _threads(kernel, block, shared), assembly.assemble(kernel, parameters, target)
+    registers = _figure(r"(?i)used (\d+) registers", built.report)
     if not registers:
-        raise RuntimeError(f"the linker's report names no register count:\n{report}")
-    local_bytes = _figure(r"(\d+) (?:bytes stack frame|stack,)", report)
-    shared_bytes = _figure(r"(\d+) bytes smem", report)
+        raise RuntimeError(f"the linker's report names no register count:\n{built.report}")
+    local_bytes = _figure(r"(\d+) (?:bytes stack frame|stack,)", built.report)
+    spill_bytes = _figure(r"(\d+) bytes spill stores", built.report)
+    shared_bytes = _figure(r"(\d+) bytes smem", built.report)
+    code = list(instructions(built.linked_ptx))
+    counts: dict[str, Any] = {kind: sum(step.is_a(kind) for step in code) for kind in KINDS}
+
+    loads, stores = _widths(code, "load"), _widths(code, "store")
+    start = kernel.py_func.__code__.co_filename, kernel.py_func.__code__.co_firstlineno
+    known = [findings.spills(start, spill_bytes)] if spill_bytes else []
+    if max([0, *loads.get("global", ()), *stores.get("global", ())]) == 128:
+        named = dict(zip(inspect.signature(kernel.py_func).parameters, args, strict=True))
+        known += findings.unaligned_arguments(start, named)
+
+    def find() -> list[Finding]:
+        traced = assembly.lower_as_kernel(kernel, parameters, target, lines=True)
+        placed = list(instructions(traced.library.get_asm_str(target)))
+        found = list(findings.float64(traced, placed, parameters)) if counts["float64"] else []
+        found += findings.local_memory(placed) if local_bytes else ()
+        return [*found, *known, *findings.narrow_accesses(placed)]
+
     return Summary(
-        kernel.__name__, (target[0], target[1]), registers, local_bytes, shared_bytes, ptx
+        kernel.__name__,
+        target[:2],
+        registers,
+        local_bytes,
+        shared_bytes,
+        built.ptx,
+        spill_bytes,
+        threads,
+        *occupancy(target[:2], threads, registers, shared_bytes + shared),
+        loads,
+        stores,
+        **counts,
+        _find=find,
     )

@@ -37,7 +37,7 @@ register_model(PlainFunction)(core_models.OpaqueModel)
 builtin_registry.lower_constant(PlainFunction)(lambda context, *_: context.get_dummy_value())
 
 
-def _wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
+def wrap_method(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
     """The decorated function gets the original method first."""
 
     def replace(wrapper: Callable[..., Any]) -> None:
@@ -46,7 +46,7 @@ def _wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
-@_wrap(typeinfer.TypeInferer, "resolve_value_type")
+@wrap_method(typeinfer.TypeInferer, "resolve_value_type")
 def _type_plain_functions(self: Any, original: Any, instruction: Any, value: Any) -> Any:
     try:
         return original(self, instruction, value)
@@ -56,7 +56,7 @@ def _type_plain_functions(self: Any, original: Any, instruction: Any, value: Any
         return PlainFunction(value)
 
 
-@_wrap(CUDADispatcher, "get_call_template")
+@wrap_method(CUDADispatcher, "get_call_template")
 def _prefer_the_same_types(self: Any, original: Any, args: Any, keywords: Any) -> Any:
     """An exact conversion ties with no conversion, so float32x2 could get complex64's code."""
     template, parameters, args, keywords = original(self, args, keywords)
@@ -75,7 +75,7 @@ def marshal_in_plain_launches(
         items = numba_type if isinstance(numba_type, types.BaseTuple) else ()
         return needs_it(numba_type) or any(map(holds_one, items))
 
-    @_wrap(CUDADispatcher, "add_overload")
+    @wrap_method(CUDADispatcher, "add_overload")
     def _add(self: Any, original: Any, kernel: Any, parameters: Any) -> None:
         if any(map(holds_one, parameters)):
             kernel.extensions = [marshaller, *kernel.extensions]
@@ -86,7 +86,7 @@ def when_typing_starts(action: Callable[[], None]) -> None:
     """For hooks into modules that Numba loads with its first compile, and that load slowly."""
     once = functools.cache(action)
 
-    @_wrap(typeinfer.TypeInferer, "build_constraint")
+    @wrap_method(typeinfer.TypeInferer, "build_constraint")
     def _first(self: Any, original: Any) -> None:
         once()
         original(self)
@@ -145,7 +145,7 @@ def extend_scalar_constructors(owners: tuple[type, ...]) -> None:
     def register() -> None:
         from numba.cuda.typing.builtins import NumberClassAttribute
 
-        @_wrap(NumberClassAttribute, "resolve___call__")
+        @wrap_method(NumberClassAttribute, "resolve___call__")
         def _resolve(self: Any, original: Any, number_class: Any) -> Any:
             target, function = number_class.instance_type, original(self, number_class)
 

@@ -1,15 +1,14 @@
 """Compiling, loading and launching kernels by Numba's private paths."""
 
 import contextlib
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from numba import cuda
-from numba.cuda import dispatcher, types, utils
-from numba.cuda.compiler import compile_cuda, kernel_fixup
+from numba.cuda import types, utils
+from numba.cuda.compiler import compile_cuda
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import devicearray, driver, nvvm
 from numba.cuda.descriptor import cuda_target
@@ -91,38 +90,6 @@ def host_helper_address(name: str) -> int | None:
     from numba import _helperlib
 
     return _helperlib.c_helpers.get(name.removeprefix("numba_"))
-
-
-class _VerboseLinker(driver._Linker):
-    def _get_linker_options(self, ptx: bool) -> Any:
-        options = super()._get_linker_options(ptx)
-        options.verbose = options.no_cache = True
-        options.__post_init__()
-        return options
-
-
-def assemble(kernel: Any, parameters: Sequence[Any], cc: tuple[Any, ...]) -> tuple[str, str, bytes]:
-    """The PTX, the assembler's report and the cubin, linked as a launch would link them."""
-    options, lowered = kernel.targetoptions, lower(kernel, parameters, cc)
-    library, entry = lowered.library, entry_function(lowered)
-    kernel_fixup(entry, options.get("debug"))
-    nvvm.set_launch_bounds(entry, options.get("launch_bounds"))
-    library.needs_cudadevrt = library.use_cooperative
-    ptx = library.get_asm_str(cc)
-    files = list(options.get("link") or ())
-    if any(name in ptx for name in dispatcher.reshape_funcs):
-        files.append(os.path.join(os.path.dirname(dispatcher.__file__), "reshape_funcs.cu"))
-    for file in files:
-        library.add_linking_file(file)
-    linker = _VerboseLinker(options.get("max_registers"), cc=cc, lto=options.get("lto"))
-    library._link_all(linker, cc)
-    cubin = bytes(linker.complete().code)
-    return ptx, linker.info_log, cubin
-
-
-def load(kernel: Any, parameters: tuple[Any, ...]) -> Any:
-    """Numba's own compiled kernel for the current device, shared with plain launches."""
-    return kernel.overloads.get(parameters) or kernel.compile(parameters)
 
 
 def handle_of(loaded: Any) -> int:

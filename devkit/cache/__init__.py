@@ -1,0 +1,1 @@
+"""What one process compiles or tunes, kept on disk for the next."""

@@ -1,0 +1,101 @@
+"""Kernels, and what typing finds out about epilogs, through the cache."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from numba import cuda
+
+from typing_ext import epilog
+from typing_ext.compat import dependencies, stored
+from typing_ext.formats import COMPLEX, FORMATS, Format
+
+from . import extensions, frozen, store
+from .identity import Identity
+from .origins import Uncacheable, environment
+from .store import Entry
+
+Result = TypeVar("Result")
+_FORMATS = {str(format): format for format in (*FORMATS, *COMPLEX.values())}
+_log = logging.getLogger("devkit.cache")
+
+
+def through_cache(
+    name: str,
+    subject: tuple[Any, ...],
+    compute: Callable[[], Result],
+    to_entry: Callable[[Result, Identity], Entry],
+    from_entry: Callable[[Entry], Result],
+) -> Result:
+    """`compute()`, unless the `subject` has an entry. `to_entry` may raise Uncacheable."""
+
+    def identify() -> Identity:
+        extensions.refresh()
+        return Identity(environment(), subject, extensions.rules_for(None))
+
+    if not store.size_cap():
+        return compute()
+    try:
+        identity = identify()
+    except Uncacheable as reason:
+        _log.info("%s is not cached: %s", name, reason)
+        return compute()
+    if entry := store.read(identity.digest):
+        _log.info("%s comes from the cache", name)
+        for slot, uses in zip(identity.slots, entry.facts["uses"], strict=True):
+            slot.uses.update(uses)
+        return from_entry(entry)
+    result = compute()
+    try:
+        if identify().digest != identity.digest or not frozen.is_current(identity):
+            raise Uncacheable("a global or a file changed after Numba had read it")
+        entry = to_entry(result, identity)
+    except Uncacheable as reason:
+        _log.info("%s is not cached: %s", name, reason)
+    else:
+        entry.facts.update(name=name, uses=[sorted(slot.uses) for slot in identity.slots])
+        store.write(identity.digest, entry)
+    return result
+
+
+def load(kernel: Any, parameters: tuple[Any, ...]) -> Any:
+    """Numba's compiled kernel for the current device, which plain launches share."""
+    if loaded := kernel.overloads.get(parameters):
+        return loaded
+    architecture = stored.current_architecture()
+
+    def compile_it() -> Any:
+        stored.forget_linked_files()
+        return kernel.compile(parameters)
+
+    def to_entry(loaded: Any, identity: Identity) -> Entry:
+        if not (found := stored.cubin_of(loaded)):
+            raise Uncacheable("launching it needs more than its cubin")
+        if dependencies.linked_files(loaded) - identity.files:
+            raise Uncacheable("it links a file that its globals do not lead to")
+        target = "sm_" + "".join(map(str, architecture))
+        return Entry({"kind": "kernel", "target": target, "entry": found[0]}, found[1])
+
+    with stored.compiler_lock:
+        return kernel.overloads.get(parameters) or through_cache(
+            kernel.__name__,
+            (kernel, parameters, architecture, cuda.driver.driver.get_version()),
+            compile_it,
+            to_entry,
+            lambda entry: stored.restore(kernel, parameters, entry.facts["entry"], entry.data),
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def result_format(chain: epilog.EpilogType, format: Format, count: int, rank: int) -> Format:
+    """Of the stages, on such a value. Afterwards their slots' uses are known."""
+    if not chain.stages:
+        return format.widened
+    return through_cache(
+        str(chain),
+        (chain, format, count, rank),
+        lambda: epilog.result_format(chain, format, count, rank),
+        lambda result, _: Entry({"kind": "epilog", "result": str(result)}),
+        lambda entry: _FORMATS[entry.facts["result"]],
+    )

@@ -1,0 +1,121 @@
+"""A C++ device function, called from a kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda
+
+from typing_ext.asm import OLDEST_ARCHITECTURE, is_at_least
+from typing_ext.compat import dependencies, libraries, types
+from typing_ext.cpp_abi import Prototype
+from typing_ext.define import Plan, Value, device_function, inlined, plan_call
+from typing_ext.errors import refuse
+from typing_ext.transfer import branch
+from typing_ext.types import describe
+
+from ..runtime.architecture import target_for
+from . import compiler
+from .exported import converted, converts, files_of
+from .prototypes import prototype
+
+# Types that are passed alike count as one: long and long long, and all pointers.
+_SAME_SIGNATURE = """
+namespace devkit_check {
+template <class T> struct passed { using as = T; };
+template <class T> struct passed<T*> { using as = void*; };
+template <> struct passed<long> { using as = long long; };
+template <> struct passed<unsigned long> { using as = unsigned long long; };
+template <> struct passed<char> { using as = signed char; };
+template <class R, class... A>
+__device__ auto signature(R (*)(A...)) -> typename passed<R>::as (*)(typename passed<A>::as...);
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+}
+"""
+_copies: dict[Any, Any] = {}  # Two functions from one source must not link it twice.
+
+
+@functools.lru_cache(maxsize=256)
+def _check(source: str, name: str, preamble: str, signature: str) -> None:
+    """Numba would link a function of other types, or report its errors without the source's."""
+    ours = "devkit_check::signature((devkit_declared*) nullptr)"
+    checks = (
+        f"{preamble}{_SAME_SIGNATURE}using devkit_declared = {signature};\n"
+        f'extern "C" __device__ decltype({name}) {name};\n'
+        f"static_assert(devkit_check::same<decltype(devkit_check::signature({name})), "
+        f'decltype({ours})>,\n  "Python declares {name} as {signature}");\n'
+    )
+    compiler.compile_source(
+        f'{source}\n#line 1 "declared"\n{checks}', f"{name}.cu", target_for(None)
+    )
+
+
+def _fits(given: Any, parameter: Any) -> bool:
+    if isinstance(given, types.Array) and isinstance(parameter, types.CPointer):
+        return bool(given.dtype == parameter.dtype)
+    return converts(given, parameter)
+
+
+def _argument(value: Value, parameter: Any) -> Value:
+    if not isinstance(value.type, types.Array):
+        return converted(value, parameter)
+    fields = value.context.make_array(value.type)(value.context, value.builder, value.llvm)
+    return value.beside(parameter, fields.data)
+
+
+def _plan(declared: Prototype, files: list[Any], fallback: Any, given: tuple[Any, ...]) -> Plan:
+    parameters = declared.parameters
+    if len(given) != len(parameters) or not all(map(_fits, given, parameters)):
+        expected, got = (", ".join(map(describe, listed)) for listed in (parameters, given))
+        raise refuse(f"{declared.name} takes ({expected}), and got ({got})")
+    if isinstance(files[0], cuda.CUSource):
+        text = files[0].data if isinstance(files[0].data, str) else files[0].data.decode()
+        _check(text, declared.name, declared.preamble(), declared.spelled())
+    portable = fallback and plan_call(fallback, *parameters)
+
+    def emit(site: Value, *values: Value) -> Any:
+        for file in files:
+            libraries.link_with(site.context, file)
+        arguments = list(map(_argument, values, parameters))
+
+        def native() -> list[Any]:
+            return [declared.call(site, arguments) or site.llvm]
+
+        def emulated() -> list[Any]:
+            result = site.beside(portable.result, portable.emit(*arguments, site=site))
+            return [
+                site.llvm
+                if declared.result == types.none
+                else converted(result, declared.result).llvm
+            ]
+
+        if not portable:
+            return native()[0]
+        return branch(
+            site.builder, is_at_least(site.builder, OLDEST_ARCHITECTURE), native, emulated
+        )[0]
+
+    return Plan(declared.result, emit, needs_site=True)
+
+
+def function(
+    code: Any, name: str, result: Any, *parameters: Any, portable: Callable[..., Any] | None = None
+) -> Any:
+    """The `extern "C"` device function `name`, for kernels to call.
+
+    `code` is C++ source, LTO-IR or PTX. Types are as for `compile`, and a `pointer` parameter
+    takes an array. `portable`, a Python function, runs instead on the emulator.
+    """
+    if portable is not None and not callable(portable):
+        raise TypeError(f"portable must be a function, not {type(portable).__name__}")
+    declared, files = prototype(name, result, parameters), files_of("code", code)
+    if not isinstance(code, dependencies.LinkableCode):
+        files[0] = _copies.setdefault(files[0].data, files[0])
+    fallback = portable and inlined(getattr(portable, "py_func", portable))
+
+    def call_cpp(*given: Any) -> Plan:
+        return _plan(declared, files, fallback, given)
+
+    call_cpp.__name__ = name
+    return device_function(call_cpp)

@@ -1,0 +1,104 @@
+"""A C++ kernel, linked and launched."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from numba import cuda
+
+from typing_ext.compat import stored
+from typing_ext.cpp_abi import VECTOR_TEMPLATE
+
+from ..cache.compiled import through_cache
+from ..cache.store import Entry
+from ..emulator.errors import EmulatorError
+from ..runtime import gpu
+from ..runtime.architecture import target_for
+from ..runtime.geometry import Geometry
+from ..runtime.launch import uses_gpu
+from . import compiler, parameters
+from .exported import Code, files_of
+
+
+class Kernel:
+    """For `devkit.launch`. It compiles again for a GPU of another architecture."""
+
+    def __init__(self, source: str, name: str, link: Sequence[Any], cc: Any) -> None:
+        declarations = "".join(code.declaration for code in link if isinstance(code, Code))
+        text = f"{VECTOR_TEMPLATE}{declarations}#line 1\n{source}\n{parameters.DESCRIBER}"
+        self.name, self._source, self._target = (
+            name,
+            cuda.CUSource(text, "kernel.cu"),
+            target_for(cc),
+        )
+        linked = (file for code in link for file in files_of("each item of link", code))
+        self._files = list({file.data: file for file in linked}.values())
+        self._built = self._build(self._target)
+        self._parameters = [parameters.Declared(*p) for p in self._built.facts["parameters"]]
+        self._loaded: dict[Any, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"C++ kernel {self.name}"
+
+    @property
+    def cubin(self) -> bytes:
+        return self._built.data
+
+    @property
+    def ptx(self) -> str:
+        """After linking, so it shows what was inlined. All that is linked must be LTO-IR or C++."""
+        return compiler.link(self.name, self._objects(self._target), self._target, "ptx").decode()
+
+    def _objects(self, target: tuple[Any, ...]) -> list[Any]:
+        symbols = self.name, parameters.describing(self.name)
+        own = compiler.compile_source(self._source.data, self._source.name, target, symbols)
+        return [own, *(compiler.object_code(file, target) for file in self._files)]
+
+    def _build(self, target: tuple[Any, ...]) -> Entry:
+        def compile_and_link() -> Entry:
+            objects = self._objects(target)
+            entry, described = (
+                objects[0].symbol_mapping[symbol].decode()
+                for symbol in (self.name, parameters.describing(self.name))
+            )
+            facts = {
+                "kind": "C++ kernel",
+                "target": "sm_" + "".join(map(str, target)),
+                "entry": entry,
+            }
+            cubin = compiler.link(self.name, objects, target)
+            return Entry(facts | {"parameters": parameters.declared_in(described)}, cubin)
+
+        subject = self._source, self.name, self._files, target
+        return through_cache(self.name, subject, compile_and_link, lambda e, _: e, lambda e: e)
+
+    def _load(self) -> Any:
+        if (target := stored.current_architecture()) not in self._loaded:
+            built = self._built if target == self._target else self._build(target)
+            self._loaded[target] = stored.kernel_of(built.facts["entry"], built.data)
+        return self._loaded[target]
+
+    def _launch(self, args: Sequence[Any], geometry: Geometry, stream: int | None) -> Any:
+        call = parameters.pack(self.name, self._parameters, args)
+        if not uses_gpu():
+            raise EmulatorError(f"the CPU emulator cannot run the {self!r}")
+        prepared = gpu.launch(self.name, self._load, call, geometry, stream)
+        # The short path knows neither structs nor null pointers.
+        has_struct = any(declared.kind == parameters.Kind.OTHER for declared in self._parameters)
+        return None if has_struct or any(arg is None for arg in args) else prepared
+
+
+def kernel(
+    source: str, name: str, *, link: Sequence[Any] = (), cc: tuple[int, int] | None = None
+) -> Kernel:
+    """Compile the `__global__` function `name`, such as "scale" or "scale<float, 4>". Needs no GPU.
+
+    `link` holds what `compile` returned, which is declared in front of the source, and other C++
+    source, LTO-IR or PTX.
+    """
+    if not isinstance(name, str) or not re.fullmatch(
+        r"[A-Za-z_][\w:<>, *-]{0,1023}", name, re.ASCII
+    ):
+        raise ValueError(f"name must name a C++ function, not {name!r:.80}")
+    link = link if isinstance(link, (list, tuple)) else [link]
+    return Kernel(compiler.require_source("source", source), name, link, cc)

@@ -1,0 +1,102 @@
+"""`benchmark`: the time that a call keeps the GPU busy."""
+
+import contextlib
+import operator
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from cuda.bindings import driver as api
+from numba import cuda
+
+from ..memory.driver import checked
+from ..runtime import arrays, driver
+from ..runtime.launch import uses_gpu
+
+_MOST_REPEATS = 100_000
+_HOST_SECONDS_HIDDEN = 200e-6  # by the work that goes in front of each call
+_FILLED_BYTES_A_SECOND = 2e12
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds a call."""
+
+    median: float
+    fastest: float
+    slowest: float
+    samples: tuple[float, ...] = field(repr=False)
+
+    def __str__(self) -> str:
+        median, fastest, slowest = (1e6 * t for t in (self.median, self.fastest, self.slowest))
+        return f"{median:.1f} us ({fastest:.1f} to {slowest:.1f}, {len(self.samples)} calls)"
+
+
+def _on_host(call: Callable[[], Any], setup: Callable[[], Any]) -> float:
+    setup()
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _on_gpu(
+    call: Callable[[], Any], setup: Callable[[], Any], repeats: int, flush_l2: bool, stream: Any
+) -> list[float]:
+    context = cuda.current_context()
+    handle = (
+        arrays.current_stream(context.device.id) if stream is None else driver.stream_handle(stream)
+    )
+    size = 2 * context.device.L2_CACHE_SIZE
+    fills = -(-int(_HOST_SECONDS_HIDDEN * _FILLED_BYTES_A_SECOND) // size) if flush_l2 else 0
+    scratch = context.memalloc(size) if flush_l2 else None
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(api.cuStreamSynchronize, handle)
+
+        def recorded() -> Any:
+            event = checked(api.cuEventCreate, 0)
+            cleanup.callback(api.cuEventDestroy, event)
+            checked(api.cuEventRecord, event, handle)
+            return event
+
+        pairs = []
+        for _ in range(repeats):
+            setup()
+            for _ in range(fills):
+                checked(api.cuMemsetD8Async, int(scratch.device_pointer), 0, size, handle)  # type: ignore[union-attr]
+            start = recorded()
+            call()
+            pairs.append((start, recorded()))
+        driver.synchronize(handle)
+        return [checked(api.cuEventElapsedTime, *pair) / 1e3 for pair in pairs]
+
+
+def benchmark(
+    call: Callable[[], Any],
+    *,
+    repeats: int = 25,
+    warmup: int = 3,
+    flush_l2: bool = True,
+    setup: Callable[[], Any] | None = None,
+    stream: Any = None,
+) -> Timing:
+    """Time `call()` between device events, after `warmup` calls that also compile it.
+
+    Before each call, untimed, `setup()` runs and the L2 cache is flushed. `stream` is the one
+    that the call works on: by default torch's or CuPy's current one. The emulator is timed on
+    the host's clock.
+    """
+    if not callable(call):
+        raise TypeError(f"call must be a function of no arguments, not {type(call).__name__}")
+    for name, count, least in (("repeats", repeats, 1), ("warmup", warmup, 0)):
+        if not least <= operator.index(count) <= _MOST_REPEATS:
+            raise ValueError(f"{name} must be {least} to {_MOST_REPEATS}, not {count}")
+    setup = setup or (lambda: None)
+    for _ in range(warmup):
+        _on_host(call, setup)
+    if uses_gpu():
+        samples = _on_gpu(call, setup, repeats, flush_l2, stream)
+    else:
+        samples = [_on_host(call, setup) for _ in range(repeats)]
+    return Timing(statistics.median(samples), min(samples), max(samples), tuple(samples))

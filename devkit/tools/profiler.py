@@ -1,0 +1,136 @@
+"""`Profiler`: where a kernel's cycles go."""
+
+import json
+import operator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from ..runtime.fingerprints import READERS
+from ..runtime.launch import uses_gpu
+from . import tables
+from .regions import EVENT, STRIPES, TOTALS, ProfilerType
+
+_MOST_REGIONS, _LONGEST_NAME, _MOST_EVENTS = 64, 64, 1 << 24
+
+
+class Region(NamedTuple):
+    """`count` is how often a warp went through it. The rest are cycles: in all, and of one pass."""
+
+    count: int  # type: ignore[assignment]
+    cycles: int
+    fewest: int
+    most: int
+
+
+class Profiler:
+    """An argument for a kernel, which marks regions with `begin(name)` and `end(span)`.
+
+    It adds up over launches, and keeps the first `events` passes for the trace. With `enabled`
+    off, the kernel compiles as if it had neither the argument nor the marks.
+    """
+
+    def __init__(self, *regions: str, enabled: bool = True, events: int = 65536) -> None:
+        if not all(isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME for name in regions):
+            raise ValueError(f"a region's name is a string of 1 to {_LONGEST_NAME} characters")
+        if not 0 < len(regions) == len(set(regions)) <= _MOST_REGIONS:
+            raise ValueError(f"a Profiler takes 1 to {_MOST_REGIONS} different names of regions")
+        if not 0 <= operator.index(events) <= _MOST_EVENTS:
+            raise ValueError(f"events must be 0 to {_MOST_EVENTS}, not {events}")
+        self._names, self._numba_type_ = regions, ProfilerType(regions, bool(enabled))
+        self._room = events
+        place: Any = cuda.to_device if enabled and uses_gpu() else np.asarray
+        self._arrays: tuple[Any, ...] = tuple(map(place, self._blank())) if enabled else ()
+
+    def _blank(self) -> list[Any]:
+        totals = np.zeros((STRIPES, len(self._names), len(TOTALS)), np.int64)
+        totals[..., TOTALS.index("negated_fewest")] = np.iinfo(np.int64).min
+        return [totals, np.zeros((self._room, len(EVENT)), np.int64), np.zeros(1, np.int64)]
+
+    def _read(self) -> list[Any]:
+        if self._arrays and not isinstance(self._arrays[0], np.ndarray):
+            cuda.synchronize()
+            return [array.copy_to_host() for array in self._arrays]
+        return list(self._arrays) or self._blank()
+
+    def reset(self) -> None:
+        """Forget what was recorded."""
+        self._read()  # waits for kernels that still record
+        for array, blank in zip(self._arrays, self._blank(), strict=False):
+            if isinstance(array, np.ndarray):
+                array[...] = blank
+            else:
+                array.copy_to_device(blank)
+
+    @property
+    def regions(self) -> dict[str, Region]:
+        """Waits for the GPU."""
+        totals = self._read()[0]
+        sums, highest = totals[..., :2].sum(0).tolist(), totals[..., 2:].max(0).tolist()
+        return {
+            name: Region(count, cycles, -negated if count else 0, most)
+            for name, (count, cycles), (negated, most) in zip(
+                self._names, sums, highest, strict=True
+            )
+        }
+
+    def _rows(self) -> list[tuple[Any, ...]]:
+        regions = self.regions
+        total = sum(region.cycles for region in regions.values()) or 1
+        return [("region", "count", "cycles", "share", "mean", "fewest", "most")] + [
+            (name, count, cycles, f"{cycles / total:.1%}", round(cycles / (count or 1)), *extremes)
+            for name, (count, cycles, *extremes) in regions.items()
+        ]
+
+    def __str__(self) -> str:
+        return tables.as_text(self._rows())
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._rows())
+
+    def trace(self) -> dict[str, Any]:
+        """In Chrome's trace format: a process a multiprocessor, and a thread a warp of a block."""
+        _, events, (taken,) = self._read()
+        events = events[:taken].tolist()
+        origin = min((event[EVENT.index("start")] for event in events), default=0)
+        tracks: dict[tuple[int, int, int], int] = {}
+        trace = [
+            {
+                "name": self._names[region],
+                "ph": "X",
+                "pid": unit + 1,
+                "tid": tracks.setdefault((unit, block, warp), len(tracks) + 1),
+                "ts": (start - origin) / 1e3,
+                "dur": (end - start) / 1e3,
+                "args": {"cycles": cycles},
+            }
+            for region, unit, block, warp, start, end, cycles in events
+        ]
+
+        def label(kind: str, unit: int, track: int, name: str) -> dict[str, Any]:
+            return {"name": kind, "ph": "M", "pid": unit + 1, "tid": track, "args": {"name": name}}
+
+        trace += [label("process_name", unit, 0, f"SM {unit}") for unit in {t[0] for t in tracks}]
+        trace += [
+            label("thread_name", unit, track, f"block {block}, warp {warp}")
+            for (unit, block, warp), track in tracks.items()
+        ]
+        notes = {"format": 1, "dropped_events": int(taken) - len(events)}
+        return {"traceEvents": trace, "displayTimeUnit": "ns", "otherData": notes}
+
+    def save_trace(self, path: Any) -> None:
+        """As a JSON file that Perfetto opens."""
+        Path(path).write_text(json.dumps(self.trace()))
+
+    # As an argument of a kernel.
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self._arrays
+
+    _plain_parts = _parts
+
+    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
+        key.append(self._names)
+        READERS[tuple](self._arrays, key, values)

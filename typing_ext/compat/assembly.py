@@ -1,0 +1,107 @@
+"""Compiling a kernel to look at it. Needs no GPU."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numba.cuda import dispatcher
+from numba.cuda.compiler import kernel_fixup
+from numba.cuda.core import ir
+from numba.cuda.cudadrv import driver, nvvm
+
+from .extensions import wrap_method
+from .kernels import entry_function, lower
+
+
+class _VerboseLinker(driver._Linker):
+    def _get_linker_options(self, ptx: bool) -> Any:
+        options = super()._get_linker_options(ptx)
+        options.verbose = options.no_cache = True
+        options.__post_init__()
+        return options
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """`ptx` is Numba's, and `linked_ptx` has linked C++ inlined. `report` is the assembler's."""
+
+    ptx: str
+    linked_ptx: str
+    report: str
+    cubin: bytes
+
+
+def lower_as_kernel(
+    kernel: Any, parameters: Sequence[Any], cc: tuple[Any, ...], lines: bool = False
+) -> Any:
+    options, lowered = kernel.targetoptions, lower(kernel, parameters, cc, lines)
+    entry = entry_function(lowered)
+    kernel_fixup(entry, options.get("debug"))
+    nvvm.set_launch_bounds(entry, options.get("launch_bounds"))
+    return lowered
+
+
+def assemble(kernel: Any, parameters: Sequence[Any], cc: tuple[Any, ...]) -> Assembly:
+    """Linked as a launch would link it."""
+    options, lowered = kernel.targetoptions, lower_as_kernel(kernel, parameters, cc)
+    library = lowered.library
+    library.needs_cudadevrt = library.use_cooperative
+    ptx = linked_ptx = library.get_asm_str(cc)
+    files = list(options.get("link") or ())
+    if any(name in ptx for name in dispatcher.reshape_funcs):
+        files.append(os.path.join(os.path.dirname(dispatcher.__file__), "reshape_funcs.cu"))
+    for file in files:
+        library.add_linking_file(file)
+    linker = _VerboseLinker(options.get("max_registers"), cc=cc, lto=options.get("lto"))
+    library._link_all(linker, cc)
+    cubin, report = bytes(linker.complete().code), linker.info_log
+    if library._linking_files and all(code.code_type == "ltoir" for code in linker._object_codes):
+        linked_ptx = bytes(linker.get_linked_ptx()).decode()
+    return Assembly(ptx, linked_ptx, report, cubin)
+
+
+@wrap_method(dispatcher.CUDADispatcher, "compile_device")
+def _keep_the_types(self: Any, original: Any, *args: Any, **keywords: Any) -> Any:
+    """A kernel holds only the libraries of the functions that it calls."""
+    lowered = original(self, *args, **keywords)
+    lowered.library.typed = lowered.type_annotation
+    return lowered
+
+
+@dataclass(frozen=True)
+class Step:
+    """An operator or a call. `literals` has each operand's value, if that is a constant."""
+
+    file: str
+    line: int
+    result: Any
+    operands: tuple[Any, ...]
+    literals: tuple[Any, ...]
+
+
+def _steps_of(typed: Any) -> Iterator[Step]:
+    assignments = [step for block in typed.blocks.values() for step in block.find_insts(ir.Assign)]
+    constants = {
+        step.target.name: step.value.value
+        for step in assignments
+        if isinstance(step.value, (ir.Const, ir.Global, ir.FreeVar))
+    }
+    for step in assignments:
+        kind = getattr(step.value, "op", None)
+        if kind in ("binop", "inplace_binop", "call") and (call := typed.calltypes.get(step.value)):
+            given = step.value.args if kind == "call" else (step.value.lhs, step.value.rhs)
+            yield Step(
+                step.loc.filename,
+                step.loc.line,
+                call.return_type,
+                tuple(typed.typemap[variable.name] for variable in given),
+                tuple(constants.get(variable.name) for variable in given),
+            )
+
+
+def typed_steps(lowered: Any) -> Iterator[Step]:
+    """Of a kernel, and of the device functions under it."""
+    libraries = dict.fromkeys(lowered.library.linking_libraries)
+    for typed in (lowered.type_annotation, *(getattr(lib, "typed", None) for lib in libraries)):
+        yield from _steps_of(typed) if typed else ()

@@ -1,0 +1,110 @@
+"""What a kernel's code depends on, where only Numba's private state tells."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from numba.cuda import config, cuda_paths
+from numba.cuda.compiler import ExternFunction
+from numba.cuda.cudadrv.linkable_code import LinkableCode
+from numba.cuda.descriptor import cuda_target
+from numba.cuda.dispatcher import CUDADispatcher, _Kernel
+from numba.cuda.extending import _Intrinsic as Intrinsic
+
+from .extensions import wrap_method
+
+__all__ = ["ExternFunction", "Intrinsic", "LinkableCode"]
+
+_REGISTRIES = (
+    ("numba.cuda.typing.templates", "builtin_registry"),
+    ("numba.cuda.core.imputils", "builtin_registry"),
+    ("numba.cuda.cudadecl", "registry"),
+    ("numba.cuda.cudamath", "registry"),
+    ("numba.cuda.cudaimpl", "registry"),
+    ("numba.cuda.mathimpl", "registry"),
+    ("numba.core.typing.templates", "builtin_registry"),
+    ("numba.core.imputils", "builtin_registry"),
+)
+_SETTINGS = (
+    "BOUNDSCHECK",
+    "CUDA_DEBUGINFO_DEFAULT",
+    "CUDA_ENABLE_NRT",
+    "CUDA_NVRTC_EXTRA_SEARCH_PATHS",
+    "DEBUGINFO_DEFAULT",
+    "OPT",
+)
+_scanned: dict[int, int] = {}  # how much of each of the registries' lists
+
+
+def settings() -> dict[str, str]:
+    return {name: str(getattr(config, name, None) or 0) for name in _SETTINGS}
+
+
+def include_paths() -> list[str]:
+    return list(
+        filter(None, (getattr(config, "CUDA_NVRTC_EXTRA_SEARCH_PATHS", "") or "").split(":"))
+    )
+
+
+def libdevice_path() -> str:
+    return str(cuda_paths._get_libdevice_path().info)
+
+
+def _functions_of(template: type) -> Iterator[Any]:
+    for member in vars(template).values():
+        if inspect.isfunction(function := getattr(member, "__func__", member)):
+            yield function
+
+
+def new_registrations() -> Iterator[tuple[Any, list[Any]]]:
+    """Typing and lowering rules added since the last call: what each is for, and its parts."""
+    for module, name in _REGISTRIES:
+        registry = getattr(sys.modules.get(module), name, None)
+        for kind, entries in vars(registry).items() if registry else ():
+            if isinstance(entries, list) and kind != "globals":
+                start, _scanned[id(entries)] = _scanned.get(id(entries), 0), len(entries)
+                for entry in entries[start:]:
+                    if isinstance(entry, tuple):
+                        yield entry[1], list(entry)
+                    else:
+                        subject = getattr(entry, "key", None)
+                        named = [getattr(entry, a, None) for a in ("_attr", "_jit_options")]
+                        yield subject, [entry, subject, *named, *_functions_of(entry)]
+
+
+def data_model_of(numba_type: Any) -> Any:
+    return type(cuda_target.target_context.data_model_manager.lookup(numba_type))
+
+
+def parts_of_extern(function: Any) -> tuple[Any, list[Any]]:
+    """Of a `cuda.declare_device` function: its description, and the files that it links."""
+    ((_, lowering),) = cuda_target.target_context._defns[function].versions
+    convention = type(inspect.getclosurevars(lowering).nonlocals["fndesc"].call_conv)
+    (library,) = lowering.libs
+    description = function.name, function.sig.return_type, function.sig.args, convention
+    return (*description, library.use_cooperative), list(library._linking_files)
+
+
+def linked_files(loaded: Any) -> set[Any]:
+    """Those of a compiled kernel, less Numba's own."""
+    modules = [
+        m for name, m in list(sys.modules.items()) if name.startswith("numba.cuda._internal")
+    ]
+    own = {getattr(module, "shim_obj", None) for module in modules}
+    files = loaded._codelibrary._linking_files - own
+    return {f for f in files if not (isinstance(f, str) and f.endswith("reshape_funcs.cu"))}
+
+
+def was_lowered_as_device_function(dispatcher: Any) -> bool:
+    return not all(isinstance(overload, _Kernel) for overload in dispatcher.overloads.values())
+
+
+def before_lowering_device_functions(action: Callable[[Any], None]) -> None:
+    """`action` gets the Python function, whose globals Numba is about to freeze."""
+
+    @wrap_method(CUDADispatcher, "compile_device")
+    def _announce(self: Any, original: Any, args: Any, *rest: Any, **keywords: Any) -> Any:
+        if args not in self.overloads:
+            action(self.py_func)
+        return original(self, args, *rest, **keywords)

@@ -14,7 +14,7 @@ from typing_ext.rearrange import bitcast, concat, map_lanes
 from typing_ext.shuffles import shuffle, shuffle_down, shuffle_up, shuffle_xor
 from typing_ext.unroll import unroll
 
-from . import approx, cpp, memory, mx, random, vectors
+from . import approx, cpp, memory, mx, random, sparse, vectors
 from .emulator.errors import EmulatorError
 from .epilogs.activations import gelu, gelu_tanh, gelu_tanh_fast, relu, relu6, sigmoid, silu, tanh
 from .epilogs.apply import apply
@@ -88,6 +88,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "sparse",
     "store",
     "summary",
     "swiglu",

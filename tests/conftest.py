@@ -8,6 +8,8 @@ from numba.cuda.cudadrv import nvvm
 import devkit as dk
 from devkit.emulator import program
 
+pytest_plugins = ["devkit.testing"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

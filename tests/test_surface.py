@@ -2,8 +2,12 @@
 
 import itertools
 import re
+import runpy
+
+import pytest
 
 import devkit as dk
+from devkit import testing
 from tests.processes import ROOT, output_of
 
 PUBLIC = {
@@ -13,7 +17,11 @@ PUBLIC = {
     "concat convert copysign cos dot dropout erf exp exp2 floor grid_reduce hypot isfinite isinf "
     "isnan log log2 map_lanes mean_and_variance np_float16x2 np_float16x4 pow ptx random round "
     "rsqrt shuffle shuffle_down shuffle_up shuffle_xor sin sqrt trunc unroll view warp_reduce "
-    "warp_scan welford welford_merge layer_norm rms_norm softmax swiglu",
+    "warp_scan welford welford_merge layer_norm rms_norm softmax swiglu "
+    "Finding Profiler Timing Tuned autotune benchmark cpp sparse",
+    dk.cpp: "Code CompileError Kernel compile function kernel pointer",
+    dk.sparse: "CSR DIA matmul matrix",
+    testing: "devkit_emulator emulated",
     dk.approx: "cos exp exp2 log log2 reciprocal rsqrt sin sqrt tanh",
     dk.random: "bits normal philox uniform",
     dk.mx: "MXArray block_amax decode_scale encode_scale quantize quantize_block tiled_offset "
@@ -46,6 +54,15 @@ def test_the_reference_lists_them():
 def test_the_readmes_example_runs():
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert output_of(example) == "(64, 1000) (64, 32)"
+
+
+@pytest.mark.parametrize(
+    "page", sorted(p.name for p in (ROOT / "docs").glob("*.md") if "import devkit" in p.read_text())
+)
+def test_a_pages_examples_run(page, tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    (tmp_path / "page.py").write_text("\n".join(examples))
+    assert runpy.run_path(str(tmp_path / "page.py"))["dk"] is dk
 
 
 def test_typing_ext_never_imports_devkit():

@@ -31,10 +31,23 @@ def _pointer(builder: ir.IRBuilder, address: ir.Value, to: ir.Type) -> ir.Value:
     return builder.inttoptr(address, to.as_pointer())
 
 
+def _volatile(access: ir.Instruction) -> ir.Value:
+    """The emulator takes such an access as part of an atomic. llvmlite has no flag for it."""
+    describe = access.descr
+
+    def with_keyword(text: list[str]) -> None:
+        describe(text)
+        text[-1] = text[-1].replace(" ", " volatile ", 1)
+
+    access.descr = with_keyword
+    return access
+
+
 def _swap_in_turn(word: ir.Type, builder: ir.IRBuilder, address: ir.Value, *pair: ir.Value) -> Any:
     pointer = _pointer(builder, address, word)
-    old, (expected, new) = builder.load(pointer), (builder.trunc(x, word) for x in pair)
-    builder.store(builder.select(builder.icmp_unsigned("==", old, expected), new, old), pointer)
+    old, (expected, new) = _volatile(builder.load(pointer)), (builder.trunc(x, word) for x in pair)
+    kept = builder.select(builder.icmp_unsigned("==", old, expected), new, old)
+    _volatile(builder.store(kept, pointer))
     return builder.zext(old, pair[0].type)
 
 
@@ -67,8 +80,8 @@ def _sum(format: Format, count: int, builder: ir.IRBuilder, *words: ir.Value) ->
 
 def _add_in_turn(format: Format, count: int, builder: ir.IRBuilder, address: Any, x: Any) -> Any:
     pointer = _pointer(builder, address, x.type)
-    old = builder.load(pointer)
-    builder.store(_sum(format, count, builder, old, x), pointer)
+    old = _volatile(builder.load(pointer))
+    _volatile(builder.store(_sum(format, count, builder, old, x), pointer))
     return old
 
 
@@ -76,7 +89,7 @@ def _add_by_swapping(
     format: Format, count: int, builder: ir.IRBuilder, address: Any, x: Any
 ) -> Any:
     swap = _SWAPS[x.type.width]
-    guess, before = builder.load(_pointer(builder, address, x.type)), builder.block
+    guess, before = _volatile(builder.load(_pointer(builder, address, x.type))), builder.block
     again, done = builder.append_basic_block(), builder.append_basic_block()
     builder.branch(again)
     builder.position_at_end(again)

@@ -91,10 +91,10 @@ def replace(v: Vector, index: Any, x: Any) -> Plan:
     return Plan(v, emit)
 
 
-def _reinterpret(v: Registers, format: Format) -> Registers:
+def reinterpret(v: Registers, format: Format) -> Registers:
     """The same bits as lanes of another format."""
     if v.format.part or format.part:
-        parts = _reinterpret(v.components() if v.format.part else v, format.real)
+        parts = reinterpret(v.components() if v.format.part else v, format.real)
         return parts.as_complex() if format.part else parts
     builder = v.builder
     words = [as_bits(builder, word) for word in v.words()]
@@ -117,7 +117,7 @@ def plan_bitcast(x: Any, dtype: Any) -> Plan:
             f"the bits of {describe(x)} do not make {named or f'1 to 32 lanes of {format}'}"
         )
     result = Vector(format, count) if count > 1 else scalar_type(format)
-    return Plan(result, lambda x, _: _reinterpret(x.registers(), format))
+    return Plan(result, lambda x, _: reinterpret(x.registers(), format))
 
 
 @device_function

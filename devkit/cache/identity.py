@@ -67,9 +67,9 @@ class Identity:
         try:
             self._add(roots)
             self._add_attributes_of_modules()
-        except RecursionError:
+        except Exception as error:  # Users' objects run their own code when they are looked at.
             if is_exact:
-                raise Uncacheable("its globals nest too deeply") from None
+                raise Uncacheable(str(error)) from error
         # Otherwise a function keeps its entry when it moves, and in a notebook's next run.
         if any(
             d.targetoptions.get("lineinfo") or d.targetoptions.get("debug")
@@ -173,11 +173,8 @@ class Identity:
         if not is_on_gpu and (
             self._is_exact or kind.__module__.startswith(("devkit", "typing_ext"))
         ):
-            try:
-                reduced = value.__reduce_ex__(4)
-                return kind, [list(p) if isinstance(p, Iterator) else p for p in reduced]
-            except Exception:  # Any class may refuse in its own way.
-                pass
+            reduced = value.__reduce_ex__(4)
+            return kind, [list(part) if isinstance(part, Iterator) else part for part in reduced]
         if self._is_exact:
             raise Uncacheable(f"it uses a {kind.__qualname__}")
         return kind.__qualname__

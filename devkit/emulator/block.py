@@ -10,7 +10,7 @@ import numpy as np
 from typing_ext.compat import kernels
 
 from ..runtime.geometry import Dim3
-from . import warps
+from . import races, warps
 from .errors import EmulatorError
 from .fibers import LOCAL_BYTES, Fault, Fibers, State
 from .program import Program
@@ -57,7 +57,7 @@ def _formatted(template_address: int, address: int) -> str:
 
 
 class Block:
-    def __init__(self, fibers: Fibers, program: Program, shape: Dim3) -> None:
+    def __init__(self, fibers: Fibers, program: Program, shape: Dim3, checks_races: bool) -> None:
         count = math.prod(shape)
         self._fibers, self._program, self._threads = fibers, program, fibers.threads[:count]
         self._states = self._threads["state"]
@@ -66,9 +66,19 @@ class Block:
         for axis, indices in zip("zyx", np.indices(shape[::-1]).reshape(3, -1), strict=True):
             self._threads[axis] = indices
         fibers.launch["thread_count"] = count
+        self._meetings = fibers.meetings[: self._warps.size] if checks_races else None
+        self._clock = fibers.launch["clock"]
+        # The order of accesses is kept in 32 bits, so each launch starts its clock again.
+        self._clock[0] = self._threads["fence_time"] = fibers.meetings[:count] = 0
+
+    def _tick(self) -> Any:
+        self._clock += 1
+        return self._clock[0]
 
     def run(self) -> None:
         self._states[:] = State.NEW
+        launch = self._fibers.launch
+        launch["start_time"] = launch["barrier_time"] = self._tick()
         while self._fibers.run():
             self._raise_from_kernel()
             self._advance()
@@ -112,11 +122,21 @@ class Block:
                     f"{self._place(thread)} is not in the mask {thread['mask']:#x} "
                     "that it gave a warp operation"
                 )
-            warps.complete(self._warps)
+            met = warps.complete(self._warps)
+            if self._meetings is not None:
+                np.copyto(self._meetings, self._tick(), where=warps.lanes_of(met))
         if not (self._states == State.READY).any():
             self._pass_barrier()
 
     def _fault(self, thread: Any) -> EmulatorError:
+        if thread["mask"] == Fault.RACE:
+            other, line = races.unpack(int(thread["a"]))
+            own, others = (("read", "wrote")[thread["b"] >> bit & 1] for bit in (0, 1))
+            return EmulatorError(
+                f"race on shared memory in {self._place(thread)} {own} an element that "
+                f"{self._name(self._threads[other])} {others} on line {line}, with no "
+                "syncthreads or syncwarp between them"
+            )
         verb, use = ("wrote", "write") if thread["c"] else ("read", "read")
         what = _FAULTS[Fault(thread["mask"])].format(
             verb=verb, use=use, size=thread["b"], address=thread["a"]
@@ -154,6 +174,7 @@ class Block:
                 )
         threads["result"] = _REDUCE[BARRIER_REDUCTIONS[first["a"]]](threads["b"][~is_done])
         self._states[~is_done] = State.READY
+        self._fibers.launch["barrier_time"] = self._tick()
 
     def _divergence(self, waiting: Any, other: str) -> EmulatorError:
         return EmulatorError(

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from . import jit
+from . import jit, races
 from .errors import EmulatorError
 
 MOST_THREADS = 1024
@@ -29,19 +29,22 @@ class State(enum.IntEnum):
 
 
 class Fault(enum.IntEnum):
-    OUTSIDE, MISALIGNED, LOCAL_MEMORY, RECURSION, TRAP = range(5)
+    OUTSIDE, MISALIGNED, LOCAL_MEMORY, RECURSION, TRAP, RACE = range(6)
 
 
 def _record(names: str) -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in names.split()])
 
 
-THREAD = _record("state mask a b c result site line x y z lane context stack local top")
+THREAD = _record(
+    "state mask a b c result site line x y z lane index context stack local top fence_time"
+)
 LAUNCH = _record(
     "block_x block_y block_z threads_x threads_y threads_z blocks_x blocks_y blocks_z "
-    "shared entry parameters threads thread_count regions region_count scheduler clock"
+    "shared entry parameters threads thread_count regions region_count scheduler "
+    "clock start_time barrier_time meetings"
 )
-REGION = _record("start size writable")
+REGION = _record("start size writable cells")
 
 
 def field(record: np.dtype[Any], name: str) -> int:
@@ -53,7 +56,8 @@ declare i64 @emu.get(i64)
 declare void @emu.set(i64, i64)
 declare i64 @emu.launch_field(i64)
 declare i64 @emu.wait(i64, i64, i64, i64, i64)
-declare void @emu.check(ptr, i64, i64, i64)
+declare ptr @emu.check(ptr, i64, i64, i64)
+declare void @emu.track(ptr, ptr, i64, i64)
 declare ptr @emu.allocate(i64, i64)
 declare i64 @emu.enter()
 declare void @emu.turn()
@@ -185,7 +189,8 @@ define internal i1 @lies_in(i64 %address, i64 %size, i64 %start, i64 %length) al
   ret i1 %both
 }
 
-define void @emu.check(ptr %pointer, i64 %size, i64 %alignment, i64 %writes) {
+; Returns the cells that `races` keeps for the bytes, or null.
+define ptr @emu.check(ptr %pointer, i64 %size, i64 %alignment, i64 %writes) {
 entry:
   %address = ptrtoint ptr %pointer to i64
   %low_bits = sub i64 %alignment, 1
@@ -218,22 +223,30 @@ next:
   %has_more = icmp ult i64 %i, %count
   br i1 %has_more, label %look, label %fault
 look:
-  %slot = getelementptr {i64, i64, i64}, ptr %regions, i64 %i
-  %region = load {i64, i64, i64}, ptr %slot
-  %start = extractvalue {i64, i64, i64} %region, 0
-  %length = extractvalue {i64, i64, i64} %region, 1
-  %writable = extractvalue {i64, i64, i64} %region, 2
+  %slot = getelementptr [4 x i64], ptr %regions, i64 %i
+  %region = load [4 x i64], ptr %slot
+  %start = extractvalue [4 x i64] %region, 0
+  %length = extractvalue [4 x i64] %region, 1
+  %writable = extractvalue [4 x i64] %region, 2
   %is_in = call i1 @lies_in(i64 %address, i64 %size, i64 %start, i64 %length)
   %is_allowed = icmp ule i64 %writes, %writable
   %is_good = and i1 %is_in, %is_allowed
   %following = add i64 %i, 1
-  br i1 %is_good, label %end, label %next
+  br i1 %is_good, label %found, label %next
+found:
+  %cells_address = extractvalue [4 x i64] %region, 3
+  %cells = inttoptr i64 %cells_address to ptr
+  %offset = sub i64 %address, %start
+  %cell = getelementptr [4 x i64], ptr %cells, i64 %offset
+  %is_tracked = icmp ne i64 %cells_address, 0
+  %result = select i1 %is_tracked, ptr %cell, ptr null
+  ret ptr %result
 fault:
   %kind = select i1 %is_aligned, i64 F_OUTSIDE, i64 F_MISALIGNED
   call i64 @emu.wait(i64 S_FAULT, i64 %kind, i64 %address, i64 %size, i64 %writes)
   br label %end
 end:
-  ret void
+  ret ptr null
 }
 
 ; Local arrays live apart from the machine's stack. A footer after each holds its start, its
@@ -294,7 +307,7 @@ def _source() -> str:
         numbers |= {f"{prefix}_{name}": i for i, name in enumerate(record.names or ())}
     for prefix, choices in (("S", State), ("F", Fault)):
         numbers |= {f"{prefix}_{choice.name}": int(choice) for choice in choices}
-    return re.sub(r"\b[A-Z]+_\w+", lambda word: str(numbers[word[0]]), _SOURCE)
+    return re.sub(r"\b[A-Z]+_\w+", lambda word: str(numbers[word[0]]), _SOURCE + races.SOURCE)
 
 
 class Fibers:
@@ -317,7 +330,10 @@ class Fibers:
         self.threads["context"] = starts[:-1]
         self.threads["stack"] = self.threads["context"] + _CONTEXT_BYTES
         self.threads["local"] = self.threads["stack"] + _STACK_BYTES
-        self.threads["lane"] = np.arange(MOST_THREADS) % 32
+        self.threads["index"] = np.arange(MOST_THREADS)
+        self.threads["lane"] = self.threads["index"] % 32
+        self.meetings = np.zeros((MOST_THREADS, 32), np.int64)  # when each last met each lane
+        self.launch["meetings"] = self.meetings.ctypes.data
         self.launch["threads"], self.launch["scheduler"] = self.threads.ctypes.data, starts[-1]
 
 

@@ -3,15 +3,17 @@
 Works on IR as LLVM prints it, after every value has been given a plain name.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 
 from .errors import EmulatorError
 from .fibers import THREAD, Fault, State, field
+from .races import Access
 
 _OPENERS, _CLOSERS = "([{<", ")]}>"
 _ACCESS = re.compile(
-    r"  (?:%\S+ = )?(load|store|atomicrmw|cmpxchg) (?:atomic |volatile |weak )*(.*)"
+    r"  (?:%\S+ = )?(load|store|atomicrmw|cmpxchg) ((?:atomic |volatile |weak )*)(.*)"
 )
 _ORDERING = re.compile(
     r'( syncscope\(".*"\))?( (unordered|monotonic|acquire|release|acq_rel|seq_cst))*$'
@@ -20,6 +22,7 @@ _BLOCK_CALL = re.compile(r".*call void @llvm\.mem(cpy|move|set)[\w.]*\((.*)\)")
 _DIVISION = re.compile(r"  (%\S+) = ([su])(div|rem) (?:exact )?(i\d+) (\S+), (\S+)$")
 _TO_INTEGER = re.compile(r"  (%\S+) = (fpto[su]i) (float|double) (\S+) to (i32|i64)$")
 _INDIRECT_CALL = re.compile(r"\bcall [^@]*? %[\w.]+\(")
+_serial_numbers = itertools.count()
 _TRAP = f"  call i64 @emu.wait(i64 {State.FAULT:d}, i64 {Fault.TRAP:d}, i64 0, i64 0, i64 0)"
 
 
@@ -51,22 +54,31 @@ def _alignment(operands: list[str]) -> str:
     return next(operand for operand in operands if operand.startswith("align ")).split()[1]
 
 
-def _check(pointer: str, size: str, alignment: str, writes: bool) -> str:
-    return f"  call void @emu.check({pointer}, {size}, i64 {alignment}, i64 {writes:d})"
+def _watched(line: str, accesses: list[tuple[str, str, str, Access]]) -> Iterator[str]:
+    """Each access is a pointer, a size, an alignment and a kind."""
+    names = [f"%emu.cells{next(_serial_numbers)}" for _ in accesses]
+    for name, (pointer, size, alignment, kind) in zip(names, accesses, strict=True):
+        writes = int(Access.WRITE in kind)
+        yield f"  {name} = call ptr @emu.check({pointer}, {size}, i64 {alignment}, i64 {writes})"
+    yield line
+    for name, (pointer, size, _, kind) in zip(names, accesses, strict=True):
+        yield f"  call void @emu.track(ptr {name}, {pointer}, {size}, i64 {kind.value})"
 
 
-def _access_check(opcode: str, text: str) -> str:
+def _access(opcode: str, qualifiers: str, text: str) -> tuple[str, str, str, Access]:
     operands = split_operands(text.split(" ", 1)[1] if opcode == "atomicrmw" else text)
     value, pointer = operands[:2] if opcode in ("load", "store") else operands[1::-1]
-    size = size_of(leading_type(value))
-    return _check(_ORDERING.sub("", pointer), size, _alignment(operands), opcode != "load")
+    kind = Access.READ if opcode == "load" else Access.WRITE
+    if qualifiers or opcode not in ("load", "store"):
+        kind |= Access.ATOMIC
+    return _ORDERING.sub("", pointer), size_of(leading_type(value)), _alignment(operands), kind
 
 
-def _block_checks(kind: str, text: str) -> Iterator[str]:
+def _block_accesses(kind: str, text: str) -> list[tuple[str, str, str, Access]]:
     target, source, size, _ = split_operands(text)
-    yield _check(target, size, "1", writes=True)
-    if kind != "set":
-        yield _check(source, size, "1", writes=False)
+    return [(source, size, "1", Access.READ)] * (kind != "set") + [
+        (target, size, "1", Access.WRITE)
+    ]
 
 
 def _safe_division(result: str, sign: str, opcode: str, kind: str, a: str, b: str) -> Iterator[str]:
@@ -101,10 +113,12 @@ def _guarded_instruction(line: str, earlier_labels: set[str]) -> Iterator[str]:
         yield f"  {result} = call {target} @llvm.{opcode}.sat.{target}.{suffix}({source} {value})"
         return
     if match := _ACCESS.match(line):
-        yield _access_check(*match.groups())
-    elif match := _BLOCK_CALL.match(line):
-        yield from _block_checks(*match.groups())
-    elif line.startswith("  ret "):
+        yield from _watched(line, [_access(*match.groups())])
+        return
+    if match := _BLOCK_CALL.match(line):
+        yield from _watched(line, _block_accesses(*match.groups()))
+        return
+    if line.startswith("  ret "):
         yield f"  call void @emu.set(i64 {field(THREAD, 'top')}, i64 %emu.top)"
     elif line.startswith("  unreachable") or re.search(r"@llvm\.(debug)?trap", line):
         yield _TRAP

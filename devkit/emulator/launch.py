@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -15,16 +16,29 @@ from ..runtime.geometry import Geometry
 from .block import Block
 from .fibers import REGION, fibers
 from .program import Program
+from .races import CELL_BYTES
 
 _program = functools.lru_cache(maxsize=512)(Program)
 _one_launch_at_a_time = threading.Lock()
 _UNWRITTEN = 0xFF  # NaN in every float format, so that reading unwritten shared memory shows
 
 
+def _checks_races() -> bool:
+    setting = os.environ.get("DEVKIT_CHECK_RACES") or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"DEVKIT_CHECK_RACES must be 0 or 1, not {setting!r:.60}")
+    return setting == "1"
+
+
 def _run(program: Program, call: Call, geometry: Geometry) -> None:
-    variables, shared = program.regions(geometry.shared)
+    variables, is_shared = program.regions(geometry.shared)
+    shared = variables[is_shared][["start", "size"]].tolist()
+    cells = [np.zeros(size * CELL_BYTES, np.uint8) for _, size in shared if _checks_races()]
+    variables["cells"][is_shared] = [array.ctypes.data for array in cells] or 0
     spans = [(*array.span(), array.writable) for array in call.arrays]
-    arguments = np.array([(start, end - start, writable) for start, end, writable in spans], REGION)
+    arguments = np.array(
+        [(start, end - start, writable, 0) for start, end, writable in spans], REGION
+    )
     regions, parameters = (
         np.concatenate([arguments, variables]),
         np.frombuffer(call.packed(), np.uint8),
@@ -40,7 +54,7 @@ def _run(program: Program, call: Call, geometry: Geometry) -> None:
     )
     launch[["regions", "region_count"]] = regions.ctypes.data, len(regions)
     block, block_index = (
-        Block(fibers(), program, geometry.block),
+        Block(fibers(), program, geometry.block, bool(cells)),
         launch[["block_z", "block_y", "block_x"]],
     )
     for z, y in itertools.product(range(geometry.grid[2]), range(geometry.grid[1])):

@@ -21,12 +21,12 @@ from .linking import host_module
 
 _VARIABLE = re.compile(r'^(@(?:"[^"]*"|\S+)) = ((?:\w+ )*?)(global|constant) (.*)$', re.MULTILINE)
 _READ_ONLY, _WRITABLE, _SHARED = range(3)  # the `writable` of a region
-_STATIC_SHARED_BYTES = 48 * 1024
+_STATIC_SHARED_BYTES, _GAP_BYTES = 48 * 1024, 4096
 
 
 def _with_variable_table(text: str) -> tuple[str, int]:
     """Adds `emu.variables`: the region of dynamic shared memory, then one for each variable."""
-    rows = [f"{{ptr @emu.dynamic, i64 0, i64 {_SHARED}}}"]
+    rows = [f"{{ptr @emu.dynamic, i64 0, i64 {_SHARED}, i64 0}}"]
 
     def note(match: re.Match[str]) -> str:
         name, qualifiers, kind, rest = match.groups()
@@ -39,14 +39,17 @@ def _with_variable_table(text: str) -> tuple[str, int]:
             return f"{name} = internal alias i8, ptr @emu.dynamic"
         is_shared = rest[len(llvm_type) :].startswith(" undef")
         use = _READ_ONLY if kind == "constant" else _SHARED if is_shared else _WRITABLE
-        rows.append(f"{{ptr {name}, {size_of(llvm_type)}, i64 {use}}}")
+        rows.append(f"{{ptr {name}, {size_of(llvm_type)}, i64 {use}, i64 0}}")
+        if is_shared:  # An overrun must not land in the next array.
+            padded = f"{{{llvm_type}, [{_GAP_BYTES} x i8]}}{rest[len(llvm_type) :]}"
+            return f"{name} = {qualifiers}{kind} {padded}"
         return match[0]
 
     text = _VARIABLE.sub(note, text)
-    table = ", ".join(f"{{ptr, i64, i64}} {row}" for row in rows)
+    table = ", ".join(f"{{ptr, i64, i64, i64}} {row}" for row in rows)
     return (
         f"{text}\n@emu.dynamic = internal global [{MAX_SHARED_BYTES} x i8] undef, align 1024\n"
-        f"@emu.variables = global [{len(rows)} x {{ptr, i64, i64}}] [{table}]\n"
+        f"@emu.variables = global [{len(rows)} x {{ptr, i64, i64, i64}}] [{table}]\n"
     ), len(rows)
 
 
@@ -107,10 +110,8 @@ class Program:
                 f"{_STATIC_SHARED_BYTES}; use dynamic shared memory for more"
             )
 
-    def regions(
-        self, dynamic_shared_bytes: int
-    ) -> tuple[np.ndarray[Any, Any], list[tuple[int, int]]]:
-        """The regions of its variables, and the start and size of those that are shared memory."""
+    def regions(self, dynamic_shared_bytes: int) -> tuple[Any, Any]:
+        """The regions of its variables, and which of them are shared memory."""
         regions = self._variables.copy()
         regions["size"][0] = dynamic_shared_bytes
-        return regions, regions[regions["writable"] == _SHARED][["start", "size"]].tolist()
+        return regions, (regions["writable"] == _SHARED) & (regions["size"] > 0)

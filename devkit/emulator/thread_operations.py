@@ -116,9 +116,15 @@ def _match(kind: str, bits: str) -> Definition:
     )
 
 
-@defines(r"nvvm\.membar\.\w+|ptx\.brkpt; :: ")
+@defines(r"nvvm\.membar\.\w+")
+def _fence() -> Definition:
+    """One thread runs at a time, so memory is always in order. Only the race check cares."""
+    place = I64(field(THREAD, "fence_time"))
+    return Definition(VOID, [], lambda b: call(b, "emu.set", VOID, place, call(b, "emu.tick", I64)))
+
+
+@defines(r"ptx\.brkpt; :: ")
 def _nothing() -> Definition:
-    """One thread runs at a time, so memory is always in order."""
     return Definition(VOID, [], lambda builder: None)
 
 

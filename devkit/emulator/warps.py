@@ -64,15 +64,20 @@ def outside_own_mask(warps: Lanes) -> Lanes:
     return (warps["state"] >= State.SYNC_WARP) & (warps["mask"] & _BIT == 0)
 
 
-def complete(warps: Lanes) -> None:
-    """Finish each operation whose lanes have all arrived or ended."""
+def lanes_of(masks: Lanes) -> Lanes:
+    """A row of flags for each thread's mask."""
+    return masks.reshape(-1, 1) & _BIT != 0
+
+
+def complete(warps: Lanes) -> Lanes:
+    """Finish each operation whose lanes have all arrived or ended. Returns the masks of those."""
     states = warps["state"].copy()
     asking = states == State.ACTIVE_MASK
     if asking.any():
         together = _pairs_equal(warps["site"]) & _pairs_equal(warps["line"]) & asking[:, None, :]
         warps["result"][asking], warps["state"][asking] = _as_mask(together)[asking], State.READY
     if states.max() < State.SYNC_WARP:
-        return
+        return np.zeros_like(states)
     group = _as_mask(_pairs_equal(states << 32 | warps["mask"])) & warps["mask"]
     is_complete = warps["mask"] & ~(group | _as_mask(states == State.DONE)[:, None]) == 0
     for state, results in _RESULTS.items():
@@ -82,3 +87,4 @@ def complete(warps: Lanes) -> None:
                 results(warps, group)[chosen],
                 State.READY,
             )
+    return np.where(is_complete & (states >= State.SYNC_WARP), warps["mask"], 0)

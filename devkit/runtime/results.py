@@ -86,6 +86,18 @@ def empty_beside(like: Array, allocation: Allocation) -> Array:
     return array
 
 
+def copy_beside(like: Array, values: np.ndarray[Any, Any]) -> Any:
+    """A NumPy array's copy of the same kind and device as `like`. Blocks."""
+    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    made = empty_beside(like, Allocation(values.shape, format_of_dtype(values.dtype)))
+    if made.device is None:
+        made.as_numpy()[...] = values
+    elif values.size:
+        with driver.on_device(made.device):
+            driver.copy(made.address, values.ctypes.data, values.nbytes, made.stream)
+    return made.owner
+
+
 def fill_bytes(array: Array, byte: int) -> None:
     """Of a row-major array, on its stream."""
     size = array.size * array.dtype.itemsize

@@ -12,7 +12,7 @@ from numba import cuda
 
 import devkit as dk
 
-from . import allocator, arithmetic, bandwidth, latency, mx  # noqa: F401  (they register themselves)
+from . import allocator, arithmetic, bandwidth, latency, mx, tools  # noqa: F401  (they register)
 from .registry import BENCHMARKS
 
 PACKAGES = (

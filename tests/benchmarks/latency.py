@@ -1,5 +1,6 @@
 """Time on the host: a launch, a first compile, and the import."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -72,25 +73,29 @@ def launch_torch():
     return Measurement(times["devkit"] / fastest, "time over the faster torch.add's", times)
 
 
-def in_a_new_process(setup, timed, runs=3):
+def in_a_new_process(setup, timed, runs=3, **environment):
     program = (
         f"import time\n{setup}\nt = time.perf_counter()\n{timed}\nprint(time.perf_counter() - t)"
     )
-    outputs = [subprocess.check_output([sys.executable, "-c", program]) for _ in range(runs)]
-    return {"devkit": statistics.median(map(float, outputs)) * 1e6}
+    command, environment = [sys.executable, "-c", program], os.environ | environment
+    outputs = [subprocess.check_output(command, env=environment) for _ in range(runs)]
+    return statistics.median(map(float, outputs)) * 1e6
+
+
+DEMO = (
+    "from samples.bias_gelu_mx import *\n"
+    "_, launch = launcher(np.ones((64, 64), bfloat16), np.ones(64, bfloat16))",
+    "launch(); cuda.synchronize()",
+)
 
 
 @benchmark
 def first_compile():
-    setup = (
-        "from samples.bias_gelu_mx import *\n"
-        "_, launch = launcher(np.ones((64, 64), bfloat16), np.ones(64, bfloat16))"
-    )
-    times = in_a_new_process(setup, "launch(); cuda.synchronize()")
+    times = {"devkit": in_a_new_process(*DEMO, DEVKIT_CACHE_SIZE="0")}
     return Measurement(None, "the demo's kernel, in a new process", times)
 
 
 @benchmark
 def import_time():
-    times = in_a_new_process("from numba import cuda", "import devkit")
+    times = {"devkit": in_a_new_process("from numba import cuda", "import devkit")}
     return Measurement(None, "on top of `from numba import cuda`", times)

@@ -80,7 +80,7 @@ def data_model_of(numba_type: Any) -> Any:
 def parts_of_extern(function: Any) -> tuple[Any, list[Any]]:
     """Of a `cuda.declare_device` function: its description, and the files that it links."""
     ((_, lowering),) = cuda_target.target_context._defns[function].versions
-    convention = type(inspect.getclosurevars(lowering).nonlocals["fndesc"].call_conv)
+    convention = type(inspect.signature(lowering).parameters["fndesc"].default.call_conv)
     (library,) = lowering.libs
     description = function.name, function.sig.return_type, function.sig.args, convention
     return (*description, library.use_cooperative), list(library._linking_files)

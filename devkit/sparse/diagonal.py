@@ -1,0 +1,98 @@
+"""Kernels for diagonal storage.
+
+Output i takes input j = i + sign * offset from each diagonal, whose element lies at j if
+`follows_input` and at i otherwise. Transposing flips both.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.access import load, store
+from typing_ext.classes import vector
+from typing_ext.define import inlined
+from typing_ext.masks import where
+from typing_ext.shifted import load_shifted
+from typing_ext.unroll import unroll
+
+from .arithmetic import Arithmetic
+
+
+@functools.lru_cache(maxsize=256)
+def times_vector(
+    arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: int, depth: int
+) -> Any:
+    """A thread makes `lanes` outputs, with the loads of `depth` diagonals in flight."""
+    of_matrix, of_vector = arithmetic.of_matrix, arithmetic.of_vector
+    multiply_add, sums = arithmetic.multiply_add, arithmetic.lanes(lanes)
+    steps = vector(np.int64, lanes)(*range(lanes))
+
+    @inlined
+    def locate(x: Any, data: Any, offset: int, i: int, is_dense: bool) -> Any:
+        """And whether the run is far enough from every edge for `load_shifted`, or meets one."""
+        j = i + sign * offset
+        place = j if follows_input else i
+        is_inner = (min(j, place) >= lanes) & (j <= len(x) - 2 * lanes)
+        is_inner &= (place <= data.shape[1] - 2 * lanes) & is_dense
+        is_near = (j > -lanes) & (j < len(x)) & (place < data.shape[1])
+        return j, place, is_inner, is_near & (not is_inner)
+
+    @inlined
+    def inner_diagonals(x: Any, data: Any, offsets: Any, i: int) -> Any:
+        """No branch lies between the loads: a run that does not count reads a safe one."""
+        total, meets_edge, first = sums(0), False, 0
+        while first < len(offsets):
+            for step in unroll(depth):
+                d = min(first + step, len(offsets) - 1)
+                j, place, is_inner, is_edge = locate(x, data, offsets[d], i, True)
+                a = load_shifted(data, (d, place if is_inner else lanes), lanes)
+                b = load_shifted(x, j if is_inner else lanes, lanes)
+                counts = is_inner & (d == first + step)
+                total = where(counts, multiply_add(of_matrix(a), of_vector(b), total), total)
+                meets_edge |= is_edge
+            first += depth
+        return total, meets_edge
+
+    @cuda.jit
+    def diagonal_product(x: Any, data: Any, offsets: Any, epilog: Any, out: Any) -> None:
+        i = cuda.grid(1) * lanes
+        is_dense = (x.strides[0] == x.itemsize) & (data.strides[1] == data.itemsize)
+        is_dense &= min(len(x), data.shape[1]) >= 3 * lanes
+        total, meets_edge = sums(0), True
+        if is_dense:
+            total, meets_edge = inner_diagonals(x, data, offsets, i)
+        for d in range(len(offsets) if meets_edge else 0):
+            j, place, _, is_edge = locate(x, data, offsets[d], i, is_dense)
+            if is_edge:
+                a, b = of_matrix(load(data, (d, place), lanes)), of_vector(load(x, j, lanes))
+                counts = (steps >= -j) & (steps < min(len(x) - j, data.shape[1] - place))
+                total = where(counts, multiply_add(a, b, total), total)
+        store(out, i, epilog(total, i, out.shape))
+
+    return diagonal_product
+
+
+@functools.lru_cache(maxsize=256)
+def times_matrix(arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: int) -> Any:
+    """A thread makes a run of one row."""
+    of_matrix, of_vector = arithmetic.of_matrix, arithmetic.of_vector
+    multiply_add, sums = arithmetic.multiply_add, arithmetic.lanes(lanes)
+    pair = arithmetic.entry_lanes(2)
+
+    @cuda.jit
+    def diagonal_product(x: Any, data: Any, offsets: Any, epilog: Any, out: Any) -> None:
+        i, run = divmod(cuda.grid(1), (out.shape[1] + lanes - 1) // lanes)
+        if i >= len(out):
+            return
+        total = sums(0)
+        for d in range(len(offsets)):
+            j = i + sign * offsets[d]
+            place = j if follows_input else i
+            if 0 <= j < len(x) and place < data.shape[1]:
+                a = sums(of_matrix(pair(data[d, place]))[0])
+                total = multiply_add(a, of_vector(load(x, (j, run * lanes), lanes)), total)
+        store(out, (i, run * lanes), epilog(total, (i, run * lanes), out.shape))
+
+    return diagonal_product

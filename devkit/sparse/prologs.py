@@ -1,0 +1,44 @@
+"""What happens to the matrix's and the vector's elements before they are multiplied."""
+
+import functools
+from typing import Any
+
+from typing_ext.define import inlined
+from typing_ext.formats import Format
+from typing_ext.rearrange import map_lanes
+
+from .. import cpp
+from ..epilogs.chain import Epilog
+
+
+def _refusal(name: str, prolog: Any) -> TypeError:
+    return TypeError(
+        f"{name} must be a function of one number, C++ source or LTO-IR, not {prolog!r:.60}"
+    )
+
+
+def _scalar_function(name: str, prolog: Any, format: Format) -> Any:
+    if isinstance(prolog, cpp.Code):
+        return cpp.function(prolog, prolog.name, format.dtype, format.dtype)
+    if isinstance(prolog, (str, bytes)):
+        return cpp.function(prolog, name, format.dtype, format.dtype)
+    if isinstance(prolog, Epilog) and not all(stage.is_pointwise for stage in prolog._stages):
+        raise _refusal(name, prolog)
+    return prolog
+
+
+def entering(name: str, prolog: Any, compute: Format) -> Any:
+    """The device function that takes lanes as loaded to lanes of the compute type."""
+    if not (prolog is None or callable(prolog) or isinstance(prolog, (str, bytes, cpp.Code))):
+        raise _refusal(name, prolog)
+    return _entering(name, prolog, compute)
+
+
+@functools.lru_cache(maxsize=256)
+def _entering(name: str, prolog: Any, compute: Format) -> Any:
+    dtype = compute.dtype
+    if prolog is None:
+        return inlined(lambda v: v.astype(dtype))
+    function = _scalar_function(name, prolog, compute.widened)
+    wide = compute.widened.dtype
+    return inlined(lambda v: map_lanes(function, v.astype(wide)).astype(dtype))

@@ -14,13 +14,15 @@ from typing_ext.rearrange import bitcast, concat, map_lanes
 from typing_ext.shuffles import shuffle, shuffle_down, shuffle_up, shuffle_xor
 from typing_ext.unroll import unroll
 
-from . import approx, cpp, memory, mx, random, sparse, vectors
+from . import approx, cpp, memory, mx, random, sparse, tile, vectors
 from .emulator.errors import EmulatorError
+from .epilogs import stages
 from .epilogs.activations import gelu, gelu_tanh, gelu_tanh_fast, relu, relu6, sigmoid, silu, tanh
 from .epilogs.apply import apply
 from .epilogs.bias import bias
 from .epilogs.chain import Epilog, epilog, identity
 from .epilogs.dropout import dropout
+from .gemm.matmul import matmul
 from .reduce.block import block_reduce, block_scan
 from .reduce.grid import grid_reduce
 from .reduce.warp import warp_reduce, warp_scan
@@ -73,6 +75,7 @@ __all__ = [
     "layer_norm",
     "load",
     "map_lanes",
+    "matmul",
     "mean_and_variance",
     "memory",
     "mx",
@@ -89,10 +92,12 @@ __all__ = [
     "silu",
     "softmax",
     "sparse",
+    "stages",
     "store",
     "summary",
     "swiglu",
     "tanh",
+    "tile",
     "unroll",
     "uses_gpu",
     "vector",

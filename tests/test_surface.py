@@ -57,7 +57,8 @@ def test_the_readmes_example_runs():
 
 
 @pytest.mark.parametrize(
-    "page", sorted(p.name for p in (ROOT / "docs").glob("*.md") if "import devkit" in p.read_text())
+    "page",
+    sorted(p.name for p in (ROOT / "docs").glob("*.md") if "\nimport devkit" in p.read_text()),
 )
 def test_a_pages_examples_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)

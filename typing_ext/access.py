@@ -70,6 +70,11 @@ def to_memory(value: Value, format: Format, count: int) -> Registers:
     return convert(stored, UINT8 if format is BOOL else format).repeated(count)
 
 
+def _trusted(run: Run, array: Value, at: Value) -> Run:
+    is_checked = isinstance(array.type, OperandArray) and getattr(at.type, "is_regular", False)
+    return replace(run, is_regular=True, is_invariant=True) if is_checked else run
+
+
 def _load_splat(run: Run, fill: Registers) -> Registers:
     return replace(run, count=1).load(fill.first(1)).repeated(fill.count)
 
@@ -98,9 +103,9 @@ def load(array: Any, index: Any, lanes: Any = None, fill: Any = 0) -> Plan:
 
     def emit(array: Value, index: Value, _: Value, fill: Value) -> Registers:
         broadcasts = isinstance(index.type, Position)
-        run = run_at(array, coordinates(index), result.count, broadcasts)
+        run = _trusted(run_at(array, coordinates(index), result.count, broadcasts), array, index)
         filler = to_memory(fill, format, result.count)
-        if not broadcasts:
+        if not broadcasts or run.is_invariant:
             return convert(run.load(filler), result.format)
         words = branch(
             run.builder,
@@ -120,8 +125,10 @@ def load_along(array: Any, at: Any, axis: Any) -> Plan:
     if not -at.rank <= along < at.rank:
         raise refuse(f"axis {along} does not exist in a {at.rank}-D result", KernelShapeError)
 
+    note_use(array, "along")
+
     def emit(array: Value, at: Value, _: Value) -> Registers:
-        run = run_at(array, [coordinates(at)[along]], at.type.count)
+        run = _trusted(run_at(array, [coordinates(at)[along]], at.type.count), array, at)
         zeros = Registers.zeros(run.builder, run.format, run.count)
         is_last = along % at.type.rank == at.type.rank - 1
         loaded = run.load(zeros) if is_last else _load_splat(run, zeros)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from llvmlite import ir
 
@@ -57,6 +58,18 @@ def is_at_least(builder: ir.IRBuilder, first: int) -> ir.Value:
     return builder.icmp_signed(">=", architecture(builder), I32(10 * first))
 
 
+def volatile(access: ir.Instruction) -> ir.Value:
+    """The emulator takes such an access as part of an atomic. llvmlite has no flag for it."""
+    describe = access.descr
+
+    def with_keyword(text: list[str]) -> None:
+        describe(text)
+        text[-1] = text[-1].replace(" ", " volatile ", 1)
+
+    access.descr = with_keyword
+    return access
+
+
 def emit_ptx(
     builder: ir.IRBuilder, text: str, results: str, operands: Sequence[ir.Value], is_pure: bool
 ) -> ir.Value:
@@ -82,7 +95,7 @@ class Instruction:
     name: str
     results: str
     native: Mapping[int, str]
-    portable: Callable[..., ir.Value]
+    portable: Callable[..., Any]
     is_pure: bool = True
 
     def __call__(self, builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
@@ -93,5 +106,6 @@ class Instruction:
     def _choose(self, builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
         for first, text in sorted(self.native.items(), reverse=True):
             with builder.if_then(is_at_least(builder, first)):
-                builder.ret(emit_ptx(builder, text, self.results, operands, self.is_pure))
+                result = emit_ptx(builder, text, self.results, operands, self.is_pure)
+                builder.ret(result) if self.results else builder.ret_void()
         return self.portable(builder, *operands)

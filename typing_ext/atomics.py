@@ -13,7 +13,8 @@ from llvmlite import ir
 from .access import element_format, run_at, to_memory
 from .arithmetic import compute
 from .asm import OLDEST_ARCHITECTURE as ALL
-from .asm import REGISTERS, Instruction
+from .asm import REGISTERS, Instruction, volatile
+from .compat import types
 from .compat.extensions import extend_atomic_add
 from .define import Operation, Plan, Value, device_function, template_for
 from .errors import refuse
@@ -31,23 +32,11 @@ def _pointer(builder: ir.IRBuilder, address: ir.Value, to: ir.Type) -> ir.Value:
     return builder.inttoptr(address, to.as_pointer())
 
 
-def _volatile(access: ir.Instruction) -> ir.Value:
-    """The emulator takes such an access as part of an atomic. llvmlite has no flag for it."""
-    describe = access.descr
-
-    def with_keyword(text: list[str]) -> None:
-        describe(text)
-        text[-1] = text[-1].replace(" ", " volatile ", 1)
-
-    access.descr = with_keyword
-    return access
-
-
 def _swap_in_turn(word: ir.Type, builder: ir.IRBuilder, address: ir.Value, *pair: ir.Value) -> Any:
     pointer = _pointer(builder, address, word)
-    old, (expected, new) = _volatile(builder.load(pointer)), (builder.trunc(x, word) for x in pair)
+    old, (expected, new) = volatile(builder.load(pointer)), (builder.trunc(x, word) for x in pair)
     kept = builder.select(builder.icmp_unsigned("==", old, expected), new, old)
-    _volatile(builder.store(kept, pointer))
+    volatile(builder.store(kept, pointer))
     return builder.zext(old, pair[0].type)
 
 
@@ -80,8 +69,8 @@ def _sum(format: Format, count: int, builder: ir.IRBuilder, *words: ir.Value) ->
 
 def _add_in_turn(format: Format, count: int, builder: ir.IRBuilder, address: Any, x: Any) -> Any:
     pointer = _pointer(builder, address, x.type)
-    old = _volatile(builder.load(pointer))
-    _volatile(builder.store(_sum(format, count, builder, old, x), pointer))
+    old = volatile(builder.load(pointer))
+    volatile(builder.store(_sum(format, count, builder, old, x), pointer))
     return old
 
 
@@ -89,7 +78,7 @@ def _add_by_swapping(
     format: Format, count: int, builder: ir.IRBuilder, address: Any, x: Any
 ) -> Any:
     swap = _SWAPS[x.type.width]
-    guess, before = _volatile(builder.load(_pointer(builder, address, x.type))), builder.block
+    guess, before = volatile(builder.load(_pointer(builder, address, x.type))), builder.block
     again, done = builder.append_basic_block(), builder.append_basic_block()
     builder.branch(again)
     builder.position_at_end(again)
@@ -223,6 +212,18 @@ def atomic_add(array: Any, index: Any, v: Any) -> Plan:
     Each lane is atomic by itself. Lanes outside the array are dropped.
     """
     return _plan_add(array, index, v)
+
+
+@device_function
+def raise_bits(array: Any, bits: Any) -> Plan:
+    """An atomic max on the bits of a float32 array's first element, as int32."""
+    note_use(array, "assigned")
+
+    def emit(array: Value, bits: Value) -> None:
+        pointer = array.builder.bitcast(run_at(array, [I64(0)], 1).row, I32.as_pointer())
+        array.builder.atomic_rmw("max", pointer, bits.llvm, "monotonic")
+
+    return Plan(types.none, emit)
 
 
 def _numba_refuses(array: Any, index: Any, v: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from .arithmetic import COMPLEX_RULES, fma, operand
 from .convert import convert
-from .define import Plan, Value, extend, inlined, plan_call
+from .define import Plan, Value, extend, inlined, plan_call, specialised
 from .formats import Format
 from .functions import FUNCTIONS
 from .masks import where
@@ -98,3 +98,16 @@ COMPLEX_RULES.update(
     exp=lambda z: _by_parts(lambda _: _exponential, z),
 )
 extend(cmath.exp, Complex)(COMPLEX_RULES["exp"])
+
+
+@specialised
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, for vectors of one type, in fused multiply-adds."""
+    if not c.format.part:
+        return lambda a, b, c: fma(a, b, c)
+
+    def by_parts(a: Any, b: Any, c: Any) -> Any:
+        real = fma(a.real, b.real, fma(-a.imag, b.imag, c.real))
+        return c.dtype(real, fma(a.real, b.imag, fma(a.imag, b.real, c.imag)))
+
+    return by_parts

@@ -256,7 +256,9 @@ def specialised(choose: Callable[..., Callable[..., Any]]) -> Any:
         body = body_for(*given)
         needed = [names.index(name) for name in inspect.signature(body.py_func).parameters]
         call = plan_call(body, *(types.unliteral(given[i]) for i in needed))
-        return Plan(call.result, lambda *values: call.emit(*(values[i] for i in needed)))
+        return Plan(
+            call.result, lambda *values: call.emit(*(values[i] for i in needed), site=values[0])
+        )
 
     return device_function(rule)
 

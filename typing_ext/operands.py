@@ -17,6 +17,10 @@ class Slot:
         self.stage, self.name, self.serial = stage, name, next(serial_numbers)
         self.uses: set[str] = set()
 
+    @property
+    def is_written(self) -> bool:
+        return "written" in self.uses or "assigned" in self.uses
+
     def __str__(self) -> str:
         return f"operand '{self.name}' of {self.stage}"
 

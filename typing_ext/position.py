@@ -1,5 +1,6 @@
 """`at`: where the lanes that an epilog stage sees lie in the result."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -7,19 +8,22 @@ from llvmlite import ir
 from .compat import models, register_model, types
 from .define import Plan, Value, attributes, device_function
 from .errors import refuse
-from .formats import BOOL, INT64
+from .formats import BOOL, INT64, INTEGERS
 from .models import members, struct_of
 from .registers import Registers, each
 from .softfloat import I1, I64
-from .types import Vector, describe
+from .types import Vector, describe, lane_count
 
 
 class Position(types.Type):
-    """The first lane's index on each of `rank` axes, then the length of the last axis."""
+    """The first lane's index on each of `rank` axes, then the length of the last axis.
 
-    def __init__(self, rank: int, count: int) -> None:
-        self.rank, self.count = rank, count
-        super().__init__(f"position({rank}d, {count} lanes)")
+    `is_regular`: the host has checked that operands' runs are inside, aligned and never written.
+    """
+
+    def __init__(self, rank: int, count: int, is_regular: bool = False) -> None:
+        self.rank, self.count, self.is_regular = rank, count, is_regular
+        super().__init__(f"position({rank}d, {count} lanes{', regular' * is_regular})")
 
 
 @register_model(Position)
@@ -136,3 +140,53 @@ def grid_place(shape: Any, index: Any) -> Plan:
         return shape.context.make_tuple(builder, result, [matrix, *[I64(0), *place][-2:]])
 
     return Plan(result, emit)
+
+
+@device_function
+def regular_position(index: Any, lanes: Any, length: Any) -> Plan:
+    def emit(index: Value, _: Value, length: Value) -> ir.Value:
+        return make_position(index, lane_count(lanes), length.cast(types.int64)).llvm
+
+    return Plan(Position(rank_of("index", index), lane_count(lanes), is_regular=True), emit)
+
+
+def _index_plan(rank: int, compute: Callable[..., list[ir.Value]]) -> Plan:
+    result = types.UniTuple(types.int64, rank)
+    return Plan(result, lambda *v: v[0].context.make_tuple(v[0].builder, result, compute(*v)))
+
+
+@device_function
+def moved_by(index: Any, rows: Any, columns: Any) -> Plan:
+    """An index of two or more axes, further on in its matrix."""
+
+    def compute(index: Value, *steps: Value) -> list[ir.Value]:
+        *batch, row, column = coordinates(index)
+        down, across = (step.cast(types.int64) for step in steps)
+        return [*batch, index.builder.add(row, down), index.builder.add(column, across)]
+
+    return _index_plan(rank_of("index", index), compute)
+
+
+@device_function
+def broadcast_index(shape: Any, index: Any, row: Any, column: Any) -> Plan:
+    """(row, column) in the matrix of an array of `shape` that broadcasts to the one of `index`."""
+
+    def compute(shape: Value, index: Value, *place: Value) -> list[ir.Value]:
+        builder = shape.builder
+        pairs = zip(coordinates(shape)[-3::-1], coordinates(index)[-3::-1], strict=False)
+        batch = [builder.select(builder.icmp_signed("==", n, I64(1)), I64(0), i) for n, i in pairs]
+        return [*batch[::-1], *(x.cast(types.int64) for x in place)]
+
+    return _index_plan(rank_of("shape", shape), compute)
+
+
+@device_function
+def index_lanes(index: Any) -> Plan:
+    """As the first lanes of an int32x8."""
+    format = INTEGERS["int", 32]
+
+    def emit(index: Value) -> Registers:
+        lanes = [index.builder.trunc(x, format.llvm) for x in coordinates(index)]
+        return Registers(index.builder, format, 8, (lanes + [format.llvm(0)] * 8)[:8])
+
+    return Plan(Vector(format, 8), emit)

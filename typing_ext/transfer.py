@@ -48,6 +48,7 @@ class Run:
     column: ir.Value
     length: ir.Value
     is_regular: bool
+    is_invariant: bool = False
 
     def load(self, fill: Registers) -> Registers:
         words = self._call("load", fill, Run._load)
@@ -70,7 +71,9 @@ class Run:
         args = [self.row, self.stride, self.column, self.length, *words]
         return inline_function(
             self.builder,
-            f"{name}_{self.format}x{self.count}" + "_regular" * self.is_regular,
+            f"{name}_{self.format}x{self.count}"
+            + "_regular" * self.is_regular
+            + "_invariant" * self.is_invariant,
             result,
             args,
             emit,
@@ -81,7 +84,10 @@ class Run:
         is_wide, pointers = self.wide_pointers(chunk)
 
         def wide() -> list[ir.Value]:
-            return chunk.scatter(builder, [builder.load(p, align=chunk.bytes) for p in pointers])
+            loads = [builder.load(pointer, align=chunk.bytes) for pointer in pointers]
+            for load in loads if self.is_invariant else ():  # It may move above barriers.
+                load.set_metadata("invariant.load", builder.module.add_metadata([]))
+            return chunk.scatter(builder, loads)
 
         size = self.format.real.dtype.itemsize
 

@@ -76,7 +76,7 @@ class Block:
         return self._clock[0]
 
     def run(self) -> None:
-        self._states[:] = State.NEW
+        self._states[:], self._threads["posts"] = State.NEW, 0
         launch = self._fibers.launch
         launch["start_time"] = launch["barrier_time"] = self._tick()
         while self._fibers.run():

@@ -37,7 +37,8 @@ def _record(names: str) -> np.dtype[Any]:
 
 
 THREAD = _record(
-    "state mask a b c result site line x y z lane index context stack local top fence_time"
+    "state mask a b c result site line x y z lane index context stack local top fence_time posts "
+    + " ".join(f"mail{i}" for i in range(8))
 )
 LAUNCH = _record(
     "block_x block_y block_z threads_x threads_y threads_z blocks_x blocks_y blocks_z "
@@ -54,6 +55,7 @@ def field(record: np.dtype[Any], name: str) -> int:
 DECLARATIONS = """
 declare i64 @emu.get(i64)
 declare void @emu.set(i64, i64)
+declare i64 @emu.get_of_lane(i64, i64)
 declare i64 @emu.launch_field(i64)
 declare i64 @emu.wait(i64, i64, i64, i64, i64)
 declare ptr @emu.check(ptr, i64, i64, i64)
@@ -61,6 +63,7 @@ declare void @emu.track(ptr, ptr, i64, i64)
 declare ptr @emu.allocate(i64, i64)
 declare i64 @emu.enter()
 declare void @emu.turn()
+declare void @emu.fence()
 declare i64 @emu.tick()
 """
 
@@ -76,6 +79,14 @@ declare i32 @swapcontext(ptr, ptr)
 define i64 @emu.get(i64 %field) alwaysinline {
   %record = load ptr, ptr @thread
   %slot = getelementptr i64, ptr %record, i64 %field
+  %value = load i64, ptr %slot
+  ret i64 %value
+}
+define i64 @emu.get_of_lane(i64 %lane, i64 %field) {
+  %own = call i64 @emu.get(i64 T_lane)
+  %distance = sub i64 %lane, %own
+  %record = load ptr, ptr @thread
+  %slot = getelementptr [THREAD_FIELDS x i64], ptr %record, i64 %distance, i64 %field
   %value = load i64, ptr %slot
   ret i64 %value
 }

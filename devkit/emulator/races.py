@@ -55,6 +55,33 @@ ordered:
   ret i1 false
 }
 
+; It also publishes what the warp's other lanes did before this thread last met them.
+define void @emu.fence() {
+entry:
+  %now = call i64 @emu.tick()
+  call void @emu.set(i64 T_fence_time, i64 %now)
+  %me = call i64 @emu.get(i64 T_index)
+  %first = and i64 %me, -32
+  %records = call ptr @launch_pointer(i64 L_threads)
+  %meetings = call ptr @launch_pointer(i64 L_meetings)
+  br label %next
+next:
+  %lane = phi i64 [0, %entry], [%following, %next]
+  %other = add i64 %first, %lane
+  %slot = getelementptr [THREAD_FIELDS x i64], ptr %records, i64 %other, i64 T_fence_time
+  %before = load i64, ptr %slot
+  %meeting_slot = getelementptr [32 x i64], ptr %meetings, i64 %me, i64 %lane
+  %meeting = load i64, ptr %meeting_slot
+  %is_later = icmp ugt i64 %meeting, %before
+  %latest = select i1 %is_later, i64 %meeting, i64 %before
+  store i64 %latest, ptr %slot
+  %following = add i64 %lane, 1
+  %has_more = icmp ult i64 %following, 32
+  br i1 %has_more, label %next, label %end
+end:
+  ret void
+}
+
 ; Bit 0 of `verbs` says that this thread wrote, and bit 1 that the other did.
 define internal void @compare(ptr %slot, i64 %own, i64 %verbs) {
   %stamp = load i64, ptr %slot

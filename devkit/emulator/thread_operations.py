@@ -97,6 +97,43 @@ def _shuffle() -> Definition:
     return Definition(_VALUE_AND_PREDICATE, [I32] * 5, body)
 
 
+def _mailbox(builder: ir.IRBuilder) -> list[ir.Value]:
+    """Two take turns, as a thread may post again before the others have read."""
+    turn = builder.and_(call(builder, "emu.get", I64, I64(field(THREAD, "posts"))), I64(1))
+    return [
+        builder.add(builder.mul(turn, I64(4)), I64(field(THREAD, f"mail{i}"))) for i in range(4)
+    ]
+
+
+@defines(r"ptx\.// post .*")
+def _post() -> Definition:
+    def body(builder: ir.IRBuilder, *words: ir.Value) -> None:
+        posts = I64(field(THREAD, "posts"))
+        call(
+            builder,
+            "emu.set",
+            VOID,
+            posts,
+            builder.add(call(builder, "emu.get", I64, posts), I64(1)),
+        )
+        for place, word in zip(_mailbox(builder), words, strict=True):
+            call(builder, "emu.set", VOID, place, word)
+        _wait(builder, State.SYNC_WARP, I32(-1))
+
+    return Definition(VOID, [I64] * 4, body)
+
+
+@defines(r"ptx\.// peek .*")
+def _peek() -> Definition:
+    def body(builder: ir.IRBuilder, lane: ir.Value) -> ir.Value:
+        lane = builder.zext(builder.and_(lane, I32(31)), I64)
+        return struct_of(
+            builder, [call(builder, "emu.get_of_lane", I64, lane, p) for p in _mailbox(builder)]
+        )
+
+    return Definition(ir.LiteralStructType([I64] * 4), [I32], body)
+
+
 @defines(r"nvvm\.vote\.sync")
 def _vote() -> Definition:
     return Definition(
@@ -119,8 +156,7 @@ def _match(kind: str, bits: str) -> Definition:
 @defines(r"nvvm\.membar\.\w+")
 def _fence() -> Definition:
     """One thread runs at a time, so memory is always in order. Only the race check cares."""
-    place = I64(field(THREAD, "fence_time"))
-    return Definition(VOID, [], lambda b: call(b, "emu.set", VOID, place, call(b, "emu.tick", I64)))
+    return Definition(VOID, [], lambda builder: call(builder, "emu.fence", VOID))
 
 
 @defines(r"ptx\.brkpt; :: ")

@@ -18,8 +18,8 @@ from .. import approx
 from .chain import Epilog, bind
 
 _LOG2_E = math.log2(math.e)
-_LINEAR = math.sqrt(2 / math.pi)  # GELU's tanh takes _LINEAR x + _CUBIC x^3
-_CUBIC = 0.044715 * _LINEAR
+LINEAR = math.sqrt(2 / math.pi)  # GELU's tanh takes LINEAR x + CUBIC x^3
+CUBIC = 0.044715 * LINEAR
 # Products with a sigmoid clamp x here, so that -inf gives 0 and not -inf * 0.
 _LOWEST = -1e30
 
@@ -40,7 +40,7 @@ def _times_sigmoid(x: float, argument: float) -> float:
 
 
 def _gelu_tanh_double(x: float) -> float:
-    return _times_sigmoid(x, 2.0 * x * (_LINEAR + _CUBIC * x * x))
+    return _times_sigmoid(x, 2.0 * x * (LINEAR + CUBIC * x * x))
 
 
 @_activation()
@@ -90,7 +90,7 @@ def gelu(x: Any) -> Any:
 @_activation(_gelu_tanh_double)
 def gelu_tanh(x: Any) -> Any:
     """The tanh form of GELU, as in cuBLASLt and torch's approximate="tanh"."""
-    exponent = x * fma(x * x, -2 * _LOG2_E * _CUBIC, -2 * _LOG2_E * _LINEAR)
+    exponent = x * fma(x * x, -2 * _LOG2_E * CUBIC, -2 * _LOG2_E * LINEAR)
     return max(x, _LOWEST) * approx.reciprocal(approx.exp2(exponent) + 1.0)
 
 
@@ -98,4 +98,4 @@ def gelu_tanh(x: Any) -> Any:
 def gelu_tanh_fast(x: Any) -> Any:
     """gelu_tanh on the hardware's tanh, good to about 1e-3 |x|: for 16-bit and FP8 results."""
     half = max(x, _LOWEST) * 0.5
-    return fma(half, approx.tanh(x * fma(x * x, _CUBIC, _LINEAR)), half)
+    return fma(half, approx.tanh(x * fma(x * x, CUBIC, LINEAR)), half)

@@ -41,6 +41,8 @@ def _bound(slot: Slot, value: Any) -> tuple[Any, Any]:
             )
     if isinstance(value, np.generic) and not isinstance(value, np.complexfloating):
         value = format_of_dtype(value.dtype, f"the dtype of {slot}").widened.dtype.type(value)
+    if type(value) is int and -(2**63) <= value < 2**63:
+        value = np.int64(value)  # A repeated call takes every Python int for an address.
     if isinstance(value, (int, complex, np.generic, Constant)):
         return typeof(value), value
     array = arrays.describe(value)

@@ -17,10 +17,10 @@ from typing_ext.unroll import unroll
 
 from ..epilogs.chain import identity
 from ..runtime import arrays, checks
-from ..runtime.arrays import moved
+from ..runtime.arrays import Array, moved
 from ..runtime.replay import Outcome, produce
 from ..runtime.results import Allocation, empty_beside
-from ..runtime.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
+from ..runtime.tiling import Launches, Use, cover, is_inside, locate, matrices_of, runs_of
 from .access import clear_padding, load, scale_index, with_column
 from .argument import Blocks
 from .formats import BLOCK, Element
@@ -74,13 +74,16 @@ def values_allocation(q: Blocks, axis: int, format: Format) -> Allocation:
     return with_last_axis_at(axis, (*q.shape[:-1], room_for(q.shape[-1], axis)), q.shape, format)
 
 
-def write_values(q: Blocks, allocation: Allocation) -> Outcome:
-    format, out = allocation.format, empty_beside(q.data, allocation)
-    lanes = max(4, WIDEST_ACCESS // format.dtype.itemsize)
-    kernel = _dequantizer(lanes, FLOAT64 if format is FLOAT64 else FLOAT32)
+def write_values(q: Blocks, out: Array) -> Launches:
+    lanes = max(4, WIDEST_ACCESS // out.dtype.itemsize)
+    kernel = _dequantizer(lanes, FLOAT64 if out.dtype == FLOAT64.dtype else FLOAT32)
     args = q, Use(replace(out, shape=q.shape), lanes, is_written=True)
-    launches = cover(kernel, args, runs_of(matrices_of(q.shape), lanes * _TURNS))
-    return Outcome(q.data, [(out, allocation)], launches)
+    return cover(kernel, args, runs_of(matrices_of(q.shape), lanes * _TURNS))
+
+
+def new_values(q: Blocks, allocation: Allocation) -> Outcome:
+    out = empty_beside(q.data, allocation)
+    return Outcome(q.data, [(out, allocation)], write_values(q, out))
 
 
 def _dequantize(
@@ -97,7 +100,7 @@ def _dequantize(
     if not format.is_float:
         raise DTypeError(f"dtype must be a float type, not {format}")
     q = blocks_of(data, scales, element, layout, axis, length)
-    return write_values(q, values_allocation(q, axis, format))
+    return new_values(q, values_allocation(q, axis, format))
 
 
 def dequantize(data: Any, scales: Any, *options: Any) -> Any:

@@ -14,14 +14,16 @@ from .formats import ELEMENTS, DType
 from .layout import axis_from_the_end, room_for, scales_allocation, with_last_axis_at
 
 
-def new_blocks(like: Array, dtype: DType, axis: int) -> tuple[Blocks, Results]:
+def new_blocks(
+    like: Array, dtype: DType, axis: int, zeroes_scales: bool = False
+) -> tuple[Blocks, Results]:
     element, shape = ELEMENTS[dtype.format], moved(like.shape, axis, -1)
     *leading, length = shape
     room = room_for(length, axis)
     whole, shown = ((*leading, -(-n // element.packing)) for n in (room, length))
     allocations = [
         with_last_axis_at(axis, whole, shown, element.stored_in(like.kind)),
-        scales_allocation(shape, dtype.layout, axis),
+        scales_allocation(shape, dtype.layout, axis)._replace(is_zeroed=zeroes_scales),
     ]
     data, scales = made = [empty_beside(like, allocation) for allocation in allocations]
     data.dtype = element.stored.dtype

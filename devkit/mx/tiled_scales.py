@@ -143,7 +143,7 @@ def _apply_scale(x: Any, scale: Any, _: Any, format: Any, origin: Any) -> Outcom
         )
         view = shape, _permuted(strides, np.argsort(batch).tolist())
         allocation = allocation._replace(view=view)
-    return conversions.write_values(q, allocation)
+    return conversions.new_values(q, allocation)
 
 
 def _permuted(items: tuple[int, ...], batch: list[int]) -> tuple[int, ...]:

@@ -21,6 +21,7 @@ from typing_ext.compat import (
 )
 from typing_ext.errors import DTypeError
 from typing_ext.formats import format_of_scalar
+from typing_ext.kernel_notes import Descriptor
 from typing_ext.operands import OperandArray
 from typing_ext.regular import RegularArray
 
@@ -28,7 +29,7 @@ from . import arrays
 from .arrays import Array
 
 # A parameter is a struct code and its value. Arrays stay whole until they have been staged.
-Parameter = tuple[str, Any]
+Parameter = tuple[Any, Any]
 _NUMBAS_HINTS = cuda.In, cuda.Out, cuda.InOut
 _INTEGER_CODES = {8: "B", 16: "H", 32: "I", 64: "Q"}
 
@@ -92,7 +93,7 @@ def scalars_are_exact(parameters: Sequence[Any], args: Sequence[Any]) -> bool:
 
 def require_writable_if_written(numba_type: Any, array: Array) -> None:
     """Operands are typed as writable whatever they are, so the compiler cannot check this."""
-    if not array.writable and numba_type.slot.uses & {"written", "assigned"}:
+    if not array.writable and numba_type.slot.is_written:
         raise ValueError(f"{numba_type.slot} is written to, but the array is read-only")
 
 
@@ -150,8 +151,18 @@ class Call:
                 yield from (("q", n, False) for n in (0, 0, value.size, value.dtype.itemsize))
                 yield "Q", value.address, True
                 yield from (("q", n, False) for n in (*value.shape, *value.strides))
+            elif isinstance(value, Array):  # a record, a C pointer or a descriptor
+                yield "Q", value.address, True
             else:
-                yield ("Q", value.address, True) if code == "record" else (code, value, True)
+                yield code, value, True
+
+    def descriptors(self) -> Iterator[tuple[int, Array, int]]:
+        """For each tensor map, its place among the parameters, its array and its box's rows."""
+        place = 0
+        for leaf in self.leaves:
+            if isinstance(leaf[0], Descriptor):
+                yield place, leaf[1], leaf[0].rows
+            place += len(list(Call([leaf], [], []).parameters()))
 
     def packed(self) -> bytes:
         parameters = list(self.parameters())
@@ -179,6 +190,8 @@ def flatten(kernel: Any, parameters: Sequence[Any], args: Sequence[Any], stream:
             call.leaves.append(
                 ("array" if isinstance(numba_type, types.Array) else "record", array)
             )
+        elif isinstance(numba_type, Descriptor):
+            call.leaves.append((numba_type, _as_array(value)))
         else:
             call.leaves.extend(_scalar(numba_type, value))
     return call

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -64,6 +64,16 @@ class Array:
     def moveaxis(self, source: int, destination: int) -> "Array":
         """The owner stays as it is; `restrided` makes one that matches."""
         shape, strides = (moved(n, source, destination) for n in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def with_axis_added(self, axis: int) -> "Array":
+        """One of extent 1, counted from the end. The owner stays as it is."""
+        at = len(self.shape) + 1 + axis
+        stride = self.dtype.itemsize if axis == -1 else 0
+        shape, strides = (
+            (*self.shape[:at], 1, *self.shape[at:]),
+            (*self.strides[:at], stride, *self.strides[at:]),
+        )
         return replace(self, shape=shape, strides=strides)
 
     def as_numpy(self) -> np.ndarray[Any, Any]:
@@ -206,6 +216,21 @@ def describe(value: Any) -> Array | None:
     """None for anything that is not an array."""
     kind: type = type(value)
     return _describer(kind)(value)
+
+
+def arrays_in(value: Any) -> Iterator[Array]:
+    """In tuples, lists, dictionaries, epilogs and MX arrays too."""
+    if hasattr(value, "_stages"):
+        value = value._values()
+    elif hasattr(value, "scales"):
+        value = value.data, value.scales
+    elif hasattr(value, "_parts"):
+        value = value._parts()
+    if isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from arrays_in(item)
+    elif array := describe(value):
+        yield array
 
 
 def require(name: str, value: Any) -> Array:

@@ -30,16 +30,20 @@ def _dim3(name: str, given: Any, least: int, limits: Dim3) -> Dim3:
 
 @dataclass(frozen=True)
 class Geometry:
+    """`is_early`: it may start before the last kernel has ended, and waits for that itself."""
+
     grid: Dim3
     block: Dim3
     shared: int
+    is_early: bool = False
 
     @classmethod
-    def checked(cls, grid: Any, block: Any, shared: Any) -> "Geometry":
+    def checked(cls, grid: Any, block: Any, shared: Any, is_early: bool = False) -> "Geometry":
         geometry = cls(
             _dim3("grid", grid, 0, MAX_GRID),
             _dim3("block", block, 1, MAX_BLOCK),
             operator.index(shared),
+            is_early,
         )
         if math.prod(geometry.block) > MAX_THREADS:
             raise ValueError(f"block {block!r} has more than {MAX_THREADS} threads")

@@ -12,12 +12,14 @@ from cuda.bindings import driver as api
 from typing_ext.compat import kernels
 
 from ..memory.driver import check, checked
-from . import driver, staging
+from . import descriptors, driver, staging
 from .arguments import Call
 from .arrays import Array
 from .geometry import Geometry
 
 _END, _BUFFER, _BUFFER_SIZE = 0, 1, 2  # the keys of cuLaunchKernelEx's `extra`
+# A CUlaunchAttribute: programmatic stream serialization (6), switched on.
+_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -43,15 +45,18 @@ class Prepared:
     ) -> None:
         self._loaded, self._context, self._device = loaded, context, context.device
         self._prepare_parameters(call)
+        self._prepare_descriptors(call)
         config = _LaunchConfig((*geometry.grid, *geometry.block, geometry.shared), stream)
+        if geometry.is_early and context.device.compute_capability >= (9, 0):
+            config.attributes, config.attribute_count = ctypes.addressof(_EARLY_START), 1
         # A function belongs to one context, so the driver refuses it while another is current.
         function = checked(api.cuKernelGetFunction, api.CUkernel(kernels.handle_of(loaded)))
         self._launch = functools.partial(
             _library().cuLaunchKernelEx,
             ctypes.byref(config),
             ctypes.c_void_p(int(function)),
-            None,
-            self._extra if self._size.value else None,
+            self._pointers,
+            self._extra if self._size.value and not self._pointers else None,
         )
 
     def _prepare_parameters(self, call: Call) -> None:
@@ -76,6 +81,22 @@ class Prepared:
         addresses = ctypes.addressof(self._buffer), ctypes.addressof(self._size)
         self._extra = (ctypes.c_void_p * 5)(_BUFFER, addresses[0], _BUFFER_SIZE, addresses[1], _END)
 
+    def _prepare_descriptors(self, call: Call) -> None:
+        """With a pointer to each parameter, the driver finds the place of an aligned one."""
+        self._pointers: Any = None
+        self._encoders = []
+        if found := list(call.descriptors()):
+            codes, _, changes = zip(*call.parameters(), strict=True)
+            ends = (struct.calcsize("".join(codes[: i + 1])) for i in range(len(codes)))
+            starts = [
+                ctypes.addressof(self._buffer) + end - struct.calcsize(code)
+                for end, code in zip(ends, codes, strict=True)
+            ]
+            self._pointers = (ctypes.c_void_p * len(starts))(*starts)
+            self._encoders = [
+                (p, sum(changes[:p]), descriptors.encoder(a, rows)) for p, a, rows in found
+            ]
+
     def run(self, values: list[Any]) -> int:
         """The driver's status, which is 0 if the kernel was launched."""
         if self._device.primary_context is not self._context:  # after cuda.close()
@@ -83,6 +104,10 @@ class Prepared:
         fields = self._fields
         fields[1::2] = values
         self._pack_into(self._buffer, 0, *fields)
+        owners = []
+        for place, value, encode in self._encoders:
+            self._pointers[place], owner = encode(values[value])
+            owners.append(owner)
         return self._launch()  # type: ignore[no-any-return]
 
 
@@ -107,6 +132,8 @@ def _start(
     name: str, loaded: Any, context: Any, geometry: Geometry, stream: int, call: Call
 ) -> Prepared | None:
     if loaded.debug or loaded.cooperative:
+        if any(call.descriptors()):
+            raise TypeError("a debug or cooperative kernel cannot take a TensorMap")
         words = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
         packed = [struct.pack(code, value) for code, value, _ in call.parameters()]
         values = [words[len(data)].from_buffer_copy(data) for data in packed]

@@ -96,7 +96,7 @@ def start(
 def _launch_in_full(
     kernel: Any, grid: Any, block: Any, args: Sequence[Any], stream: int | None, shared: int
 ) -> gpu.Prepared | None:
-    geometry = Geometry.checked(grid, block, shared)
+    geometry = Geometry.checked(grid, block, shared, getattr(kernel, "starts_early", False))
     if hasattr(type(kernel), "_launch"):  # one of C++
         return kernel._launch(args, geometry, stream)  # type: ignore[no-any-return]
     parameters = parameter_types(kernel, args)

@@ -3,12 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from typing_ext.models import WIDEST_ACCESS
 
-from .arrays import Array
+from .arrays import Array, arrays_in, require
 from .checks import tracks_gradient
 from .fingerprints import READERS, Unrepeatable
 from .results import Allocation, empty_beside
@@ -20,42 +20,71 @@ Results = list[tuple[Array, Allocation]]
 
 @dataclass(frozen=True)
 class Outcome:
-    """What an operation did. `results` are its new arrays, made beside its first input."""
+    """What an operation did. `results` and `workspace` are new, and beside its first input."""
 
     source: Array
     results: Results
     launches: Launches
+    workspace: Results = field(default_factory=list)
+
+
+def _moves(args: Any, starts: dict[int, int], fixed: list[Any]) -> dict[int, tuple[int, int]]:
+    """For the address of each array, the source that it follows and its offset from that."""
+    moves: dict[int, tuple[int, int]] = {}
+    for array in arrays_in(args):
+        known = {array.address, require("", array.owner).address}
+        bases = known & starts.keys()
+        if len(bases) == 1:
+            base = bases.pop()
+            move = starts[base], array.address - base
+            if moves.setdefault(array.address, move) != move:
+                raise Unrepeatable
+        elif array.size and (bases or known.isdisjoint(fixed)):
+            raise Unrepeatable
+    return moves
 
 
 class _Replay:
-    """`leading` values change from call to call, and so do the results' addresses."""
+    """Each of a launch's values is a constant, one of the call's, or an offset from an address."""
 
-    def __init__(self, outcome: Outcome, leading: list[Any]) -> None:
-        self._like = replace(outcome.source, owner=None)
-        self._allocations = [allocation for _, allocation in outcome.results]
-        self._launches: list[tuple[Any, list[Any]]] = []
+    def __init__(self, outcome: Outcome, given: list[Any], fixed: list[Any]) -> None:
+        made = outcome.results + outcome.workspace
+        self._like, self._count = replace(outcome.source, owner=None), len(outcome.results)
+        self._allocations = [allocation for _, allocation in made]
+        sources = given + [array.address for array, _ in made]
+        starts = {
+            value: place for place, value in enumerate(sources) if type(value) is int and value
+        }
+        numbers = {id(value): place for place, value in enumerate(given) if type(value) is not int}
+        self._launches: list[tuple[Any, list[Any], list[Any], list[Any]]] = []
         for prepared, args in outcome.launches:
             values: list[Any] = []
             READERS[tuple](args, [], values)
-            if prepared is None or values[: len(leading)] != leading:
+            if prepared is None:
                 raise Unrepeatable
-            self._launches.append((prepared, values[len(leading) :]))
-        self._places = [values.index(array.address, len(leading)) for array, _ in outcome.results]
+            moves = _moves(args, starts, fixed)
+            addresses = [
+                (i, *moves[v]) for i, v in enumerate(values) if type(v) is int and v in moves
+            ]
+            copied = [(i, numbers[id(v)]) for i, v in enumerate(values) if id(v) in numbers]
+            self._launches.append((prepared, values, addresses, copied))
 
-    def run(self, x: Any, leading: list[Any]) -> list[Any] | None:
+    def run(self, x: Any, given: list[Any]) -> list[Any] | None:
         """None if the driver refused, which a full run will mend or report."""
         self._like.owner = x
         try:
-            results = [empty_beside(self._like, allocation) for allocation in self._allocations]
+            made = [empty_beside(self._like, allocation) for allocation in self._allocations]
         finally:
             self._like.owner = None
-        for prepared, rest in self._launches:
-            values = leading + rest
-            for place, result in zip(self._places, results, strict=True):
-                values[place] = result.address
+        sources = given + [array.address for array in made]
+        for prepared, values, addresses, copied in self._launches:
+            for place, source, offset in addresses:
+                values[place] = sources[source] + offset
+            for place, source in copied:
+                values[place] = sources[source]
             if prepared.run(values):
                 return None
-        return [result.owner for result in results]
+        return [array.owner for array in made[: self._count]]
 
 
 class _PerThread(threading.local):
@@ -64,6 +93,11 @@ class _PerThread(threading.local):
 
 
 _thread = _PerThread()
+
+
+def forget(operation: Callable[..., Outcome]) -> None:
+    """This thread's next call of it runs in full."""
+    _thread.replays = {key: r for key, r in _thread.replays.items() if key[0] is not operation}
 
 
 def produce(
@@ -76,16 +110,18 @@ def produce(
 ) -> list[Any]:
     """The new arrays of `operation(*inputs, epilog, *numbers, *outputs, *options)`.
 
-    Its kernel takes the inputs, the epilog and the numbers first, in that order. Any may be None.
+    Inputs and outputs may be None. Numbers are NumPy's, and reach a kernel as the very objects.
     """
     key = [operation, options]
     values: list[Any] = []
     try:
         for value in inputs:
             READERS[type(value)](value, key, values)
-        key += [address % WIDEST_ACCESS for address in values]
         for value in (epilog, *numbers):
             READERS[type(value)](value, key, values)
+        key += [address % WIDEST_ACCESS for address in values if type(address) is int]
+        if len(set(values)) < len(values):  # Only which are equal tells them apart.
+            key += map(values.index, values)
         key.append(any(map(tracks_gradient, (*inputs, *epilog._values(), *outputs))))
         every_value = values.copy()
         for value in outputs:
@@ -106,5 +142,5 @@ def produce(
         if len(_thread.replays) >= _MOST_REPLAYS:
             _thread.replays.clear()
         with contextlib.suppress(Unrepeatable):
-            _thread.replays[fingerprint] = _Replay(outcome, values)
+            _thread.replays[fingerprint] = _Replay(outcome, values, every_value[len(values) :])
     return [array.owner for array, _ in outcome.results]

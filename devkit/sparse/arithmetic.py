@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from typing_ext.arithmetic import fma
 from typing_ext.classes import vector
-from typing_ext.define import inlined
 from typing_ext.formats import Format
 
 THREADS = 128
@@ -25,12 +23,3 @@ class Arithmetic:
     def entry_lanes(self, count: int) -> Any:
         """As `lanes`, but wide enough to bring single elements to a prolog unrounded."""
         return vector(self.compute.widened.dtype, count)
-
-    @property
-    def multiply_add(self) -> Any:
-        return _complex_multiply_add if self.compute.part else fma
-
-
-@inlined
-def _complex_multiply_add(a: Any, b: Any, c: Any) -> Any:
-    return a * b + c

@@ -9,6 +9,7 @@ from numba import cuda
 from typing_ext.access import load, store
 from typing_ext.atomics import atomic_add
 from typing_ext.classes import vector
+from typing_ext.complex_math import multiply_add
 from typing_ext.define import inlined
 from typing_ext.masks import where
 from typing_ext.shuffles import shuffle_xor
@@ -28,8 +29,7 @@ def _span(indptr: Any, row: int, count: int) -> Any:
 def times_vector(arithmetic: Arithmetic, levels: int) -> Any:
     """2^levels threads share two rows, one a lane."""
     of_matrix, of_vector = arithmetic.of_matrix, arithmetic.of_vector
-    multiply_add, sums, pair = (
-        arithmetic.multiply_add,
+    sums, pair = (
         arithmetic.lanes(2),
         arithmetic.entry_lanes(2),
     )
@@ -67,7 +67,7 @@ def times_vector(arithmetic: Arithmetic, levels: int) -> Any:
 def times_matrix(arithmetic: Arithmetic, lanes: int) -> Any:
     """A thread makes a run of one row."""
     of_matrix, of_vector = arithmetic.of_matrix, arithmetic.of_vector
-    multiply_add, sums = arithmetic.multiply_add, arithmetic.lanes(lanes)
+    sums = arithmetic.lanes(lanes)
     pair = arithmetic.entry_lanes(2)
 
     @cuda.jit

@@ -12,6 +12,7 @@ from numba import cuda
 
 from typing_ext.access import load, store
 from typing_ext.classes import vector
+from typing_ext.complex_math import multiply_add
 from typing_ext.define import inlined
 from typing_ext.masks import where
 from typing_ext.shifted import load_shifted
@@ -26,7 +27,7 @@ def times_vector(
 ) -> Any:
     """A thread makes `lanes` outputs, with the loads of `depth` diagonals in flight."""
     of_matrix, of_vector = arithmetic.of_matrix, arithmetic.of_vector
-    multiply_add, sums = arithmetic.multiply_add, arithmetic.lanes(lanes)
+    sums = arithmetic.lanes(lanes)
     steps = vector(np.int64, lanes)(*range(lanes))
 
     @inlined
@@ -78,7 +79,7 @@ def times_vector(
 def times_matrix(arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: int) -> Any:
     """A thread makes a run of one row."""
     of_matrix, of_vector = arithmetic.of_matrix, arithmetic.of_vector
-    multiply_add, sums = arithmetic.multiply_add, arithmetic.lanes(lanes)
+    sums = arithmetic.lanes(lanes)
     pair = arithmetic.entry_lanes(2)
 
     @cuda.jit

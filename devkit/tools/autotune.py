@@ -19,9 +19,10 @@ from ..cache.identity import Identity
 from ..cache.origins import Uncacheable, environment
 from ..emulator.errors import EmulatorError
 from ..runtime import arrays, driver, gpu
+from ..runtime.arrays import arrays_in
 from ..runtime.launch import uses_gpu
 from .benchmark import benchmark
-from .snapshot import Snapshot, arrays_in
+from .snapshot import Snapshot
 
 Config = dict[str, Any]
 _MOST_CONFIGS = 4096

@@ -1,29 +1,11 @@
 """Copies of arguments' arrays, to undo what a trial run wrote."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 from cuda.bindings import driver as api
 
 from ..memory.driver import checked
-from ..runtime import arrays, driver
+from ..runtime import driver
 from ..runtime.arrays import Array
-
-
-def arrays_in(value: Any) -> Iterator[Array]:
-    """In tuples, lists, dictionaries, epilogs and MX arrays too."""
-    if hasattr(value, "_values") and hasattr(value, "_stages"):
-        value = value._values()
-    elif hasattr(value, "scales"):
-        value = value.data, value.scales
-    elif hasattr(value, "_parts"):
-        value = value._parts()
-    if isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from arrays_in(item)
-    elif array := arrays.describe(value):
-        yield array
 
 
 class Snapshot:

@@ -19,7 +19,7 @@ lane = dk.ptx("mov.u32 $0, %laneid;", np.int32, portable=lambda: cuda.laneid)
 conjugate = dk.ptx(
     "mov.f32 $0, $2; neg.f32 $1, $3;", dk.complex64, dk.complex64, portable=lambda z: z.conj()
 )
-clock = dk.ptx("mov.u64 $0, %clock64;", np.uint64)
+clock = dk.ptx("mov.u64 $0, %gridid;", np.uint64)
 
 
 @cuda.jit
@@ -45,7 +45,7 @@ def test_the_text_arrives_as_written_from_its_architecture_on():
 
 @pytest.mark.emulator
 def test_without_a_portable_form_the_emulator_names_it():
-    with pytest.raises(dk.EmulatorError, match=r"inline PTX `mov\.u64 \$0, %clock64;`"):
+    with pytest.raises(dk.EmulatorError, match=r"inline PTX `mov\.u64 \$0, %gridid;`"):
         run_once(lambda out: dk.store(out, 0, clock()), np.zeros(1))
 
 

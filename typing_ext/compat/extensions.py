@@ -9,6 +9,7 @@ from typing import Any
 from numba.cuda import types
 from numba.cuda.core import errors, typeinfer
 from numba.cuda.core.imputils import builtin_registry
+from numba.cuda.cudadrv import nvvm
 from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.extending import core_models, register_model
 from numba.cuda.typing import make_concrete_template
@@ -90,6 +91,17 @@ def when_typing_starts(action: Callable[[], None]) -> None:
     def _first(self: Any, original: Any) -> None:
         once()
         original(self)
+
+
+def when_marked_as_kernel(action: Callable[[Any], None]) -> None:
+    """`action` gets the llvmlite function, with its final parameters."""
+    mark = nvvm.set_cuda_kernel
+
+    def mark_and_act(function: Any) -> None:
+        mark(function)
+        action(function)
+
+    nvvm.set_cuda_kernel = mark_and_act
 
 
 def add_printer(type_class: type, printer: Callable[..., Any]) -> None:

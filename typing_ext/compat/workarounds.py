@@ -6,8 +6,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import cuda
-from numba.cuda import dispatcher
+from numba.cuda import debuginfo, dispatcher
 from numba.cuda.cudadrv import driver
 from numba.cuda.cudadrv.error import CudaSupportError
 
@@ -24,6 +25,7 @@ def install() -> None:
     _restore_row_stack()
     _compile_without_a_device()
     _copy_ml_dtypes_arrays()
+    _describe_tuples_of_nothing()
 
 
 def _restore_row_stack() -> None:
@@ -73,3 +75,15 @@ def _copy_ml_dtypes_arrays() -> None:
         return exportable(host)
 
     driver._workaround_for_datetime = as_integers
+
+
+def _describe_tuples_of_nothing() -> None:
+    """Line information divides by the size of a tuple's items, and an epilog may have none."""
+    describe = debuginfo.DIBuilder._var_type
+
+    def as_empty_struct(self: Any, lltype: Any, size: int, datamodel: Any = None) -> Any:
+        if isinstance(lltype, ir.ArrayType) and not size:
+            return describe(self, ir.LiteralStructType([]), size)
+        return describe(self, lltype, size, datamodel)
+
+    debuginfo.DIBuilder._var_type = as_empty_struct

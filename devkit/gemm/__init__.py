@@ -1,0 +1,1 @@
+"""The matrix product: kernels made of `devkit.tile`, and the host code that chooses one."""

@@ -1,0 +1,107 @@
+"""Which kernel does a job: a good guess, until a search has found better."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda
+
+from typing_ext.compat.workarounds import ASSUMED_CAPABILITY
+from typing_ext.formats import BFLOAT16
+
+from ..runtime.launch import uses_gpu
+from . import launchers
+from .hopper import Shape
+from .job import Job
+from .operands import tensor_format
+
+Method = tuple[Any, ...]
+GUESS: Method = ("guess",)
+# What a tile costs for each element, beside the largest: smaller ones load more.
+_HOPPER_COSTS = {(128, 256): 1.0, (128, 128): 1.2, (64, 256): 1.3, (64, 128): 1.7}
+_SKINNY = (16, 16), (16, 8), (32, 8)  # a thread's run, and a block's warps
+METHODS: list[Method] = [
+    GUESS,
+    *(("hopper", *tile, cluster, 2) for tile in _HOPPER_COSTS for cluster in (2, 1)),
+    ("hopper", 128, 256, 2, 0),
+    *(("skinny", *options) for options in _SKINNY),
+    ("warps",),
+]
+_EMULATED_MULTIPROCESSORS = 4
+_FEWEST_PRODUCTS_WORTH_A_COPY = 1 << 26
+
+
+def forces_float32() -> bool:
+    setting = os.environ.get("DEVKIT_FORCE_FP32") or "0"
+    if setting not in ("0", "1"):
+        raise ValueError(f"DEVKIT_FORCE_FP32 must be 0 or 1, not {setting!r:.60}")
+    return setting == "1"
+
+
+def _card(job: Job) -> tuple[tuple[int, int], int]:
+    """Its capability, and the multiprocessors to use."""
+    capability, count = ASSUMED_CAPABILITY, _EMULATED_MULTIPROCESSORS
+    if uses_gpu():
+        device = (
+            cuda.get_current_device() if job.like.device is None else cuda.gpus[job.like.device]
+        )
+        capability, count = device.compute_capability, device.MULTIPROCESSOR_COUNT
+    return capability, min(count, job.settings.sm_count or count)
+
+
+def _allows(job: Job, method: Method, capability: tuple[int, int]) -> bool:
+    name, format = method[0], tensor_format(job.a, job.b)
+    if name == "plain":
+        return True
+    if (
+        forces_float32()
+        or not (format and job.a.depth)
+        or (format is BFLOAT16 and capability < (8, 0))
+    ):
+        return False
+    if name == "hopper":
+        fits = len(job.out.shape) <= 5 and launchers.hopper_workspace(job) <= job.room
+        return capability == (9, 0) and fits and (uses_gpu() or method[3] == 1)
+    return name == "warps" or launchers.suits_skinny(job, method[1])
+
+
+def _hopper_guess(job: Job, multiprocessors: int) -> Method:
+    def cost(tile: tuple[int, int]) -> float:
+        rounds = math.ceil(math.prod(job.tiles(*tile)) / multiprocessors)
+        return rounds * math.prod(tile) * _HOPPER_COSTS[tile]
+
+    tile = min(_HOPPER_COSTS, key=cost)
+    count, down, across = job.tiles(*tile)
+    paired = count * (down + down % 2) * across
+    is_free = -(-paired // multiprocessors) == -(-count * down * across // multiprocessors)
+    return "hopper", *tile, 2 if is_free and down > 1 and multiprocessors > 1 else 1, 2
+
+
+def _guesses(job: Job, multiprocessors: int) -> list[Method]:
+    guesses: list[Method] = [("skinny", *_SKINNY[0]), ("warps",), ("plain",)]
+    if uses_gpu() and tensor_format(job.a, job.b):
+        is_large = math.prod(job.out.shape) * job.a.depth >= _FEWEST_PRODUCTS_WORTH_A_COPY
+        if is_large or not launchers.hopper_workspace(job):
+            guesses.insert(1, _hopper_guess(job, multiprocessors))
+    return guesses
+
+
+_RUNNERS: dict[str, Callable[..., None]] = {
+    "hopper": lambda job, count, *shape: launchers.run_hopper(job, count, Shape(*shape)),
+    "skinny": launchers.run_skinny,
+    "warps": launchers.run_warps,
+    "plain": launchers.run_plain,
+}
+
+
+def can_run(job: Job, method: Method) -> bool:
+    return method == GUESS or _allows(job, method, _card(job)[0])
+
+
+def run(job: Job, method: Method) -> None:
+    """A method that was best for a similar job may not suit this one, which then gets a guess."""
+    capability, multiprocessors = _card(job)
+    methods = [method] * (method != GUESS) + _guesses(job, multiprocessors)
+    name, *options = next(m for m in methods if _allows(job, m, capability))
+    _RUNNERS[name](job, multiprocessors, *options)

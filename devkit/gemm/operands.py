@@ -1,0 +1,102 @@
+"""A factor of the product, as kernels take it: with its contiguous axis last."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from typing_ext.errors import DTypeError
+from typing_ext.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
+
+from ..mx.argument import Blocks
+from ..mx.conversions import blocks_of
+from ..mx.formats import ELEMENTS
+from ..runtime import arrays
+from ..runtime.arrays import Array
+from ..runtime.tiling import Use
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Its `lines` are a's rows or b's columns. If `is_k_major`, its last axis is K."""
+
+    name: str
+    stored: Array | Blocks
+    is_k_major: bool
+
+    @property
+    def format(self) -> Format | None:
+        """None for MX."""
+        return None if isinstance(self.stored, Blocks) else format_of_dtype(self.stored.dtype)
+
+    @property
+    def lines(self) -> int:
+        return self.stored.shape[-2 if self.is_k_major else -1]
+
+    @property
+    def depth(self) -> int:
+        return self.stored.shape[-1 if self.is_k_major else -2]
+
+    def named_arrays(self) -> dict[str, Array]:
+        if isinstance(self.stored, Blocks):
+            return {self.name: self.stored.data, f"{self.name}.scales": self.stored.scales}
+        return {self.name: self.stored}
+
+    def turned(self) -> "Operand":
+        assert isinstance(self.stored, Array)
+        return Operand(self.name, self.stored.moveaxis(-1, -2), not self.is_k_major)
+
+    def use(self, lanes: int) -> Any:
+        return self.stored if isinstance(self.stored, Blocks) else Use(self.stored, lanes)
+
+
+def _without_repeats(array: Array) -> Array:
+    """A batch axis that only repeats a matrix broadcasts instead."""
+    pairs = zip(array.shape[:-2], array.strides, strict=False)
+    return replace(
+        array, shape=(*(n if step else min(n, 1) for n, step in pairs), *array.shape[-2:])
+    )
+
+
+def operand(name: str, data: Any, scales: Any, kind: Any) -> tuple[Operand, tuple[int, ...]]:
+    """With its shape as given. `kind` is an MXArray's description, an FP8 format or None."""
+    k_axis = -1 if name == "a" else -2
+    if scales is not None:
+        *_, axis, length = kind
+        shape = list(arrays.shape_of(data))
+        shape[axis] = length
+        if len(shape) < 2 or axis < -2:
+            raise ValueError(
+                f"{name} must be a matrix with its blocks along one of its last two axes"
+            )
+        return Operand(name, blocks_of(data, scales, *kind), axis == k_axis), tuple(shape)
+    array = given = arrays.require(name, data)
+    array = replace(array, dtype=ELEMENTS[kind].dtype) if kind else array
+    if not format_of_dtype(array.dtype, f"the dtype of {name}").real.is_float:
+        raise DTypeError(f"{name} must hold floats or complex numbers, not {array.dtype}")
+    if not array.shape:
+        raise ValueError(f"{name} must have at least one axis")
+    if len(array.shape) == 1:
+        return Operand(name, array.with_axis_added(-2), True), given.shape
+    found = Operand(name, _without_repeats(array), k_axis == -1)
+    down, across = (
+        abs(step) if n > 1 else float("inf")
+        for n, step in zip(array.shape[-2:], array.strides[-2:], strict=True)
+    )
+    return found.turned() if down < across else found, given.shape
+
+
+def natural_format(a: Operand, b: Operand) -> Format:
+    """The result's. MX and FP8 take that of the other operand, or bfloat16."""
+    wide = {format for format in (a.format, b.format) if format and format.bits > 8}
+    if len(wide) > 1:
+        raise DTypeError(f"a has dtype {a.format} and b has dtype {b.format}; convert one of them")
+    return wide.pop() if wide else BFLOAT16
+
+
+def tensor_format(a: Operand, b: Operand) -> Format | None:
+    """The 16-bit type in which tensor cores can multiply them, if there is one."""
+    natural = natural_format(a, b)
+    return natural if natural in (FLOAT16, BFLOAT16) else None
+
+
+def sums_format(a: Operand, b: Operand) -> Format:
+    return FLOAT32 if tensor_format(a, b) else natural_format(a, b).widened

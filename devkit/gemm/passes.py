@@ -1,0 +1,81 @@
+"""The passes around a product: repacking an operand before it, and adding K's parts after it."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from numba import cuda
+
+from typing_ext.access import load, store
+from typing_ext.define import specialised
+from typing_ext.models import WIDEST_ACCESS
+from typing_ext.position import grid_index
+from typing_ext.shifted import load_shifted
+
+from ..mx.argument import Blocks
+from ..mx.conversions import write_values
+from ..runtime.arrays import Array
+from ..runtime.tiling import Launches, Use, cover, is_inside, locate, matrices_of, runs_of
+from .finish import run_writer
+
+_TRANSPOSING_BLOCK = 2, 64, 1  # Neighbouring rows share the sectors that each reads a lane of.
+
+
+@specialised
+def _load_anywhere(array: Any, index: Any, lanes: Any) -> Any:
+    def load_run(array: Any, index: Any, lanes: int) -> Any:
+        if (
+            array.strides[-1] == array.itemsize
+            and count <= index[-1] <= array.shape[-1] - 2 * count
+        ):
+            return load_shifted(array, index, count)
+        return load(array, index, count)
+
+    count = lanes.literal_value
+    return load_run
+
+
+@functools.cache
+def _repacker(lanes: int) -> Any:
+    @cuda.jit
+    def repack(out: Any, source: Any, plan: Any) -> None:
+        place = locate(out, plan, lanes)
+        if is_inside(out, plan, *place):
+            index = grid_index(out.shape, *place)
+            store(out, index, _load_anywhere(source, index, lanes))
+
+    return repack
+
+
+def repack(source: Array | Blocks, padded: Array) -> Launches:
+    """Copy or dequantise into an array with longer, aligned rows."""
+    if isinstance(source, Blocks):
+        return write_values(source, replace(padded, shape=source.shape))
+    lanes = WIDEST_ACCESS // padded.dtype.itemsize
+    args = Use(padded, lanes, is_written=True), replace(source, layout="A", writable=False)
+    block = _TRANSPOSING_BLOCK if source.strides[-1] > WIDEST_ACCESS else 128
+    return cover(_repacker(lanes), args, runs_of(matrices_of(padded.shape), lanes), block)
+
+
+@functools.cache
+def _adder(lanes: int) -> Any:
+    write = run_writer(False)
+
+    @cuda.jit
+    def add_parts(out: Any, parts: Any, stages: Any, plan: Any) -> None:
+        place = locate(parts, plan, lanes)
+        if is_inside(parts, plan, *place):
+            index = grid_index(out.shape, *place)
+            total = load(parts, (0,) + index, lanes)  # noqa: RUF005
+            for part in range(1, len(parts)):
+                total += load(parts, (part,) + index, lanes)  # noqa: RUF005
+            write(out, index, stages, total, total)
+
+    return add_parts
+
+
+def add_parts(parts: Array, stages: Any, out: Array | Blocks, lanes: int) -> Launches:
+    """In the order of K, and on through the epilog."""
+    target = out if isinstance(out, Blocks) else Use(out, lanes, is_written=True)
+    threads = runs_of(matrices_of(out.shape), lanes)
+    return cover(_adder(lanes), (target, Use(parts, lanes), stages), threads)

@@ -1,0 +1,92 @@
+"""The kernel with no tensor cores: each product is a fused multiply-add in the operands' type."""
+
+import functools
+from typing import Any
+
+from numba import cuda
+
+from typing_ext.access import load, store
+from typing_ext.classes import vector
+from typing_ext.complex_math import multiply_add
+from typing_ext.define import inlined
+from typing_ext.formats import Format
+from typing_ext.position import moved_by
+from typing_ext.rearrange import concat
+from typing_ext.regular import as_regular
+from typing_ext.unroll import unroll
+
+from .finish import run_writer
+from .variant import Variant, corner_finder, step_finder, tile_of_block
+
+COLUMNS, DEPTH, THREADS, LANES = 128, 8, 256, 4
+_SIDE, _PADDING = 16, 4
+
+
+def rows_of(format: Format) -> int:
+    """A thread's sums take 64 registers."""
+    return 512 // format.dtype.itemsize
+
+
+def _filler(is_k_major: bool, lines: int, dtype: Any) -> Any:
+    """Gives `fill(tile, start, operand, index, line, k)`. A tile has a row for each k."""
+    corner, runs = corner_finder(is_k_major), (DEPTH if is_k_major else lines) // LANES
+
+    @inlined
+    def fill(tile: Any, start: int, operand: Any, index: Any, line: int, k: int) -> None:
+        if cuda.threadIdx.x < lines * DEPTH // LANES:
+            row, column = cuda.threadIdx.x // runs, cuda.threadIdx.x % runs * LANES
+            at = moved_by(corner(operand.shape, index, line, k), row, column)
+            v = load(operand, at, LANES).astype(dtype)
+            if is_k_major:
+                for lane in unroll(LANES):
+                    tile[column + lane, start + row] = v[lane]
+            else:
+                store(tile, (row, start + column), v)
+
+    return fill
+
+
+@functools.cache
+def kernel(variant: Variant) -> Any:
+    dtype, rows = variant.formats[0].dtype, rows_of(variant.formats[0])
+    own, columns, is_gated = rows // _SIDE, variant.result_columns(COLUMNS), variant.is_gated
+    fill_a, fill_b = (
+        _filler(*pair, dtype) for pair in zip(variant.is_k_major, (rows, COLUMNS // 2), strict=True)
+    )
+    half, row_of_sums = COLUMNS // 2, vector(dtype, 2 * LANES)
+    beside, a_width, b_width = half * (not is_gated), rows + _PADDING, COLUMNS + _PADDING
+    find_steps, write = step_finder(variant.is_split), run_writer(False)
+
+    @cuda.jit(launch_bounds=THREADS)
+    def matmul_plain(a: Any, b: Any, second: Any, stages: Any, out: Any, steps: int) -> None:
+        a_tile = as_regular(cuda.shared.array((DEPTH, a_width), dtype))
+        b_tile = as_regular(cuda.shared.array((DEPTH, b_width), dtype))
+        index, sums = tile_of_block(out.shape, rows, columns), cuda.local.array(own, row_of_sums)
+        row, column = cuda.threadIdx.x // _SIDE * own, cuda.threadIdx.x % _SIDE * LANES
+        for i in unroll(own):
+            sums[i] = row_of_sums(0)
+        first, count = find_steps(out.shape, index, steps)
+        for step in range(first, first + count):
+            fill_a(a_tile, 0, a, index, index[-2], step * DEPTH)
+            fill_b(b_tile, 0, b, index, index[-1], step * DEPTH)
+            fill_b(b_tile, half, second, index, index[-1] + beside, step * DEPTH)
+            cuda.syncthreads()
+            for k in unroll(DEPTH):
+                x = load(a_tile, (k, row), own)
+                y = concat(
+                    load(b_tile, (k, column), LANES), load(b_tile, (k, half + column), LANES)
+                )
+                for i in unroll(own):
+                    sums[i] = multiply_add(row_of_sums(x[i]), y, sums[i])
+            cuda.syncthreads()
+        for turn in range(own if is_gated else 2 * own):  # One copy of the epilog serves them all.
+            both = sums[0]
+            for i in unroll(1, own):
+                both = sums[i] if i == turn % own else both
+            v, at = (
+                both[:LANES] if turn < own else both[LANES:],
+                moved_by(index, row + turn % own, column + turn // own * half),
+            )
+            write(out, at, stages, v, both[LANES:])
+
+    return matmul_plain

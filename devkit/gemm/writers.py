@@ -1,0 +1,162 @@
+"""Two ways out for a warp's accumulator, a chunk of columns at a time, through 4 KiB of scratch.
+
+A writer for some chunks is `write(offset, sums, i, out, index, stages)`: `offset` is the
+scratch's, `i` picks 16 rows of the sums, and `index` is the place of their first element.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.classes import vector
+from typing_ext.define import inlined
+from typing_ext.formats import Format
+from typing_ext.position import contains, moved_by, regular_position
+from typing_ext.rearrange import concat
+from typing_ext.unroll import unroll
+
+from .. import tile
+from .finish import finished, run_writer
+from .variant import Variant
+
+SCRATCH_BYTES = 4096
+
+
+@inlined
+def _put(offset: int, sums: Any, i: int, left: int, right: int) -> None:
+    """Four fragments from `left` on, beside four from `right`. Rows are shuffled to spare banks."""
+    scratch, (row, column) = tile.shared(np.float32, 16, 64, offset), tile.fragment_place()
+    place = (row & 3) << 1 | row >> 2
+    for j in unroll(8):
+        both = sums[i, left + j if j < 4 else right + j - 4]
+        scratch.store(place, 8 * j + column, both[:2])
+        scratch.store(place + 8, 8 * j + column, both[2:])
+
+
+@functools.cache
+def scratch_writer(lanes: int, is_gated: bool, trusts: bool) -> Any:
+    """Gives `write(offset, out, index, stages)`, for what `_put` left."""
+    write, threads = run_writer(trusts), 32 // lanes  # to a row of a half
+    runs = 16 * threads * (1 if is_gated else 2)
+
+    @inlined
+    def write_scratch(offset: int, out: Any, index: Any, stages: Any) -> None:
+        scratch, run = tile.shared(np.float32, 16, 64, offset), cuda.laneid
+        while run < runs:
+            place, column = run // threads & 15, run % threads * lanes + run // (16 * threads) * 32
+            row = place & 8 | (place & 1) << 2 | place >> 1 & 3
+            v, w = scratch.load(place, column, lanes), scratch.load(place, column | 32, lanes)
+            write(out, moved_by(index, row, column), stages, v, w)
+            run += 32
+
+    return write_scratch
+
+
+@dataclass(frozen=True)
+class InRuns:
+    """Transposes the sums, so that the epilog sees long runs. It takes any result."""
+
+    variant: Variant
+    columns: int
+
+    @property
+    def chunks(self) -> int:
+        return self.columns // 64
+
+    def putter(self) -> Any:
+        """Gives `put(offset, sums, i, chunk)`."""
+        step, distance = (4, self.columns // 16) if self.variant.is_gated else (8, 4)
+        return _putter(step, distance)
+
+    def writer(self, first: int, last: int) -> Any:
+        variant, put, width = self.variant, self.putter(), self.variant.result_columns(64)
+        write_scratch = scratch_writer(variant.lanes, variant.is_gated, variant.trusts)
+
+        @inlined
+        def write(offset: int, sums: Any, i: int, out: Any, index: Any, stages: Any) -> None:
+            for chunk in range(first, last):  # One copy of the epilog serves them all.
+                cuda.syncwarp()
+                for constant in unroll(first, last):
+                    if constant == chunk:
+                        put(offset, sums, i, constant)
+                cuda.syncwarp()
+                write_scratch(offset, out, moved_by(index, 0, chunk * width), stages)
+
+        return write
+
+
+@functools.cache
+def _putter(step: int, distance: int) -> Any:
+    return inlined(
+        lambda at, sums, i, chunk: _put(at, sums, i, chunk * step, chunk * step + distance)
+    )
+
+
+@dataclass(frozen=True)
+class InPairs:
+    """Runs the epilog where the sums are, and leaves the 16-bit result to TMA: half the traffic.
+
+    `out` is a TensorMap. Unless `is_whole`, rows and chunks outside it must skip the epilog.
+    """
+
+    variant: Variant
+    columns: int
+    format: Format
+    is_whole: bool
+
+    @property
+    def chunks(self) -> int:
+        return self.variant.result_columns(self.columns) // 64
+
+    def writer(self, first: int, last: int) -> Any:
+        write_chunk = _pair_writer(self)
+
+        @inlined
+        def write(offset: int, sums: Any, i: int, out: Any, index: Any, stages: Any) -> None:
+            for chunk in unroll(first, last):
+                write_chunk(offset, sums, i, chunk, out, moved_by(index, 0, 64 * chunk), stages)
+
+        return write
+
+
+@functools.cache
+def _pair_writer(way: InPairs) -> Any:
+    dtype, is_whole = way.format.dtype, way.is_whole
+    distance, pair = way.columns // 16 * way.variant.is_gated, vector(dtype, 2)
+    pending = 1 - way.chunks % 2  # Two buffers take turns, unless a tile has one chunk.
+
+    @inlined
+    def write_chunk(
+        offset: int, sums: Any, i: int, chunk: int, out: Any, index: Any, stages: Any
+    ) -> None:
+        (row, column), shape = tile.fragment_place(), out.array.shape
+        pairs = cuda.local.array(16, pair)
+        for half in unroll(2):
+            start = moved_by(index, row + 8 * half, column)
+            is_inside = is_whole or contains(shape, start)
+            for j in unroll(8):
+                pairs[2 * j + half] = pair(0)
+            if is_inside:
+                for j in unroll(8):
+                    v, w = sums[i, 8 * chunk + j], sums[i, 8 * chunk + j + distance]
+                    at = regular_position(moved_by(start, 0, 8 * j), 2, shape[-1])
+                    result = finished(
+                        stages, v[2:] if half else v[:2], w[2:] if half else w[:2], at
+                    )
+                    pairs[2 * j + half] = result.astype(dtype)
+        buffer = tile.shared(dtype, 16, 64, offset)[chunk & 1]
+        if cuda.laneid == 0:
+            tile.tma_wait(pending)
+        cuda.syncwarp()
+        for j in unroll(0, 16, 4):
+            left, right = concat(pairs[j], pairs[j + 1]), concat(pairs[j + 2], pairs[j + 3])
+            tile.store_fragments(buffer, 0, 4 * j, left, right)
+        tile.tma_fence()
+        cuda.syncwarp()
+        if cuda.laneid == 0:
+            tile.tma_store(out, index, buffer)
+
+    return write_chunk

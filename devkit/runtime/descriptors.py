@@ -1,0 +1,62 @@
+"""Encoding tensor maps, for boxes one swizzled panel wide."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver as api
+
+from typing_ext.models import WIDEST_ACCESS
+from typing_ext.tiles import PANEL_BYTES
+
+from ..memory.driver import checked
+from .arrays import Array
+
+_KINDS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+
+
+def _steps(array: Array) -> tuple[int, ...]:
+    """Strides before the last. That of an axis of one element is never used."""
+    pairs = zip(array.shape[:-1], array.strides, strict=False)
+    return tuple(stride if extent > 1 else WIDEST_ACCESS for extent, stride in pairs)
+
+
+def obstacle(array: Array) -> str | None:
+    """What the copy engine asks of an array, and this one lacks."""
+    if not 2 <= len(array.shape) <= 5 or not 0 < min(array.shape) <= max(array.shape) < 2**31:
+        return "has 2 to 5 axes of 1 to 2^31 - 1 elements"
+    if array.dtype.itemsize not in _KINDS or not array.dtype.isnative:
+        return "has elements of at most 8 bytes, in the machine's byte order"
+    if array.shape[-1] > 1 and array.strides[-1] != array.dtype.itemsize:
+        return "is contiguous along its last axis"
+    steps = _steps(array)
+    if any(n % WIDEST_ACCESS for n in (array.address, *steps)) or min(steps) <= 0:
+        return f"starts and steps forward by multiples of {WIDEST_ACCESS} bytes"
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode(
+    shape: tuple[int, ...], steps: tuple[int, ...], size: int, rows: int, address: int
+) -> tuple[int, Any]:
+    box = [PANEL_BYTES // size, rows, 1, 1, 1][: len(shape)]
+    encoded = checked(
+        api.cuTensorMapEncodeTiled,
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_KINDS[size]}"),
+        len(shape),
+        address,
+        list(map(api.cuuint64_t, shape[::-1])),
+        list(map(api.cuuint64_t, steps[::-1])),
+        list(map(api.cuuint32_t, box)),
+        [api.cuuint32_t(1)] * len(shape),
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return encoded.getPtr(), encoded
+
+
+def encoder(array: Array, rows: int) -> Callable[[int], tuple[int, Any]]:
+    """From the address of an array like this one to that of its descriptor, and the owner."""
+    return functools.partial(_encode, array.shape, _steps(array), array.dtype.itemsize, rows)

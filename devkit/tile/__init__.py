@@ -1,0 +1,46 @@
+"""Building blocks for tensor-core kernels. All but `TensorMap` are device functions."""
+
+from typing_ext.accumulators import accumulator
+from typing_ext.tiles import shared
+
+from .barriers import barrier, barrier_arrive, barrier_expect, barrier_wait
+from .blocks import cluster, set_registers
+from .copies import commit_copies, copy_async, wait_copies
+from .fragments import fragment_place, load_a, load_b, mma, store_fragments
+from .pipelines import acquire, drain, pipeline, receive, release
+from .products import multiply, store, wgmma, wgmma_wait
+from .tensor_map import TensorMap
+from .tma import tma_fence, tma_load, tma_store, tma_wait
+
+__all__ = [
+    "TensorMap",
+    "accumulator",
+    "acquire",
+    "barrier",
+    "barrier_arrive",
+    "barrier_expect",
+    "barrier_wait",
+    "cluster",
+    "commit_copies",
+    "copy_async",
+    "drain",
+    "fragment_place",
+    "load_a",
+    "load_b",
+    "mma",
+    "multiply",
+    "pipeline",
+    "receive",
+    "release",
+    "set_registers",
+    "shared",
+    "store",
+    "store_fragments",
+    "tma_fence",
+    "tma_load",
+    "tma_store",
+    "tma_wait",
+    "wait_copies",
+    "wgmma",
+    "wgmma_wait",
+]

@@ -1,0 +1,81 @@
+"""Filling a shared tile with cp.async."""
+
+from typing import Any
+
+from typing_ext.access import load
+from typing_ext.compat import types
+from typing_ext.define import inlined, specialised
+from typing_ext.errors import refuse
+from typing_ext.inline_ptx import ptx
+from typing_ext.models import WIDEST_ACCESS
+from typing_ext.position import contains, moved_by, rank_of
+from typing_ext.shared_memory import copy_chunk, element_address
+from typing_ext.tiles import Layout, layout_of
+from typing_ext.types import constant, format_of
+
+from ..reduce.warp import block_size, thread_rank
+
+
+def stored_layout(what: str, tile: Any, index: Any) -> Layout:
+    layout = layout_of(what, tile)
+    if layout.is_transposed or rank_of("index", index) < 2:
+        raise refuse(f"{what} takes a tile that is not transposed, and a row and column")
+    return layout
+
+
+@specialised
+def copy_async(tile: Any, array: Any, index: Any) -> Any:
+    """Start filling a tile from the part of an array or `MXArray` whose corner is at `index`.
+
+    All the block's threads call it. Elements convert to the tile's type, and are 0 outside.
+    """
+    layout = stored_layout("copy_async()", tile, index)
+    rows, columns, size = layout.rows, layout.columns, layout.format.dtype.itemsize
+    lanes = max(2, WIDEST_ACCESS // size)
+    chunks = columns // lanes
+
+    @inlined
+    def through_registers(tile: Any, array: Any, index: Any) -> None:
+        chunk = thread_rank()
+        while chunk < rows * chunks:
+            row, column = chunk // chunks, chunk % chunks * lanes
+            tile.store(row, column, load(array, moved_by(index, row, column), lanes))
+            chunk += block_size()
+
+    def directly(tile: Any, array: Any, index: Any) -> None:
+        start, stride = element_address(array, index), array.strides[-2]
+        is_whole = contains(array.shape, index) & contains(
+            array.shape, moved_by(index, rows - 1, columns - 1)
+        )
+        is_aligned = ((start | stride) % WIDEST_ACCESS == 0) & (array.strides[-1] == size)
+        if not (is_whole & is_aligned & (block_size() % chunks == 0)):
+            return through_registers(tile, array, index)
+        row, column = thread_rank() // chunks, thread_rank() % chunks * lanes
+        source, step = start + row * stride + column * size, block_size() // chunks
+        while row < rows:
+            copy_chunk(tile.address(row, column), source)
+            row, source = row + step, source + step * stride
+
+    is_same = isinstance(array, types.Array) and format_of(array.dtype) is layout.format
+    return directly if is_same and lanes * size == WIDEST_ACCESS else through_registers.py_func
+
+
+def _nothing() -> None:
+    pass
+
+
+_commit = ptx("cp.async.commit_group;", None, portable=_nothing, cc=(8, 0))
+
+
+@inlined
+def commit_copies() -> None:
+    """Close the group of the copies that this thread has started."""
+    _commit()
+
+
+@specialised
+def wait_copies(pending: Any = 0) -> Any:
+    """Wait for all but this thread's last `pending` groups. Others' need a barrier after it."""
+    text = f"cp.async.wait_group {constant('pending', pending):d};"
+    wait = ptx(text, None, portable=_nothing, cc=(8, 0))
+    return lambda: wait()

@@ -1,0 +1,32 @@
+"""Reading other lanes' registers, for the portable forms of the warp-wide instructions.
+
+A GPU shuffles. The emulator stops the warp once for `post` rather than once for every word.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from typing_ext.classes import vector
+from typing_ext.define import inlined
+from typing_ext.inline_ptx import ptx
+from typing_ext.shared_memory import is_emulated
+from typing_ext.shuffles import shuffle
+
+_post = ptx("// post $0 $1 $2 $3", None, vector(np.uint64, 4))
+_peek = ptx("// peek $0 $1 $2 $3 $4", vector(np.uint64, 4), np.int32)
+
+
+@inlined
+def post(words: Any) -> None:
+    """`words` are a uint32x8."""
+    if is_emulated():
+        _post(words.view(np.uint64))
+
+
+@inlined
+def peek(words: Any, lane: int) -> Any:
+    """What that lane posted last."""
+    if is_emulated():
+        return _peek(lane).view(np.uint32)
+    return shuffle(words, lane)

@@ -1,0 +1,146 @@
+"""Products of whole shared tiles into an accumulator, and its way out."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from typing_ext import access
+from typing_ext import wgmma as native
+from typing_ext.accumulators import require_accumulator
+from typing_ext.classes import vector
+from typing_ext.compat import types
+from typing_ext.define import inlined, specialised
+from typing_ext.errors import refuse
+from typing_ext.formats import BFLOAT16, E4M3, E5M2, FLOAT16
+from typing_ext.position import moved_by
+from typing_ext.shared_memory import is_emulated
+from typing_ext.tiles import Layout, layout_of
+from typing_ext.types import constant
+from typing_ext.unroll import unroll
+
+from ..epilogs.chain import identity
+from ..reduce.warp import thread_rank
+from .fragments import fragment_place, load_a, load_b, mma
+
+WARPGROUP_ROWS = 64
+_SUMS = vector(np.float32, 4)
+
+
+def _operands(what: str, sums: Any, a: Any, b: Any) -> tuple[Layout, Layout]:
+    require_accumulator(what, sums)
+    left, right = layout_of(what, a), layout_of(what, b)
+    is_fp8 = {left.format, right.format} <= {E4M3, E5M2}
+    if left.shape[1] != right.shape[0] or not (is_fp8 or left.format is right.format):
+        raise refuse(f"{what} cannot multiply a {a} by a {b}")
+    return left, right
+
+
+@specialised
+def multiply(sums: Any, a: Any, b: Any, row: Any = 0, column: Any = 0) -> Any:
+    """Add the part of a @ b whose corner is (row, column) to a warp's sums, with mma.sync."""
+    depth = _operands("multiply()", sums, a, b)[0].shape[1]
+    if depth % 16:
+        raise refuse(f"multiply() needs a multiple of 16 columns in its first tile, not {depth}")
+    down, operand = sums.rows // 16, vector(a.layout.format.dtype, 8)
+
+    def product(sums: Any, a: Any, b: Any, row: int, column: int) -> None:
+        held = cuda.local.array(down, operand)
+        for k in unroll(0, depth, 16):
+            for i in unroll(down):
+                held[i] = load_a(a, row + 16 * i, k)
+            for j in unroll(0, sums.columns, 16):
+                left, right = load_b(b, k, column + j)
+                for i in unroll(down):
+                    sums[i, j // 8] = mma(held[i], left, sums[i, j // 8])
+                    sums[i, j // 8 + 1] = mma(held[i], right, sums[i, j // 8 + 1])
+
+    return product
+
+
+@specialised
+def _along_k(tile: Any, row: Any, k: Any) -> Any:
+    """Eight elements of a row, whichever way the tile is stored."""
+    if not tile.layout.is_transposed:
+        return lambda tile, row, k: tile.load(row, k, 8).astype(np.float32)
+    zeros = vector(np.float32, 8)
+
+    def gather(tile: Any, row: int, k: int) -> Any:
+        v = zeros(0)
+        for lane in range(8):
+            v = v.replace(lane, tile.load(row & ~1, k + lane, 2)[row & 1])
+        return v
+
+    return gather
+
+
+@specialised
+def wgmma(sums: Any, a: Any, b: Any, accumulate: Any = True) -> Any:
+    """Start a @ b, for 64 rows, on a warpgroup. Each warp's sums are 16 of the rows.
+
+    It adds to them if `accumulate`. Until `wgmma_wait`, nothing else may touch sums or tiles.
+    """
+    left, right = _operands("wgmma()", sums, a, b)
+    if left.format not in (FLOAT16, BFLOAT16, E4M3, E5M2):
+        raise refuse(f"wgmma() takes float16, bfloat16 or FP8, not {left.format}")
+    if (
+        (left.shape[0], sums.rows, sums.columns) != (WARPGROUP_ROWS, 16, right.shape[1])
+        or sums.columns > 256
+        or left.shape[1] % 16
+    ):
+        raise refuse(
+            f"wgmma() takes 64 x K by K x N into 16 x N, N to 256, not {a}, {b} and {sums}"
+        )
+    if left.format.bits == 8 and not all(native.is_k_major(left, right)):
+        raise refuse("wgmma() needs FP8 stored along K: a as it is, and b as a tile's .T")
+
+    def product(sums: Any, a: Any, b: Any, accumulate: bool) -> None:
+        if not is_emulated():
+            return native.issue(sums, a, b, accumulate)
+        row, column = fragment_place()
+        row += thread_rank() >> 1 & 48
+        for k in range(0, a.columns, 8):
+            top, bottom = _along_k(a, row, k), _along_k(a, row + 8, k)
+            for j in range(sums.columns // 8):
+                x, y = _along_k(b.T, 8 * j + column, k), _along_k(b.T, 8 * j + column + 1, k)
+                part = _SUMS(
+                    (top * x).sum(), (top * y).sum(), (bottom * x).sum(), (bottom * y).sum()
+                )
+                sums[0, j] = sums[0, j] + part if accumulate or k else part
+
+    return product
+
+
+@specialised
+def wgmma_wait(sums: Any, pending: Any = 0) -> Any:
+    """Wait for all but the last `pending` products. With none left, the sums can be read."""
+    require_accumulator("wgmma_wait()", sums)
+    count = constant("pending", pending)
+
+    def wait(sums: Any) -> None:
+        if is_emulated():
+            cuda.threadfence_block()
+        else:
+            native.wait(sums, count)
+
+    return wait
+
+
+@specialised
+def store(out: Any, index: Any, sums: Any, epilog: Any = None) -> Any:
+    """Write a warp's sums at the corner `index`, through an epilog. Those outside are dropped."""
+    require_accumulator("store()", sums)
+    if not isinstance(out, types.Array):
+        raise refuse("tile.store() writes an array, as its threads hold no whole MX blocks")
+
+    @inlined
+    def through(out: Any, index: Any, sums: Any, epilog: Any) -> None:
+        row, column = fragment_place()
+        for i in unroll(0, sums.rows, 8):
+            for j in unroll(0, sums.columns, 8):
+                both, at = sums[i // 16, j // 8], moved_by(index, row + i, column + j)
+                access.store(out, at, epilog(both[2:] if i & 8 else both[:2], at, out.shape))
+
+    if epilog == types.none:
+        return lambda out, index, sums: through(out, index, sums, identity)
+    return through.py_func

@@ -1,0 +1,53 @@
+"""`TensorMap`: an array as Hopper's copy engine sees it."""
+
+import functools
+from typing import Any
+
+from typing_ext.bundle import Bundle
+from typing_ext.formats import format_of_dtype
+from typing_ext.kernel_notes import Descriptor
+
+from ..runtime import arrays
+from ..runtime.arguments import type_of
+from ..runtime.descriptors import obstacle
+from ..runtime.fingerprints import READERS
+
+
+class TensorMapType(Bundle):
+    def __init__(self, rows: int, array: Any) -> None:
+        super().__init__(f"TensorMap{rows}", {"descriptor": Descriptor(rows), "array": array})
+
+
+_type = functools.lru_cache(maxsize=256)(TensorMapType)
+
+
+class TensorMap:
+    """An argument for `devkit.launch`, through which tiles of `rows` rows are loaded and stored.
+
+    The array has 2 to 5 axes, the last contiguous, and rows on 16-byte boundaries. In the
+    kernel it is `.array`.
+    """
+
+    def __init__(self, array: Any, rows: int) -> None:
+        if rows not in range(8, 257, 8):
+            raise ValueError(f"rows must be a multiple of 8 up to 256, not {rows!r}")
+        described = arrays.require("array", array)
+        format_of_dtype(described.dtype, "the dtype of array")
+        if reason := obstacle(described):
+            raise ValueError(f"a TensorMap needs an array that {reason}")
+        self._array, self._rows = array, int(rows)
+
+    @property
+    def _numba_type_(self) -> TensorMapType:
+        return _type(self._rows, type_of(self._array))
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self._array, self._array
+
+    def _plain_parts(self) -> tuple[Any, ...]:
+        raise TypeError("Numba's own launch cannot pass a TensorMap; use devkit.launch")
+
+    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
+        key += TensorMap, self._rows
+        READERS[type(self._array)](self._array, key, values)
+        values.append(values[-1])

@@ -20,7 +20,7 @@ Method = tuple[Any, ...]
 GUESS: Method = ("guess",)
 # What a tile costs for each element, beside the largest: smaller ones load more.
 _HOPPER_COSTS = {(128, 256): 1.0, (128, 128): 1.2, (64, 256): 1.3, (64, 128): 1.7}
-_SKINNY = (16, 16), (16, 8), (32, 8)  # a thread's run, and a block's warps
+_SKINNY = (16, 16, 1), (16, 8, 2), (32, 8, 1)  # as `skinny.kernel` takes them
 METHODS: list[Method] = [
     GUESS,
     *(("hopper", *tile, cluster, 2) for tile in _HOPPER_COSTS for cluster in (2, 1)),

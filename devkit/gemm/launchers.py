@@ -63,12 +63,15 @@ def suits_skinny(job: Job, run: int) -> bool:
     return is_regular and job.a.lines <= _MOST_SKINNY_ROWS and job.a.depth % (4 * run) == 0
 
 
-def run_skinny(job: Job, multiprocessors: int, run: int, count: int) -> None:
+def run_skinny(job: Job, multiprocessors: int, run: int, count: int, ahead: int) -> None:
     """With `count` warps a block."""
     steps, tile = job.a.depth // (4 * run), (skinny.ROWS, skinny.COLUMNS)
+    is_whole = job.b.lines * len(job.sides) % skinny.COLUMNS == 0
 
     def multiply(job: Job, is_split: bool) -> None:
-        kernel = skinny.kernel(job.variant(_halves(job), is_split, job.lanes), run, count)
+        kernel = skinny.kernel(
+            job.variant(_halves(job), is_split, job.lanes), run, count, ahead, is_whole
+        )
         args = *_arguments(job, "regular", job.lanes), np.int64(steps)
         job.launch(kernel, math.prod(job.tiles(*tile)), 32 * count, args, count * SCRATCH_BYTES)
 

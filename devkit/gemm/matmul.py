@@ -10,7 +10,7 @@ from ..mx.formats import DType
 from ..mx.per_tensor import FP8Array
 from ..mx.target import wrapped
 from ..rows.operations import mx_dtype
-from ..runtime import arrays, checks
+from ..runtime import arrays, checks, driver
 from ..runtime.replay import Outcome, forget, produce
 from ..tools.autotune import autotune, is_enabled, shape_class
 from . import choice, gating
@@ -57,8 +57,10 @@ def _run(*args: Any, is_forced: bool = False) -> Outcome:
         raise ValueError(f"{method} cannot do this product")
     if all(job.out.shape):
         choice.run(job, method)
-    launches = [] if job.settings.allocate else job.launches  # Only the first can be repeated.
-    return Outcome(source, results, launches, job.workspace)
+    if job.settings.allocate and job.workspace and job.like.device is not None:
+        driver.synchronize(job.like.stream)  # The caller's allocator may know nothing of streams.
+        return Outcome(source, results, [])
+    return Outcome(source, results, job.launches, job.workspace)
 
 
 def _multiply(*args: Any) -> Outcome:

@@ -57,7 +57,7 @@ def kernel(variant: Variant) -> Any:
     beside, a_width, b_width = half * (not is_gated), rows + _PADDING, COLUMNS + _PADDING
     find_steps, write = step_finder(variant.is_split), run_writer(False)
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=(THREADS, 2))
     def matmul_plain(a: Any, b: Any, second: Any, stages: Any, out: Any, steps: int) -> None:
         a_tile = as_regular(cuda.shared.array((DEPTH, a_width), dtype))
         b_tile = as_regular(cuda.shared.array((DEPTH, b_width), dtype))

@@ -13,23 +13,48 @@ from numba import cuda
 
 from typing_ext.access import load
 from typing_ext.classes import vector
+from typing_ext.define import inlined, specialised
+from typing_ext.inline_ptx import ptx
 from typing_ext.position import broadcast_index
 from typing_ext.rearrange import concat
-from typing_ext.shared_memory import load_shared, shared_address, store_shared
+from typing_ext.shared_memory import element_address, load_shared, shared_address, store_shared
 from typing_ext.unroll import unroll
 
 from .. import tile
+from ..mx.access import with_column
+from ..mx.argument import MXType
 from ..tile.blocks import follow_earlier_kernel
 from .variant import Variant, step_finder, tile_of_block
 from .writers import SCRATCH_BYTES, InRuns, scratch_writer
 
 ROWS, COLUMNS = 16, 64
 _SUMS = vector(np.float32, 4)
+_fetch = ptx("prefetch.global.L2 [$0];", None, np.int64, portable=lambda address: None)
+
+
+@inlined
+def _at(operand: Any, index: Any, line: int, k: int, is_inside: bool) -> Any:
+    """In 32 bits, which halves the loop. A line past the end reads the last instead."""
+    safe = np.uint32(line) if is_inside else min(np.uint32(line), np.uint32(operand.shape[-2] - 1))
+    return broadcast_index(operand.shape, index, safe, np.uint32(k))
+
+
+@specialised
+def _prefetch(operand: Any, index: Any) -> Any:
+    if not isinstance(operand, MXType):
+        return lambda operand, index: _fetch(element_address(operand, index))
+    shift = operand.element.packing - 1
+    return lambda operand, index: _fetch(
+        element_address(operand.data, with_column(index, index[-1] >> shift))
+    )
 
 
 @functools.cache
-def kernel(variant: Variant, run: int, warps: int) -> Any:
-    """Operands are regular, and K is a multiple of a step: 4 runs."""
+def kernel(variant: Variant, run: int, warps: int, ahead: int, is_whole: bool) -> Any:
+    """Operands are regular, and K is a multiple of a step: 4 runs.
+
+    B is fetched into the L2 cache `ahead` turns early. `is_whole`: its columns fill the tiles.
+    """
     dtype, columns = variant.formats[0].dtype, variant.result_columns(COLUMNS)
     beside, find_steps = COLUMNS // 2 * (not variant.is_gated), step_finder(variant.is_split)
     put = InRuns(variant, COLUMNS).putter()
@@ -40,21 +65,20 @@ def kernel(variant: Variant, run: int, warps: int) -> Any:
     def matmul_skinny(a: Any, b: Any, second: Any, stages: Any, out: Any, steps: int) -> None:
         index, warp = tile_of_block(out.shape, ROWS, columns), cuda.threadIdx.x >> 5
         (first, count), sums = find_steps(out.shape, index, steps), tile.accumulator(ROWS, COLUMNS)
-        (line, pair), last_row, last_column = (
-            tile.fragment_place(),
-            a.shape[-2] - 1,
-            b.shape[-2] - 1,
-        )
-        lines = cuda.local.array(10, held)
+        (line, pair), lines = tile.fragment_place(), cuda.local.array(10, held)
         follow_earlier_kernel()
-        for step in range(first + warp, first + count, warps):
-            k = np.uint32((4 * step + pair // 2) * run)
+        for turn in range((count - warp + warps - 1) // warps):
+            step = first + warp + turn * warps
+            k, early = np.uint32((4 * step + pair // 2) * run), step + ahead * warps
+            if ahead and early < first + count:
+                column = index[-1] + cuda.laneid
+                _prefetch(b, _at(b, index, column, early * 4 * run, is_whole))
+                _prefetch(second, _at(b, index, column + beside, early * 4 * run, is_whole))
             for j in unroll(8):
-                column = min(index[-1] + j // 4 * beside + j % 4 * 8 + line, last_column)
-                at = broadcast_index(b.shape, index, column, k)
+                at = _at(b, index, index[-1] + line + (j // 4 * beside + j % 4 * 8), k, is_whole)
                 lines[j] = load(b if j < 4 else second, at, run).astype(dtype)
             for half in unroll(2):
-                at = broadcast_index(a.shape, index, min(index[-2] + 8 * half + line, last_row), k)
+                at = _at(a, index, index[-2] + 8 * half + line, k, False)
                 lines[8 + half] = load(a, at, run).astype(dtype)
             top, bottom = lines[8].view(np.uint32), lines[9].view(np.uint32)
             for j in unroll(8):

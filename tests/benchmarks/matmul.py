@@ -1,0 +1,185 @@
+"""Products of activations with weights, which are stored as a linear layer's are: K last."""
+
+import functools
+import itertools
+import statistics
+
+import devkit as dk
+from samples.timing import median_seconds
+
+from .mx_in_torch import compiled, torchao_mx
+from .registry import Measurement, benchmark
+
+SHAPES = (4096, 4096, 4096), (8192, 8192, 8192), (16384, 4096, 1024)
+
+
+@functools.cache
+def operands(m, n, k):
+    import torch
+
+    torch.manual_seed(0)
+    x, w, bias = (torch.randn(s, device="cuda", dtype=torch.bfloat16) for s in ((m, k), (n, k), n))
+    return x, (w / k**0.5).T, bias
+
+
+def check(result, expected, tolerance=2**-7):
+    error = (result.float() - expected).abs()
+    assert (error <= tolerance * (expected.abs() + 0.25)).all(), error.max()
+
+
+def over_the_shapes(meaning, contenders, shapes=SHAPES):
+    """`contenders(x, w, bias)` checks its results, and names calls: ours, then the peer's."""
+    seconds, ratios = {}, []
+    for shape in shapes:
+        times = median_seconds(contenders(*operands(*shape)), repeats=10)
+        ours, peer, *_ = times.values()
+        ratios.append(peer / ours)
+        seconds |= {f"{name}, {' x '.join(map(str, shape))}": t for name, t in times.items()}
+    return Measurement.of_seconds(statistics.geometric_mean(ratios), meaning, seconds)
+
+
+def plain(x, w, bias):
+    check(dk.matmul(x, w), x.float() @ w.float())
+    return {"devkit": lambda: dk.matmul(x, w), "cuBLAS": lambda: x @ w}
+
+
+@benchmark
+def matmul():
+    return over_the_shapes("speed over cuBLAS's", plain)
+
+
+@benchmark
+def matmul_ragged():
+    return over_the_shapes("speed over cuBLAS's", plain, [(4099, 2880, 5003)])
+
+
+def gelu_layer(x, w, bias):
+    import torch
+
+    return torch.nn.functional.gelu(torch.addmm(bias, x, w), approximate="tanh")
+
+
+def bias_gelu(x, w, bias):
+    import torch
+
+    fast, exact = (dk.bias(bias) | gelu for gelu in (dk.gelu_tanh_fast, dk.gelu_tanh))
+    for epilog in (fast, exact):
+        check(dk.matmul(x, w, epilog), gelu_layer(x.float(), w.float(), bias.float()))
+    return {
+        "devkit": lambda: dk.matmul(x, w, fast),
+        "cuBLASLt": lambda: torch._addmm_activation(bias, x, w, use_gelu=True),
+        "devkit with gelu_tanh": lambda: dk.matmul(x, w, exact),
+    }
+
+
+@benchmark
+def matmul_bias_gelu():
+    return over_the_shapes("speed over cuBLASLt's", bias_gelu)
+
+
+def into_mx(x, w, bias):
+    epilog, dtype = dk.bias(bias) | dk.gelu_tanh_fast, dk.mx.DType(layout="tiled")
+    check(
+        dk.matmul(x, w, epilog, dtype=dtype).dequantize(),
+        gelu_layer(x.float(), w.float(), bias.float()),
+        2**-4,
+    )
+    return {
+        "devkit": lambda: dk.matmul(x, w, epilog, dtype=dtype),
+        "torch.compile": compiled(lambda *args: torchao_mx(gelu_layer(*args)), x, w, bias),
+    }
+
+
+@benchmark
+def matmul_into_mx():
+    return over_the_shapes("speed over torch.compile's", into_mx)
+
+
+def swiglu_layer(x, w):
+    import torch
+
+    gate, up = (x @ w).chunk(2, 1)
+    return torch.nn.functional.silu(gate) * up
+
+
+def swiglu(x, w, bias):
+    check(dk.matmul(x, w, gate=dk.silu), swiglu_layer(x.float(), w.float()))
+    return {
+        "devkit": lambda: dk.matmul(x, w, gate=dk.silu),
+        "torch.compile": compiled(swiglu_layer, x, w),
+    }
+
+
+@benchmark
+def matmul_swiglu():
+    return over_the_shapes("speed over torch.compile's", swiglu)
+
+
+def fp8(is_fast, x, w, bias):
+    import torch
+
+    a, b = dk.mx.quantize_per_tensor(x), dk.mx.quantize_per_tensor(w.T)
+    left, right, scales = a.data, b.data.T, {"a_scale": a.scale, "b_scale": b.scale}
+    ours = functools.partial(dk.matmul, left, right, **scales, fast_accumulation=is_fast)
+    check(ours(), a.dequantize() @ b.dequantize().T, 2**-4 if is_fast else 2**-7)
+    options = {"out_dtype": torch.bfloat16, "use_fast_accum": is_fast}
+    return {
+        "devkit": ours,
+        "cuBLASLt": lambda: torch._scaled_mm(left, right, a.scale, b.scale, **options),
+    }
+
+
+@benchmark
+def matmul_fp8():
+    return over_the_shapes("speed over cuBLASLt's", functools.partial(fp8, False))
+
+
+@benchmark
+def matmul_fp8_fast():
+    return over_the_shapes("speed over cuBLASLt's", functools.partial(fp8, True))
+
+
+def from_mx(x, w, bias):
+    a, b = dk.mx.quantize(x, layout="tiled"), dk.mx.quantize(w, layout="tiled", axis=0)
+    check(dk.matmul(a, b), a.dequantize() @ b.dequantize())
+    return {"devkit": lambda: dk.matmul(a, b), "cuBLAS, bfloat16": lambda: x @ w}
+
+
+@benchmark
+def matmul_mx():
+    return over_the_shapes("speed over bfloat16 cuBLAS's", from_mx)
+
+
+def few_rows():
+    """Calls take turns among copies of the weights, which together are ten times the L2 cache."""
+    x, w, _ = operands(16, 8192, 8192)
+    wide = itertools.cycle([w.clone() for _ in range(4)])
+    narrow = itertools.cycle([dk.mx.quantize(w, axis=0) for _ in range(8)])
+    check(dk.matmul(x, q := next(narrow)), x.float() @ q.dequantize())
+    return {
+        "devkit": lambda: dk.matmul(x, next(narrow)),
+        "cuBLAS, bfloat16": lambda: x @ next(wide),
+    }
+
+
+def in_a_graph(call, count=16):
+    """So that the host's speed plays no part."""
+    import torch
+
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(count):
+            call()
+    return graph.replay
+
+
+@benchmark
+def matmul_mx_small_m():
+    calls = few_rows()
+    seconds = median_seconds(calls, repeats=64)
+    graphs = median_seconds(
+        {f"{name}, in a graph": in_a_graph(call) for name, call in calls.items()}
+    )
+    seconds |= {name: time / 16 for name, time in graphs.items()}
+    ratio = seconds["cuBLAS, bfloat16"] / seconds["devkit"]
+    return Measurement.of_seconds(ratio, "speed over bfloat16 cuBLAS's", seconds)

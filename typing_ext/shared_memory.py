@@ -93,7 +93,7 @@ def _copy_now(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None
 
 
 _COPY = Instruction(
-    "copy_async", "", {80: "cp.async.cg.shared.global [$0], [$1], 16;"}, _copy_now, False
+    "copy_async", "", {80: "cp.async.cg.shared.global.L2::128B [$0], [$1], 16;"}, _copy_now, False
 )
 
 

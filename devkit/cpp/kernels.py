@@ -6,6 +6,7 @@ from typing import Any
 
 from numba import cuda
 
+from typing_ext.classes import Constant
 from typing_ext.compat import stored
 from typing_ext.cpp_abi import VECTOR_TEMPLATE
 
@@ -83,9 +84,10 @@ class Kernel:
         if not uses_gpu():
             raise EmulatorError(f"the CPU emulator cannot run the {self!r}")
         prepared = gpu.launch(self.name, self._load, call, geometry, stream)
-        # The short path knows neither structs nor null pointers.
-        has_struct = any(declared.kind == parameters.Kind.OTHER for declared in self._parameters)
-        return None if has_struct or any(arg is None for arg in args) else prepared
+        pairs = zip(self._parameters, args, strict=True)
+        structs = (arg for declared, arg in pairs if declared.kind == parameters.Kind.OTHER)
+        # The short path would take NumPy's numbers for values, and here they are bytes.
+        return prepared if all(isinstance(arg, Constant) for arg in structs) else None
 
 
 def kernel(

@@ -64,7 +64,7 @@ def declared_in(mangled: str) -> list[Declared]:
 
 def _pointer(name: str, declared: Declared, value: Any) -> Parameter:
     if value is None:
-        return "Q", 0
+        return "constant", bytes(8)
     array = arrays.require(name, value)
     if not (array.is_contiguous("C") or array.is_contiguous("F")):
         raise ValueError(f"{name} is not contiguous, and C++ gets only its address")
@@ -100,11 +100,13 @@ def _number(name: str, declared: Declared, value: Any) -> Parameter:
     return dtype.char, int(value)
 
 
-def _bytes(name: str, declared: Declared, value: Any) -> bytes:
+def _struct(name: str, declared: Declared, value: Any) -> list[Parameter]:
     held = value._components if isinstance(value, Constant) else value
     if not isinstance(held, (np.generic, np.ndarray)) or held.nbytes != declared.size:
         raise TypeError(f"{name} must be a devkit or NumPy value of {declared.size} bytes")
-    return held.tobytes()
+    if isinstance(value, Constant):
+        return [(word.dtype.char, word) for word in value._words]
+    return [("constant", held.tobytes())]
 
 
 def pack(kernel: str, parameters: Sequence[Declared], args: Sequence[Any]) -> Call:
@@ -115,8 +117,9 @@ def pack(kernel: str, parameters: Sequence[Declared], args: Sequence[Any]) -> Ca
         name = f"argument {place} of {kernel}"
         if declared.kind == Kind.OTHER:
             padding = -len(Call(leaves, [], []).packed()) % declared.alignment
-            data = bytes(padding) + _bytes(name, declared, value)
-            leaves.append((f"{len(data)}s", data))
+            leaves += [("constant", bytes(padding))] * bool(padding) + _struct(
+                name, declared, value
+            )
         else:
             leaves.append(
                 (_number if declared.kind > Kind.CONST_POINTER else _pointer)(name, declared, value)

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from ..runtime import staging
 from ..runtime.arguments import Call, flatten
 from ..runtime.geometry import Geometry
+from ..runtime.switches import switch
 from .block import Block
 from .fibers import REGION, fibers
 from .program import Program
@@ -21,13 +21,7 @@ from .races import CELL_BYTES
 _program = functools.lru_cache(maxsize=512)(Program)
 _one_launch_at_a_time = threading.Lock()
 _UNWRITTEN = 0xFF  # NaN in every float format, so that reading unwritten shared memory shows
-
-
-def _checks_races() -> bool:
-    setting = os.environ.get("DEVKIT_CHECK_RACES") or "1"
-    if setting not in ("0", "1"):
-        raise ValueError(f"DEVKIT_CHECK_RACES must be 0 or 1, not {setting!r:.60}")
-    return setting == "1"
+_checks_races = switch("DEVKIT_CHECK_RACES", default=True)
 
 
 def _run(program: Program, call: Call, geometry: Geometry) -> None:

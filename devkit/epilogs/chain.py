@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +19,8 @@ from ..runtime.arguments import element_type, require_writable_if_written
 from ..runtime.fingerprints import READERS
 from ..runtime.hints import ArrayHint
 
+_SAFE_IN_FLOAT32 = 1e38
+
 
 class _ArrayOperand(ArrayHint):
     def __init__(self, value: Any, numba_type: OperandArray) -> None:
@@ -31,14 +32,24 @@ class _ArrayOperand(ArrayHint):
         return super().to_device(retr, stream)
 
 
+class PythonFloat(tuple[np.float32, np.uint64]):
+    """In the form in which it is launched."""
+
+    @classmethod
+    def of(cls, value: float) -> "PythonFloat":
+        if abs(value) < _SAFE_IN_FLOAT32:  # Silencing the warning takes longer than the rest.
+            single = np.float32(value)
+        else:
+            with np.errstate(over="ignore"):
+                single = np.float32(value)
+        return cls((single, np.float64(value).view(np.uint64)))
+
+
 def _bound(slot: Slot, value: Any) -> tuple[Any, Any]:
     """An operand's Numba type, and the form in which it is launched."""
-    if type(value) is float:
-        with np.errstate(over="ignore"):
-            return PYTHON_FLOAT, (
-                np.float32(value),
-                np.uint64(*struct.unpack("Q", struct.pack("d", value))),
-            )
+    value = PythonFloat.of(value) if type(value) is float else value
+    if type(value) is PythonFloat:
+        return PYTHON_FLOAT, value
     if isinstance(value, np.generic) and not isinstance(value, np.complexfloating):
         value = format_of_dtype(value.dtype, f"the dtype of {slot}").widened.dtype.type(value)
     if type(value) is int and -(2**63) <= value < 2**63:

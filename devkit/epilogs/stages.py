@@ -79,6 +79,10 @@ def _along(axis: int) -> Stage:
     return _stage("scale", lambda v, at, factor: v * load_along(factor, at, axis))
 
 
+def by_number(factor: Any) -> Epilog:
+    return bind(_BY_NUMBER, factor)
+
+
 def unchecked_scale(factor: Any, shape: tuple[int, ...], axis: int) -> Epilog:
     if math.prod(shape) == 1:
         return bind(_BY_ONE, factor)
@@ -88,7 +92,7 @@ def unchecked_scale(factor: Any, shape: tuple[int, ...], axis: int) -> Epilog:
 def scale(factor: Any, axis: int = -1) -> Epilog:
     """Multiply by a number, or by an array that broadcasts. A 1-D one lies along `axis`."""
     if isinstance(factor, numbers.Number):
-        return bind(_BY_NUMBER, float(factor) if isinstance(factor, int) else factor)
+        return by_number(float(factor) if isinstance(factor, int) else factor)
     shape, axis = arrays.require("factor", factor).shape, operator.index(axis)
     chain = unchecked_scale(factor, shape, axis)
     if len(shape) != 1 or shape == (1,):

@@ -1,7 +1,6 @@
 """Which kernel does a job: a good guess, until a search has found better."""
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,10 @@ from numba import cuda
 from typing_ext.compat.workarounds import ASSUMED_CAPABILITY
 from typing_ext.formats import BFLOAT16
 
+from ..runtime.architecture import most_shared_bytes
 from ..runtime.launch import uses_gpu
-from . import launchers
+from ..runtime.switches import switch
+from . import launchers, skinny
 from .hopper import Shape
 from .job import Job
 from .operands import tensor_format
@@ -20,7 +21,7 @@ Method = tuple[Any, ...]
 GUESS: Method = ("guess",)
 # What a tile costs for each element, beside the largest: smaller ones load more.
 _HOPPER_COSTS = {(128, 256): 1.0, (128, 128): 1.2, (64, 256): 1.3, (64, 128): 1.7}
-_SKINNY = (16, 16, 1), (16, 8, 2), (32, 8, 1)  # as `skinny.kernel` takes them
+_SKINNY = (16, 3), (16, 2), (8, 2)  # warps and stages
 METHODS: list[Method] = [
     GUESS,
     *(("hopper", *tile, cluster, 2) for tile in _HOPPER_COSTS for cluster in (2, 1)),
@@ -30,13 +31,7 @@ METHODS: list[Method] = [
 ]
 _EMULATED_MULTIPROCESSORS = 4
 _FEWEST_PRODUCTS_WORTH_A_COPY = 1 << 26
-
-
-def forces_float32() -> bool:
-    setting = os.environ.get("DEVKIT_FORCE_FP32") or "0"
-    if setting not in ("0", "1"):
-        raise ValueError(f"DEVKIT_FORCE_FP32 must be 0 or 1, not {setting!r:.60}")
-    return setting == "1"
+forces_float32 = switch("DEVKIT_FORCE_FP32", default=False)
 
 
 def _card(job: Job) -> tuple[tuple[int, int], int]:
@@ -63,7 +58,10 @@ def _allows(job: Job, method: Method, capability: tuple[int, int]) -> bool:
     if name == "hopper":
         fits = len(job.out.shape) <= 5 and launchers.hopper_workspace(job) <= job.room
         return capability == (9, 0) and fits and (uses_gpu() or method[3] == 1)
-    return name == "warps" or launchers.suits_skinny(job, method[1])
+    if name == "skinny":
+        fits = math.prod(method[1:]) * skinny.TURN_BYTES <= most_shared_bytes(capability)
+        return fits and launchers.suits_skinny(job)
+    return True
 
 
 def _hopper_guess(job: Job, multiprocessors: int) -> Method:
@@ -74,16 +72,18 @@ def _hopper_guess(job: Job, multiprocessors: int) -> Method:
     tile = min(_HOPPER_COSTS, key=cost)
     count, down, across = job.tiles(*tile)
     paired = count * (down + down % 2) * across
-    is_free = -(-paired // multiprocessors) == -(-count * down * across // multiprocessors)
-    return "hopper", *tile, 2 if is_free and down > 1 and multiprocessors > 1 else 1, 2
+    rounds = -(-count * down * across // multiprocessors)
+    # A cluster saves loads, and costs a small product more time to start than that.
+    gains = rounds > 1 and down > 1 and multiprocessors > 1 and paired <= rounds * multiprocessors
+    return "hopper", *tile, 2 if gains else 1, 2
 
 
 def _guesses(job: Job, multiprocessors: int) -> list[Method]:
-    guesses: list[Method] = [("skinny", *_SKINNY[0]), ("warps",), ("plain",)]
+    guesses: list[Method] = [*(("skinny", *s) for s in _SKINNY), ("warps",), ("plain",)]
     if uses_gpu() and tensor_format(job.a, job.b):
         is_large = math.prod(job.out.shape) * job.a.depth >= _FEWEST_PRODUCTS_WORTH_A_COPY
         if is_large or not launchers.hopper_workspace(job):
-            guesses.insert(1, _hopper_guess(job, multiprocessors))
+            guesses.insert(-2, _hopper_guess(job, multiprocessors))
     return guesses
 
 

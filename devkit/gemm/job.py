@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from typing_ext.formats import UINT8, Format
 from typing_ext.operands import Slot
@@ -24,8 +24,7 @@ from .variant import Variant
 _ROW_BYTES = 128  # a repacked row's alignment: one line of the L2
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """`allocate(size, like)` gives workspace as an address and its owner."""
 
     fast_accumulation: bool = False

@@ -16,7 +16,7 @@ from . import hopper, plain, skinny, warps
 from .job import Job, is_trustworthy, repacked_bytes
 from .operands import Operand, sums_format, tensor_format
 from .variant import Variant
-from .writers import SCRATCH_BYTES, InPairs, InRuns
+from .writers import InPairs, InRuns
 
 _MOST_SKINNY_ROWS = 2 * skinny.ROWS
 
@@ -57,23 +57,29 @@ def run_warps(job: Job, multiprocessors: int) -> None:
     job.in_parts(splits, FLOAT32, multiply)
 
 
-def suits_skinny(job: Job, run: int) -> bool:
-    operands = job.a, *job.sides
-    is_regular = all(x.is_k_major and x.use(run).is_regular() for x in operands)
+def suits_skinny(job: Job) -> bool:
+    run = job.b.chunk_lanes
+    is_regular = all(x.is_k_major and x.use(run).is_regular() for x in (job.a, *job.sides))
     return is_regular and job.a.lines <= _MOST_SKINNY_ROWS and job.a.depth % (4 * run) == 0
 
 
-def run_skinny(job: Job, multiprocessors: int, run: int, count: int, ahead: int) -> None:
+def run_skinny(job: Job, multiprocessors: int, count: int, stages: int) -> None:
     """With `count` warps a block."""
-    steps, tile = job.a.depth // (4 * run), (skinny.ROWS, skinny.COLUMNS)
-    is_whole = job.b.lines * len(job.sides) % skinny.COLUMNS == 0
+    run, tile = job.b.chunk_lanes, (skinny.ROWS, skinny.COLUMNS)
+    steps, is_whole = job.a.depth // (4 * run), job.b.lines * len(job.sides) % skinny.COLUMNS == 0
 
     def multiply(job: Job, is_split: bool) -> None:
         kernel = skinny.kernel(
-            job.variant(_halves(job), is_split, job.lanes), run, count, ahead, is_whole
+            job.variant(_halves(job), is_split, job.lanes), run, count, stages, is_whole
         )
         args = *_arguments(job, "regular", job.lanes), np.int64(steps)
-        job.launch(kernel, math.prod(job.tiles(*tile)), 32 * count, args, count * SCRATCH_BYTES)
+        job.launch(
+            kernel,
+            math.prod(job.tiles(*tile)),
+            32 * count,
+            args,
+            count * stages * skinny.TURN_BYTES,
+        )
 
     splits = job.splits(math.prod(job.tiles(*tile)), steps, multiprocessors, count, FLOAT32)
     job.in_parts(splits, FLOAT32, multiply)

@@ -71,7 +71,7 @@ def _multiply(*args: Any) -> Outcome:
 def _parts(value: Any) -> tuple[Any, Any, Any, list[Any]]:
     """Its data, MX scales, kind and plain scales."""
     if isinstance(value, MXArray):
-        return value.data, value.scales, value._description(), []
+        return value.data, value.scales, (value.format, value.layout, value.axis, value.length), []
     if isinstance(value, FP8Array):
         return value.data, None, value.format, [value.scale]
     return value, None, None, []
@@ -94,18 +94,18 @@ def multiply(
         _parts(a),
         _parts(b),
     )
-    chain, gate, pairs = optional_epilog(stages["epilog"]), None, None
+    chain: Any = optional_epilog(stages["epilog"])
+    gate = pairs = None
     if len(stages) > 1 or a_scales or b_scales:
         if stages.get("gate") is not None:
             gate, pairs = require_epilog("gate", stages["gate"]), stages["pairs"]
-        given = {"a_scale": a_scales, "b_scale": b_scales}
-        scales = {
-            n: [s for s in (*own, stages.get(n)) if s is not None] for n, own in given.items()
-        }
+        for scales, name in ((a_scales, "a_scale"), (b_scales, "b_scale")):
+            if stages.get(name) is not None:
+                scales.append(stages[name])
         numbers = stages.get("alpha", 1), stages.get("c"), stages.get("beta", 1)
-        chain = Chains(scales, *numbers, optional_epilog(gate), chain)
+        chain = Chains(a_scales, b_scales, *numbers, optional_epilog(gate), chain)
     dtype = mx_dtype(out, dtype) or dtype
-    request = Request((a_kind, b_kind), dtype, pairs, len(gate._stages) if gate else 0, settings)
+    request = Request((a_kind, b_kind), dtype, pairs, settings)
     inputs = a_data, a_blocks, b_data, b_blocks
     if tune:
         plan(*inputs, chain, out, request)  # Bad arguments are no failed configuration.
@@ -147,13 +147,8 @@ def matmul(
     every kernel now, for this call and later ones like it.
     """
     stages, settings = {"epilog": epilog}, _DEFAULT_SETTINGS
-    extras = c, beta, a_scale, b_scale, gate
-    if (
-        type(alpha) is not int
-        or alpha != 1
-        or pairs != "halves"
-        or any(x is not None for x in extras)
-    ):
+    is_plain = c is beta is a_scale is b_scale is gate is None and pairs == "halves"
+    if not (is_plain and type(alpha) is int and alpha == 1):
         checks.require_choice("pairs", pairs, gating.PAIRS)
         if c is None and beta:
             raise ValueError(f"beta is {beta}, and there is no c")

@@ -5,6 +5,7 @@ from typing import Any
 
 from typing_ext.errors import DTypeError
 from typing_ext.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
+from typing_ext.models import WIDEST_ACCESS
 
 from ..mx.argument import Blocks
 from ..mx.conversions import blocks_of
@@ -35,6 +36,13 @@ class Operand:
     def depth(self) -> int:
         return self.stored.shape[-1 if self.is_k_major else -2]
 
+    @property
+    def chunk_lanes(self) -> int:
+        """How many elements 16 bytes hold."""
+        if isinstance(self.stored, Blocks):
+            return WIDEST_ACCESS * self.stored.element.packing
+        return WIDEST_ACCESS // self.stored.dtype.itemsize
+
     def named_arrays(self) -> dict[str, Array]:
         if isinstance(self.stored, Blocks):
             return {self.name: self.stored.data, f"{self.name}.scales": self.stored.scales}
@@ -57,17 +65,19 @@ def _without_repeats(array: Array) -> Array:
 
 
 def operand(name: str, data: Any, scales: Any, kind: Any) -> tuple[Operand, tuple[int, ...]]:
-    """With its shape as given. `kind` is an MXArray's description, an FP8 format or None."""
+    """With its shape as given. `kind` is an MXArray's other fields, an FP8 format or None."""
     k_axis = -1 if name == "a" else -2
     if scales is not None:
-        *_, axis, length = kind
+        format, layout, axis, length = kind
         shape = list(arrays.shape_of(data))
         shape[axis] = length
         if len(shape) < 2 or axis < -2:
             raise ValueError(
                 f"{name} must be a matrix with its blocks along one of its last two axes"
             )
-        return Operand(name, blocks_of(data, scales, *kind), axis == k_axis), tuple(shape)
+        return Operand(
+            name, blocks_of(data, scales, ELEMENTS[format], layout, axis, length), axis == k_axis
+        ), tuple(shape)
     array = given = arrays.require(name, data)
     array = replace(array, dtype=ELEMENTS[kind].dtype) if kind else array
     if not format_of_dtype(array.dtype, f"the dtype of {name}").real.is_float:
@@ -75,7 +85,7 @@ def operand(name: str, data: Any, scales: Any, kind: Any) -> tuple[Operand, tupl
     if not array.shape:
         raise ValueError(f"{name} must have at least one axis")
     if len(array.shape) == 1:
-        return Operand(name, array.with_axis_added(-2), True), given.shape
+        return Operand(name, array.with_axes_added([-2]), True), given.shape
     found = Operand(name, _without_repeats(array), k_axis == -1)
     down, across = (
         abs(step) if n > 1 else float("inf")

@@ -1,8 +1,8 @@
 """From `matmul`'s arguments to a checked job."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,14 +25,12 @@ from .scaling import Chains
 _TYPED_LANES = 8
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """What is the same in every repetition of a call. `kinds` are as `operand` takes them."""
 
     kinds: tuple[Any, Any]
     dtype: Any
     pairs: str | None
-    gate_stages: int
     settings: Settings
 
 
@@ -47,12 +45,6 @@ def _product_shape(a: Operand, b: Operand, shapes: Any) -> tuple[int, ...]:
         raise ValueError(f"{described}, whose batches do not broadcast") from None
 
 
-def _as_matrices(array: Array, dropped: list[int]) -> Array:
-    for axis in sorted(dropped, reverse=True):
-        array = array.with_axis_added(axis)
-    return array
-
-
 def _mx_target(like: Array, dtype: DType) -> tuple[Blocks, Results]:
     has_padding = covered(like.shape, dtype.layout)[1:] != matrices_of(like.shape)[1:]
     return new_blocks(like, dtype, -1, zeroes_scales=has_padding and dtype.layout == "tiled")
@@ -63,7 +55,7 @@ def plan(
     a_scales: Any,
     b_data: Any,
     b_scales: Any,
-    epilog: Epilog,
+    epilog: Epilog | Chains,
     out: Any,
     request: Request,
 ) -> tuple[Job, Array, Results]:
@@ -92,7 +84,7 @@ def plan(
         written = named_parts(given := given_blocks(out, shape, request.dtype, -1))
     elif out is not None:
         checks.require_output("out", given := arrays.require("out", out), shown)
-        written = {"out": _as_matrices(given, dropped)}
+        written = {"out": given.with_axes_added(dropped)}
 
     stages = epilog.arranged(product, dropped, pairs) if isinstance(epilog, Chains) else (epilog,)
     format = sums_format(a, b)
@@ -109,7 +101,7 @@ def plan(
         )
     else:
         target, results = plain_target(replace(like, shape=shown), given, request.dtype, natural)
-        target = _as_matrices(target, dropped)
+        target = target.with_axes_added(dropped)
     job = Job(a, (b,), stages, target, request.settings)
     if pairs and math.prod(shape):
         _cut_for_gate(job, pairs)

@@ -4,8 +4,9 @@ import numbers
 from typing import Any
 
 from ..epilogs import stages
-from ..epilogs.chain import Epilog, identity
+from ..epilogs.chain import Epilog, PythonFloat, identity
 from ..runtime import arrays
+from ..runtime.fingerprints import READERS
 from . import gating
 
 
@@ -15,73 +16,97 @@ def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 def _number(name: str, value: Any) -> Any:
-    if isinstance(value, numbers.Real):
+    if isinstance(value, (float, int, numbers.Real)):
         return float(value)
     if isinstance(value, numbers.Complex):
         return complex(value)
     raise TypeError(f"{name} must be a number, not {type(value).__name__}")
 
 
-class Chains(Epilog):
-    """All of a product's stages as one chain, which knows its parts."""
+def _operand(number: Any) -> Any:
+    return PythonFloat.of(number) if type(number) is float else number
+
+
+def _scaling(name: str, scales: tuple[Any, ...], axis: int, product: tuple[int, ...]) -> Epilog:
+    chain, lines = (
+        identity,
+        (*product[:-2], *((product[-2], 1) if axis == -2 else (1, product[-1]))),
+    )
+    for scale in scales:
+        array = arrays.require(name, scale)
+        is_batch = len(array.shape) > 1 and _broadcasts(array.shape, lines)
+        if not (array.size == 1 or array.shape == (product[axis],) or is_batch):
+            raise ValueError(
+                f"{name} has shape {array.shape}; it holds one scale, or one for each "
+                f"{'row of a' if axis == -2 else 'column of b'}: {(product[axis],)} or {lines}"
+            )
+        chain |= stages.unchecked_scale(scale, array.shape, axis)
+    return chain
+
+
+class Chains:
+    """Stands in for the epilog in a repeated call, which need not make stages of its parts."""
 
     def __init__(
         self,
-        scales: dict[str, list[Any]],
+        a_scales: list[Any],
+        b_scales: list[Any],
         alpha: Any,
         c: Any,
         beta: Any,
         gate: Epilog,
         epilog: Epilog,
     ) -> None:
-        """`scales` has those of "a_scale" and of "b_scale"."""
-        factor, self._named = _number("alpha", alpha), []
-        parts = {"a_scale": identity, "b_scale": identity}
-        for (name, given), axis in zip(scales.items(), (-2, -1), strict=True):
+        factor = _number("alpha", alpha)
+        kept: tuple[list[Any], list[Any]] = [], []
+        for given, side in zip((a_scales, b_scales), kept, strict=True):
             for scale in given:
-                if isinstance(scale, numbers.Number):
-                    factor *= _number(name, scale)
+                if getattr(scale, "shape", None) or not isinstance(scale, numbers.Number):
+                    side.append(scale)
                 else:
-                    self._named.append((name, array := arrays.require(name, scale), axis))
-                    parts[name] |= stages.unchecked_scale(scale, array.shape, axis)
-        self._by_rows = parts["a_scale"] | (identity if factor == 1 else stages.scale(factor))
-        self._by_columns, self._c, self._beta = parts["b_scale"], c, _number("beta", beta)
-        self._added = identity if c is None or self._beta == 0 else stages.add(c, self._beta)
+                    factor *= _number("a scale", scale)
+        self._a_scales, self._b_scales = map(tuple, kept)
+        self._factor = None if factor == 1 else _operand(factor)
+        self._c, self._beta = c, None if c is None or beta == 0 else _operand(_number("beta", beta))
         self._gate, self._epilog = gate, epilog
-        whole = self._by_rows | self._by_columns | self._added | gate | epilog
-        super().__init__(whole._stages, whole._operands, whole._checks)
+        self._stages = gate._stages, epilog._stages
 
-    def _check_scales(self, product: tuple[int, ...]) -> None:
-        for name, array, axis in self._named:
-            lines = (*product[:-2], *((product[-2], 1) if axis == -2 else (1, product[-1])))
-            if (
-                array.size != 1
-                and array.shape != (product[axis],)
-                and not (len(array.shape) > 1 and _broadcasts(array.shape, lines))
-            ):
-                raise ValueError(
-                    f"{name} has shape {array.shape}; it holds one scale, or one for each "
-                    f"{'row of a' if axis == -2 else 'column of b'}: {(product[axis],)} or {lines}"
-                )
+    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
+        parts = self._a_scales, self._b_scales, self._factor, self._c, self._beta
+        READERS[tuple]((*parts, self._gate, self._epilog), key, values)
+
+    def _values(self) -> list[Any]:
+        return [
+            *self._a_scales,
+            *self._b_scales,
+            self._c,
+            *self._gate._values(),
+            *self._epilog._values(),
+        ]
+
+    def _has_side_outputs(self) -> bool:
+        return self._gate._has_side_outputs() or self._epilog._has_side_outputs()
+
+    def _addition(self, product: tuple[int, ...], dropped: list[int]) -> Epilog:
+        if self._c is None:
+            return identity
+        c = given = arrays.require("c", self._c)
+        if len(c.shape) == len(product) - len(dropped):
+            c = c.with_axes_added(dropped)
+        if not _broadcasts(c.shape, product):
+            raise ValueError(f"c has shape {given.shape}, which does not broadcast to {product}")
+        return identity if self._beta is None else stages.add(c, self._beta)
 
     def arranged(
         self, product: tuple[int, ...], dropped: list[int], pairs: str | None
     ) -> tuple[Epilog, ...]:
         """As `finish.finished` takes them. The result lacks the product's `dropped` axes."""
-        self._check_scales(product)
-        added = self._added
-        if self._c is not None:
-            c = given = arrays.require("c", self._c)
-            if len(c.shape) == len(product) - len(dropped):
-                for axis in sorted(dropped, reverse=True):
-                    c = c.with_axis_added(axis)
-            if not _broadcasts(c.shape, product):
-                raise ValueError(
-                    f"c has shape {given.shape}, which does not broadcast to {product}"
-                )
-            if added._stages:
-                added = Epilog(added._stages, (stages.add(c)._operands[0], *added._operands[1:]))
+        by_rows = _scaling("a_scale", self._a_scales, -2, product)
+        by_rows |= identity if self._factor is None else stages.by_number(self._factor)
+        by_columns = _scaling("b_scale", self._b_scales, -1, product) | self._addition(
+            product, dropped
+        )
         if not pairs:
-            return (self._by_rows | self._by_columns | added | self._epilog,)
-        sides = (gating.side_of_stages(self._by_columns | added, pairs, side) for side in (0, 1))
-        return *(self._by_rows | side for side in sides), self._gate, self._epilog
+            return (by_rows | by_columns | self._epilog,)
+        sides = (by_rows | gating.side_of_stages(by_columns, pairs, side) for side in (0, 1))
+        return *sides, self._gate, self._epilog

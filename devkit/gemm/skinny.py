@@ -1,8 +1,10 @@
 """The kernel for a few rows, which is bound by reading B once.
 
-Operands go from global memory straight into mma.sync. Which k a register stands for does not
-matter if both operands agree, so a thread takes one run of each row. A block's warps take turns
-along K, and their sums are added in a fixed order.
+Which k a register stands for does not matter if both operands agree, so a thread takes one run
+of each of its lines, with no ldmatrix. It copies B's runs some turns ahead into slots of its own
+in shared memory, and so needs no barrier. A block's warps take turns along K, and their sums are
+added in a fixed order. They are the transposed product's: as the first operand of mma.sync, B's
+converted values need no move into place.
 """
 
 import functools
@@ -14,22 +16,33 @@ from numba import cuda
 from typing_ext.access import load
 from typing_ext.classes import vector
 from typing_ext.define import inlined, specialised
-from typing_ext.inline_ptx import ptx
+from typing_ext.formats import BFLOAT16, Format
+from typing_ext.models import WIDEST_ACCESS
 from typing_ext.position import broadcast_index
 from typing_ext.rearrange import concat
-from typing_ext.shared_memory import element_address, load_shared, shared_address, store_shared
+from typing_ext.shared_memory import (
+    copy_chunk,
+    element_address,
+    load_shared,
+    shared_address,
+    store_shared,
+)
+from typing_ext.types import format_of, named_format
 from typing_ext.unroll import unroll
 
 from .. import tile
-from ..mx.access import with_column
+from ..mx.access import scale_index, with_column
 from ..mx.argument import MXType
+from ..mx.elements import decoder
+from ..mx.scales import decode_scale
 from ..tile.blocks import follow_earlier_kernel
 from .variant import Variant, step_finder, tile_of_block
-from .writers import SCRATCH_BYTES, InRuns, scratch_writer
+from .writers import SCRATCH_BYTES, scratch_at, scratch_row, scratch_writer
 
 ROWS, COLUMNS = 16, 64
-_SUMS = vector(np.float32, 4)
-_fetch = ptx("prefetch.global.L2 [$0];", None, np.int64, portable=lambda address: None)
+_LINES, _FRAGMENTS = COLUMNS // 8, COLUMNS // 16  # a thread's lines of B, and their fragments
+TURN_BYTES = 32 * _LINES * WIDEST_ACCESS  # a warp's
+_SUMS, _WORDS = vector(np.float32, 4), vector(np.uint32, 4)
 
 
 @inlined
@@ -40,55 +53,113 @@ def _at(operand: Any, index: Any, line: int, k: int, is_inside: bool) -> Any:
 
 
 @specialised
-def _prefetch(operand: Any, index: Any) -> Any:
-    if not isinstance(operand, MXType):
-        return lambda operand, index: _fetch(element_address(operand, index))
-    shift = operand.element.packing - 1
-    return lambda operand, index: _fetch(
-        element_address(operand.data, with_column(index, index[-1] >> shift))
-    )
+def _address(b: Any, index: Any) -> Any:
+    if not isinstance(b, MXType):
+        return lambda b, index: element_address(b, index)
+    shift = b.element.packing - 1
+    return lambda b, index: element_address(b.data, with_column(index, index[-1] >> shift))
+
+
+@specialised
+def _scale_byte(b: Any, index: Any) -> Any:
+    if isinstance(b, MXType):
+        return lambda b, index: b.scales[scale_index(b, index)]
+    return lambda: np.uint8(0)
+
+
+@specialised
+def _decoded(b: Any, words: Any, byte: Any, dtype: Any) -> Any:
+    format: Format = named_format(dtype)
+    wanted = format.dtype
+    if not isinstance(b, MXType):
+        stored = format_of(b.dtype).dtype  # type: ignore[union-attr]
+        return lambda words: words.view(stored).astype(wanted)
+    decode, stored = decoder(b.element), b.element.stored.dtype
+    if format is BFLOAT16:  # It holds every scale, and multiplies two lanes at once.
+        return lambda words, byte: decode(words.view(stored)).astype(wanted) * decode_scale(byte)
+    return lambda words, byte: (decode(words.view(stored)) * decode_scale(byte)).astype(wanted)
+
+
+@inlined
+def _put_transposed(offset: int, sums: Any) -> None:
+    column, row = tile.fragment_place()
+    for i in unroll(_FRAGMENTS):
+        for n in unroll(8):
+            place = scratch_row(row + (n & 1) + n // 4 * 8)
+            scratch_at(offset).store(place, 16 * i + column + (n & 2) * 4, sums[i, n // 4][n & 3])
 
 
 @functools.cache
-def kernel(variant: Variant, run: int, warps: int, ahead: int, is_whole: bool) -> Any:
-    """Operands are regular, and K is a multiple of a step: 4 runs.
+def kernel(variant: Variant, run: int, warps: int, stages: int, is_whole: bool) -> Any:
+    """Operands are regular, a `run` of B is 16 bytes, and K is a multiple of a step: 4 runs.
 
-    B is fetched into the L2 cache `ahead` turns early. `is_whole`: its columns fill the tiles.
+    `is_whole`: B's columns fill the tiles.
     """
     dtype, columns = variant.formats[0].dtype, variant.result_columns(COLUMNS)
     beside, find_steps = COLUMNS // 2 * (not variant.is_gated), step_finder(variant.is_split)
-    put = InRuns(variant, COLUMNS).putter()
     write = scratch_writer(variant.lanes, variant.is_gated, variant.trusts)
-    held = vector(dtype, run)
+
+    @inlined
+    def line_at(b: Any, index: Any, j: int, k: int) -> Any:
+        column = index[-1] + (cuda.laneid >> 2) + (j // 4 * beside + j % 4 * 8)
+        return _at(b, index, column, k, is_whole)
+
+    @inlined
+    def slot(turn: int, j: int) -> Any:
+        stage = np.uint32(turn) % np.uint32(stages)
+        return shared_address(
+            ((stage * _LINES + j) * 32 * warps + cuda.threadIdx.x) * WIDEST_ACCESS
+        )
+
+    @inlined
+    def multiply(sums: Any, a: Any, b: Any, index: Any, k: int, turn: int, scales: Any) -> None:
+        row = index[-2] + (cuda.laneid >> 2)
+        top = load(a, _at(a, index, row, k, False), run).astype(dtype).view(np.uint32)
+        bottom = load(a, _at(a, index, row + 8, k, False), run).astype(dtype).view(np.uint32)
+        tile.wait_copies(pending)
+        for j in unroll(0, _LINES, 2):
+            near = _decoded(b, load_shared(slot(turn, j), _WORDS), scales[j], dtype).view(np.uint32)
+            far = _decoded(b, load_shared(slot(turn, j + 1), _WORDS), scales[j + 1], dtype).view(
+                np.uint32
+            )
+            for w in unroll(0, len(near), 2):
+                lines, i = concat(near[w], far[w], near[w + 1], far[w + 1]).view(dtype), j // 2
+                sums[i, 0] = tile.mma(lines, concat(top[w], top[w + 1]).view(dtype), sums[i, 0])
+                sums[i, 1] = tile.mma(
+                    lines, concat(bottom[w], bottom[w + 1]).view(dtype), sums[i, 1]
+                )
+
+    pending, stride = stages - 1, 4 * run * warps
 
     @cuda.jit(launch_bounds=(32 * warps, 1))
-    def matmul_skinny(a: Any, b: Any, second: Any, stages: Any, out: Any, steps: int) -> None:
+    def matmul_skinny(a: Any, b: Any, second: Any, chains: Any, out: Any, steps: int) -> None:
         index, warp = tile_of_block(out.shape, ROWS, columns), cuda.threadIdx.x >> 5
-        (first, count), sums = find_steps(out.shape, index, steps), tile.accumulator(ROWS, COLUMNS)
-        (line, pair), lines = tile.fragment_place(), cuda.local.array(10, held)
+        (first, count), sums = find_steps(out.shape, index, steps), tile.accumulator(COLUMNS, ROWS)
+        start, turns = (
+            (4 * (first + warp) + (cuda.laneid & 3)) * run,
+            (count - warp + warps - 1) // warps,
+        )
+        scales, next_scales = (
+            cuda.local.array(_LINES, np.uint32),
+            cuda.local.array(_LINES, np.uint32),
+        )
         follow_earlier_kernel()
-        for turn in range((count - warp + warps - 1) // warps):
-            step = first + warp + turn * warps
-            k, early = np.uint32((4 * step + pair // 2) * run), step + ahead * warps
-            if ahead and early < first + count:
-                column = index[-1] + cuda.laneid
-                _prefetch(b, _at(b, index, column, early * 4 * run, is_whole))
-                _prefetch(second, _at(b, index, column + beside, early * 4 * run, is_whole))
-            for j in unroll(8):
-                at = _at(b, index, index[-1] + line + (j // 4 * beside + j % 4 * 8), k, is_whole)
-                lines[j] = load(b if j < 4 else second, at, run).astype(dtype)
-            for half in unroll(2):
-                at = _at(a, index, index[-2] + 8 * half + line, k, False)
-                lines[8 + half] = load(a, at, run).astype(dtype)
-            top, bottom = lines[8].view(np.uint32), lines[9].view(np.uint32)
-            for j in unroll(8):
-                words = lines[j].view(np.uint32)
-                for w in unroll(0, len(words), 2):
-                    rows = concat(top[w], bottom[w], top[w + 1], bottom[w + 1]).view(dtype)
-                    sums[0, j] = tile.mma(
-                        rows, concat(words[w], words[w + 1]).view(dtype), sums[0, j]
-                    )
-        put(warp * SCRATCH_BYTES, sums, 0, 0)
+        for turn in range(-pending, turns):
+            if turn + pending < turns:
+                for j in unroll(_LINES):
+                    at = line_at(b, index, j, start + (turn + pending) * stride)
+                    copy_chunk(slot(turn + pending, j), _address(b if j < 4 else second, at))
+            tile.commit_copies()
+            for j in unroll(_LINES):
+                scales[j] = next_scales[j]
+            if 0 <= turn + 1 < turns:
+                for j in unroll(_LINES):
+                    at = line_at(b, index, j, start + (turn + 1) * stride)
+                    next_scales[j] = _scale_byte(b if j < 4 else second, at)
+            if turn >= 0:
+                multiply(sums, a, b, index, start + turn * stride, turn, scales)
+        cuda.syncthreads()
+        _put_transposed(warp * SCRATCH_BYTES, sums)
         cuda.syncthreads()
         for byte in range(16 * cuda.threadIdx.x, SCRATCH_BYTES, 16 * 32 * warps):
             total = _SUMS(0)
@@ -97,7 +168,7 @@ def kernel(variant: Variant, run: int, warps: int, ahead: int, is_whole: bool) -
             store_shared(shared_address(byte), total)
         cuda.syncthreads()
         if warp == 0:
-            write(0, out, index, stages)
+            write(0, out, index, chains)
 
     matmul_skinny.starts_early = True
     return matmul_skinny

@@ -26,10 +26,21 @@ SCRATCH_BYTES = 4096
 
 
 @inlined
+def scratch_at(offset: int) -> Any:
+    return tile.shared(np.float32, 16, 64, offset)
+
+
+@inlined
+def scratch_row(row: int) -> int:
+    """Rows are shuffled, so that neither fragments nor runs meet a bank twice."""
+    return row & 8 | (row & 3) << 1 | row >> 2 & 1
+
+
+@inlined
 def _put(offset: int, sums: Any, i: int, left: int, right: int) -> None:
-    """Four fragments from `left` on, beside four from `right`. Rows are shuffled to spare banks."""
-    scratch, (row, column) = tile.shared(np.float32, 16, 64, offset), tile.fragment_place()
-    place = (row & 3) << 1 | row >> 2
+    """Four fragments from `left` on, beside four from `right`."""
+    scratch, (row, column) = scratch_at(offset), tile.fragment_place()
+    place = scratch_row(row)
     for j in unroll(8):
         both = sums[i, left + j if j < 4 else right + j - 4]
         scratch.store(place, 8 * j + column, both[:2])
@@ -38,13 +49,13 @@ def _put(offset: int, sums: Any, i: int, left: int, right: int) -> None:
 
 @functools.cache
 def scratch_writer(lanes: int, is_gated: bool, trusts: bool) -> Any:
-    """Gives `write(offset, out, index, stages)`, for what `_put` left."""
+    """Gives `write(offset, out, index, stages)`, for 16 x 64 sums in the scratch."""
     write, threads = run_writer(trusts), 32 // lanes  # to a row of a half
     runs = 16 * threads * (1 if is_gated else 2)
 
     @inlined
     def write_scratch(offset: int, out: Any, index: Any, stages: Any) -> None:
-        scratch, run = tile.shared(np.float32, 16, 64, offset), cuda.laneid
+        scratch, run = scratch_at(offset), cuda.laneid
         while run < runs:
             place, column = run // threads & 15, run % threads * lanes + run // (16 * threads) * 32
             row = place & 8 | (place & 1) << 2 | place >> 1 & 3
@@ -66,13 +77,9 @@ class InRuns:
     def chunks(self) -> int:
         return self.columns // 64
 
-    def putter(self) -> Any:
-        """Gives `put(offset, sums, i, chunk)`."""
-        step, distance = (4, self.columns // 16) if self.variant.is_gated else (8, 4)
-        return _putter(step, distance)
-
     def writer(self, first: int, last: int) -> Any:
-        variant, put, width = self.variant, self.putter(), self.variant.result_columns(64)
+        variant, width = self.variant, self.variant.result_columns(64)
+        step, distance = width // 8, self.columns // 16 if variant.is_gated else 4
         write_scratch = scratch_writer(variant.lanes, variant.is_gated, variant.trusts)
 
         @inlined
@@ -81,18 +88,11 @@ class InRuns:
                 cuda.syncwarp()
                 for constant in unroll(first, last):
                     if constant == chunk:
-                        put(offset, sums, i, constant)
+                        _put(offset, sums, i, constant * step, constant * step + distance)
                 cuda.syncwarp()
                 write_scratch(offset, out, moved_by(index, 0, chunk * width), stages)
 
         return write
-
-
-@functools.cache
-def _putter(step: int, distance: int) -> Any:
-    return inlined(
-        lambda at, sums, i, chunk: _put(at, sums, i, chunk * step, chunk * step + distance)
-    )
 
 
 @dataclass(frozen=True)

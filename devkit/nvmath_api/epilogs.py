@@ -68,7 +68,7 @@ class Parts:
 
     def _given_aux(self, name: str, used: int) -> Any:
         array = arrays.require(name, self._inputs[name])
-        array = array.with_axis_added(-1) if len(array.shape) == 1 else array
+        array = array.with_axes_added([-1]) if len(array.shape) == 1 else array
         *batch, rows, columns = array.shape
         if (batch, columns) != (self._batch, self._columns) or rows < used:
             needed = (*self._batch, used, self._columns)
@@ -115,7 +115,7 @@ class Parts:
             self._sums = arrays.require(name, sum_over_k(name[-1]))
         if self._sums is not None:
             sums = _repeated(self._sums, self._batch)
-            sums = sums.with_axis_added(-1) if self._batch else sums
+            sums = sums.with_axes_added([-1]) if self._batch else sums
             self.outputs[name] = apply(sums, identity, dtype=self._format.dtype)
 
 

@@ -118,7 +118,7 @@ def _factor(problem: Problem, name: str, is_transposed: bool) -> tuple[Any, Any]
         value = apply(value, identity, dtype=(COMPLEX[FLOAT64] if format.part else FLOAT64).dtype)
     array = arrays.require(name, value)
     if len(array.shape) == 1:
-        array = array.with_axis_added(-2 if name == "a" else -1)
+        array = array.with_axes_added([-2 if name == "a" else -1])
     array = array.moveaxis(-1, -2) if is_transposed else array
     value = (
         array.owner

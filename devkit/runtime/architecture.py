@@ -36,11 +36,20 @@ def target_for(cc: Any) -> tuple[Any, ...]:
     return (*cc, "a" if cc[0] >= 9 else "")[:3]
 
 
+def _limits(cc: tuple[int, int]) -> tuple[int, int, int]:
+    return _LIMITS[max(known for known in _LIMITS if known <= cc)]
+
+
+def most_shared_bytes(cc: tuple[int, int]) -> int:
+    """For one block."""
+    return 1024 * (_limits(cc)[2] - (cc >= (8, 0)))
+
+
 def occupancy(
     cc: tuple[int, int], threads: int, registers: int, shared: int
 ) -> tuple[float, int, str]:
     """The share of a multiprocessor's warps that can run, their blocks, and what limits those."""
-    most_warps, most_blocks, kib = _LIMITS[max(known for known in _LIMITS if known <= cc)]
+    most_warps, most_blocks, kib = _limits(cc)
     warps = -(-threads // 32)
     held = _REGISTERS_A_SCHEDULER // round_up(32 * registers, 256) * _SCHEDULERS
     shared = round_up(shared + 1024, 128) if cc >= (8, 0) else round_up(shared, 256)

@@ -151,6 +151,8 @@ class Call:
                 yield from (("q", n, False) for n in (0, 0, value.size, value.dtype.itemsize))
                 yield "Q", value.address, True
                 yield from (("q", n, False) for n in (*value.shape, *value.strides))
+            elif code == "constant":
+                yield f"{len(value)}s", value, False
             elif isinstance(value, Array):  # a record, a C pointer or a descriptor
                 yield "Q", value.address, True
             else:

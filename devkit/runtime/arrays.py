@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -66,15 +66,13 @@ class Array:
         shape, strides = (moved(n, source, destination) for n in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
-    def with_axis_added(self, axis: int) -> "Array":
-        """One of extent 1, counted from the end. The owner stays as it is."""
-        at = len(self.shape) + 1 + axis
-        stride = self.dtype.itemsize if axis == -1 else 0
-        shape, strides = (
-            (*self.shape[:at], 1, *self.shape[at:]),
-            (*self.strides[:at], stride, *self.strides[at:]),
-        )
-        return replace(self, shape=shape, strides=strides)
+    def with_axes_added(self, axes: Iterable[int]) -> "Array":
+        """Of extent 1, at those places from the end. The owner stays as it is."""
+        shape, strides = list(self.shape), list(self.strides)
+        for axis in sorted(axes, reverse=True):
+            strides.insert(len(shape) + 1 + axis, self.dtype.itemsize if axis == -1 else 0)
+            shape.insert(len(shape) + 1 + axis, 1)
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
 
     def as_numpy(self) -> np.ndarray[Any, Any]:
         """A view of the same addresses. For a device array, only its geometry may be used."""

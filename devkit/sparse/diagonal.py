@@ -16,16 +16,13 @@ from typing_ext.complex_math import multiply_add
 from typing_ext.define import inlined
 from typing_ext.masks import where
 from typing_ext.shifted import load_shifted
-from typing_ext.unroll import unroll
 
 from .arithmetic import Arithmetic
 
 
 @functools.lru_cache(maxsize=256)
-def times_vector(
-    arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: int, depth: int
-) -> Any:
-    """A thread makes `lanes` outputs, with the loads of `depth` diagonals in flight."""
+def times_vector(arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: int) -> Any:
+    """A thread makes `lanes` outputs."""
     of_matrix, of_vector = arithmetic.of_matrix, arithmetic.of_vector
     sums = arithmetic.lanes(lanes)
     steps = vector(np.int64, lanes)(*range(lanes))
@@ -43,17 +40,13 @@ def times_vector(
     @inlined
     def inner_diagonals(x: Any, data: Any, offsets: Any, i: int) -> Any:
         """No branch lies between the loads: a run that does not count reads a safe one."""
-        total, meets_edge, first = sums(0), False, 0
-        while first < len(offsets):
-            for step in unroll(depth):
-                d = min(first + step, len(offsets) - 1)
-                j, place, is_inner, is_edge = locate(x, data, offsets[d], i, True)
-                a = load_shifted(data, (d, place if is_inner else lanes), lanes)
-                b = load_shifted(x, j if is_inner else lanes, lanes)
-                counts = is_inner & (d == first + step)
-                total = where(counts, multiply_add(of_matrix(a), of_vector(b), total), total)
-                meets_edge |= is_edge
-            first += depth
+        total, meets_edge = sums(0), False
+        for d in range(len(offsets)):
+            j, place, is_inner, is_edge = locate(x, data, offsets[d], i, True)
+            a = load_shifted(data, (d, place if is_inner else lanes), lanes)
+            b = load_shifted(x, j if is_inner else lanes, lanes)
+            total = where(is_inner, multiply_add(of_matrix(a), of_vector(b), total), total)
+            meets_edge |= is_edge
         return total, meets_edge
 
     @cuda.jit

@@ -21,7 +21,7 @@ from .arithmetic import THREADS, Arithmetic
 from .matrices import DIA, matrix
 from .prologs import entering
 
-BYTES_A_THREAD, MOST_LANES, MOST_DEPTH = 16, 8, 4
+_BYTES_A_THREAD, _MOST_LANES = 32, 16
 
 
 def _compute_format(given: Any, natural: Format) -> Format:
@@ -49,15 +49,8 @@ def _levels(data: Array, indptr: Array) -> int:
     return min(5, (data.size // indptr.size // 2).bit_length())
 
 
-def _depth(diagonals: int) -> int:
-    rounds = -(-diagonals // MOST_DEPTH)
-    return -(-diagonals // rounds) if rounds else 1
-
-
 def _as_matrix(array: Array) -> Array:
-    if len(array.shape) == 2:
-        return array
-    return replace(array, shape=(*array.shape, 1), strides=(*array.strides, array.dtype.itemsize))
+    return array if len(array.shape) == 2 else array.with_axes_added([-1])
 
 
 def _multiply(
@@ -95,8 +88,8 @@ def _multiply(
     )
 
     is_vector = len(source.shape) == 1
-    lanes = min(MOST_LANES, max(2, BYTES_A_THREAD // stored[not is_vector].dtype.itemsize))
-    lanes = 2 if is_vector and index is None else lanes
+    lanes = min(_MOST_LANES, _BYTES_A_THREAD // max(format.dtype.itemsize for format in stored))
+    lanes = max(2, lanes // 2) if not is_vector else lanes if index else 2
     written = {} if out is None else {"out": arrays.require("out", out)}
     for name, array in written.items():
         checks.require_output(name, array, result_shape)
@@ -111,7 +104,7 @@ def _multiply(
     if index:
         way = -1 if is_transposed else 1, (index == "column") != is_transposed
         if is_vector:
-            kernel = diagonal.times_vector(arithmetic, *way, lanes, _depth(values.shape[0]))
+            kernel = diagonal.times_vector(arithmetic, *way, lanes)
         else:
             kernel = diagonal.times_matrix(arithmetic, *way, lanes)
     elif is_transposed:

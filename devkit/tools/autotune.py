@@ -5,7 +5,6 @@ import functools
 import inspect
 import itertools
 import math
-import os
 import sys
 import threading
 import time
@@ -21,6 +20,7 @@ from ..emulator.errors import EmulatorError
 from ..runtime import arrays, driver, gpu
 from ..runtime.arrays import arrays_in
 from ..runtime.launch import uses_gpu
+from ..runtime.switches import switch
 from .benchmark import benchmark
 from .snapshot import Snapshot
 
@@ -28,13 +28,7 @@ Config = dict[str, Any]
 _MOST_CONFIGS = 4096
 _QUIET_SECONDS = 2.0
 _one_search_at_a_time = threading.RLock()  # Two would spoil each other's times.
-
-
-def is_enabled() -> bool:
-    setting = os.environ.get("DEVKIT_AUTOTUNE") or "1"
-    if setting not in ("0", "1"):
-        raise ValueError(f"DEVKIT_AUTOTUNE must be 0 or 1, not {setting!r:.60}")
-    return setting == "1"
+is_enabled = switch("DEVKIT_AUTOTUNE", default=True)
 
 
 def _size_class(size: int) -> int:

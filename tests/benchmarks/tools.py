@@ -74,7 +74,7 @@ def nvmath_product(a, x):
     from nvmath.sparse import Matmul, ust
 
     y = cupy.zeros_like(x)
-    product = Matmul(*map(ust.Tensor.from_package, (a, x, y)), beta=0.0)
+    product = Matmul(*map(ust.Tensor.from_package, (a, x, y)), beta=1.0)
     product.plan()
     product.execute()
     assert cupy.allclose(y, a @ x, atol=1e-4)

@@ -250,6 +250,10 @@ def test_arguments_reach_a_cpp_kernel():
     out = np.zeros_like(X)
     dk.launch(dk.cpp.kernel(SCALE, "scale<float>"), 1, 8, X, out, 7, BY, 1, None)
     assert out.tolist() == [1, 3, 5, 7, 9, 11, 13, 0]
+    scale, x, y = dk.cpp.kernel(SCALE, "scale<float>"), cuda.to_device(X), cuda.to_device(X)
+    for by in (3, 4):
+        dk.launch(scale, 1, 8, x, y, 8, dk.float32x4(0, 0, 0, by), 0.0, None)
+        assert y.copy_to_host().tolist() == (by * X).tolist()
     put = dk.cpp.kernel("__global__ void put(int* to, short at, float v) { to[at] = v; }", "put")
     target = cuda.to_device(np.zeros(3, np.int32))
     for at in range(3):  # the later ones take the short path

@@ -6,7 +6,7 @@ from devkit.gemm import choice, launchers
 METHODS = {
     "warps": ("warps",),
     "plain": ("plain",),
-    "skinny": ("skinny", 16, 8, 1),
+    "skinny": ("skinny", 8, 2),
     "hopper": ("hopper", 128, 256, 2, 2),
     "small hopper": ("hopper", 64, 128, 1, 2),
 }

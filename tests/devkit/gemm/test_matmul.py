@@ -66,9 +66,7 @@ def test_float32_can_be_forced(rng, monkeypatch, kernels):
 def test_tuning_is_stored_and_writes_its_outputs_once(rng, cache_folder, monkeypatch, kernels):
     from devkit.gemm.matmul import _trial
 
-    monkeypatch.setattr(
-        _trial, "_configs", [{"method": m} for m in [("skinny", 16, 8, 1), ("warps",)]]
-    )
+    monkeypatch.setattr(_trial, "_configs", [{"method": m} for m in [("skinny", 8, 2), ("warps",)]])
     monkeypatch.setattr(_trial, "_chosen", {})
     a, sums = small(rng, (40, 40)), np.zeros(40, np.float32)
     c = np.ones((40, 40), np.float32)

@@ -3,8 +3,10 @@
 import functools
 import inspect
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -46,3 +48,23 @@ def own_process(**environment):
         return run
 
     return decorate
+
+
+def launched(launcher, ranks, *args, **environment):
+    """The output of a Python program on several ranks, under "mpiexec" or "torchrun"."""
+    if launcher == "torchrun":
+        starter = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        starter += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    else:
+        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+        starter = [shutil.which("mpiexec", path=path), "-n", str(ranks), sys.executable]
+    finished = subprocess.run(
+        [*starter, *args],
+        env=os.environ | environment,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout

@@ -7,7 +7,7 @@ import runpy
 import pytest
 
 import devkit as dk
-from devkit import nvmath_api, testing
+from devkit import distributed, nvmath_api, testing
 from tests.processes import ROOT, output_of
 
 PUBLIC = {
@@ -31,6 +31,9 @@ PUBLIC = {
     "MatmulEpilogPreferences MatmulInnerShape MatmulNumericalImplFlags MatmulOptions "
     "MatmulPlanPreferences MatmulQuantizationScales MatmulReductionScheme matmul "
     "matrix_qualifiers_dtype",
+    distributed: "DistributedContext MPIProcessGroup ProcessGroup TorchProcessGroup all_gather "
+    "all_reduce allocate_symmetric_memory column_parallel_matmul finalize free_symmetric_memory "
+    "get_context initialize reduce_scatter row_parallel_matmul",
     testing: "devkit_emulator emulated",
     dk.approx: "cos exp exp2 log log2 reciprocal rsqrt sin sqrt tanh",
     dk.random: "bits normal philox uniform",

@@ -90,24 +90,29 @@ def _attribute(at: Position, name: str) -> Plan:
     return plans[name]
 
 
+def _index_plan(rank: int, compute: Callable[..., list[ir.Value]]) -> Plan:
+    result = types.UniTuple(types.int64, rank)
+    return Plan(result, lambda *v: v[0].context.make_tuple(v[0].builder, result, compute(*v)))
+
+
+def _unravelled(builder: ir.IRBuilder, place: ir.Value, extents: list[ir.Value]) -> list[ir.Value]:
+    index: list[ir.Value] = []
+    for extent in extents[:0:-1]:
+        index.insert(0, builder.urem(place, extent))
+        place = builder.udiv(place, extent)
+    return [place, *index]
+
+
 @device_function
 def grid_index(shape: Any, matrix: Any, row: Any, column: Any) -> Plan:
     """The index of an element of the `matrix`-th matrix of an array, counted row-major."""
     rank = rank_of("shape", shape)
-    result = types.UniTuple(types.int64, rank)
 
-    def emit(shape: Value, *place: Value) -> ir.Value:
-        builder = shape.builder
-        rest, row, column = (value.cast(types.int64) for value in place)
-        index = [row, column][-rank:]
-        for extent in reversed(coordinates(shape)[1:-2]):
-            index.insert(0, builder.urem(rest, extent))
-            rest = builder.udiv(rest, extent)
-        if rank > 2:
-            index.insert(0, rest)
-        return shape.context.make_tuple(builder, result, index)
+    def compute(shape: Value, *place: Value) -> list[ir.Value]:
+        matrix, row, column = (value.cast(types.int64) for value in place)
+        return [*_unravelled(shape.builder, matrix, coordinates(shape)[:-2]), row, column][-rank:]
 
-    return Plan(result, emit)
+    return _index_plan(rank, compute)
 
 
 def lies_within(shape: Value, index: Value) -> ir.Value:
@@ -150,9 +155,14 @@ def regular_position(index: Any, lanes: Any, length: Any) -> Plan:
     return Plan(Position(rank_of("index", index), lane_count(lanes), is_regular=True), emit)
 
 
-def _index_plan(rank: int, compute: Callable[..., list[ir.Value]]) -> Plan:
-    result = types.UniTuple(types.int64, rank)
-    return Plan(result, lambda *v: v[0].context.make_tuple(v[0].builder, result, compute(*v)))
+@device_function
+def unravel(shape: Any, place: Any) -> Plan:
+    """The index of an element, counted row-major."""
+
+    def compute(shape: Value, place: Value) -> list[ir.Value]:
+        return _unravelled(shape.builder, place.cast(types.int64), coordinates(shape))
+
+    return _index_plan(rank_of("shape", shape), compute)
 
 
 @device_function

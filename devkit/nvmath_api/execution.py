@@ -236,13 +236,7 @@ def placed(problem: Problem, stream: Any) -> Iterator[None]:
     elif like.device is None or handle == like.stream:
         yield
     elif like.kind == "torch":
-        streams = sys.modules["torch"].cuda
-        own = (
-            streams.ExternalStream(handle, like.device)
-            if handle
-            else streams.default_stream(like.device)
-        )
-        with streams.stream(own):
+        with driver.torch_on_stream(handle, like.device):
             yield
     elif like.kind == "cupy":
         with sys.modules["cupy"].cuda.ExternalStream(handle, like.device):

@@ -1,6 +1,7 @@
 """The driver calls around a launch."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,14 @@ def on_device(device: int | None) -> Iterator[Any]:
     else:
         with cuda.gpus[device]:
             yield cuda.current_context()
+
+
+def torch_on_stream(stream: int, device: int) -> Any:
+    """A context in which torch's current stream is that one."""
+    streams = sys.modules["torch"].cuda
+    return streams.stream(
+        streams.ExternalStream(stream, device) if stream else streams.default_stream(device)
+    )
 
 
 def stream_handle(stream: Any) -> int:

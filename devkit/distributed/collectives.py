@@ -1,0 +1,248 @@
+"""All-gather, reduce-scatter and all-reduce."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from typing_ext.errors import DTypeError
+from typing_ext.formats import FLOAT32, Format, format_of_dtype
+
+from ..epilogs.apply import apply, plain_target
+from ..epilogs.chain import Epilog, identity, optional_epilog
+from ..epilogs.fusion import check_epilog
+from ..memory.sizes import round_up
+from ..mx.argument import Blocks
+from ..mx.formats import BLOCK, ELEMENTS, Element
+from ..runtime import arrays, checks
+from ..runtime.arrays import Array
+from ..runtime.results import Allocation, empty_beside
+from . import wire
+from .agreement import agree, on_every_rank
+from .context import DistributedContext, require_context
+from .transports import Transport
+
+
+def _flat(array: Array) -> Array:
+    return replace(array, shape=(array.size,), strides=(array.dtype.itemsize,))
+
+
+def _cut(array: Array, axis: int, start: int, end: int) -> Array:
+    shape = (*array.shape[:axis], end - start, *array.shape[axis + 1 :])
+    return replace(array, address=array.address + start * array.strides[axis], shape=shape)
+
+
+@dataclass
+class _Collective:
+    """One rank's checked arguments."""
+
+    context: DistributedContext
+    source: Array
+    element: Element
+    backend: str
+    epilog: Epilog
+    target: Array | None = None
+
+    @classmethod
+    def of(
+        cls, context: DistributedContext, x: Any, format: Any, backend: Any, epilog: Any
+    ) -> "_Collective":
+        source = arrays.require("x", x)
+        checks.require_choice("format", format, ("e4m3", "e5m2"))
+        given = format_of_dtype(source.dtype, "the dtype of x")
+        if not given.is_float or not source.shape:
+            raise DTypeError(
+                f"x must hold floats along one axis or more, not {given} of shape {source.shape}"
+            )
+        if source.device not in (None, context.device_id) and context.device_id is not None:
+            raise ValueError(f"x is on {source.place}, and this rank has GPU {context.device_id}")
+        return cls(
+            context, source, ELEMENTS[format], context._backend(backend), optional_epilog(epilog)
+        )
+
+    @property
+    def format(self) -> Format:
+        return format_of_dtype(self.source.dtype)
+
+    @property
+    def transport(self) -> Transport:
+        return self.context._transports[self.backend]
+
+    def terms(self, shape: Any) -> dict[str, Any]:
+        return {
+            "shape": shape,
+            "dtype": str(self.format),
+            "format": self.element.name,
+            "backend": self.backend,
+        }
+
+    def choose_target(self, shape: tuple[int, ...], out: Any, dtype: Any) -> None:
+        """x is packed before anything is written, so `out` may overlap it."""
+        written = {} if out is None else {"out": arrays.require("out", out)}
+        checks.require_usable_together([("x", self.source), *written.items()])
+        for name, array in written.items():
+            checks.require_output(name, array, shape)
+        nothing_of_x = {"x": replace(self.source, shape=(0,), strides=(0,))}
+        check_epilog(self.epilog, FLOAT32, wire.LANES, shape, nothing_of_x, written, in_place=())
+        self.target = plain_target(
+            replace(self.source, shape=shape), written.get("out"), dtype, self.format
+        )[0]
+
+    def flat_source(self) -> Array:
+        if not self.source.is_contiguous("C"):
+            self.source = arrays.require("x", apply(self.source, identity))
+        return _flat(self.source)
+
+    def packets(self, elements: int, *counts: int) -> list[tuple[Array, Blocks]]:
+        """Buffers for so many packets each."""
+        buffers = self.transport.buffers(
+            self.source, *(n * wire.packet_bytes(elements) for n in counts)
+        )
+        return [(buffer, wire.packets_in(buffer, elements, self.element)) for buffer in buffers]
+
+    def arrive(self, unpack: Callable[[Epilog, Array], None], takes_rows: bool = True) -> None:
+        """`unpack(epilog, out)` fills a 1-D array, or one of whole runs; or any, with no epilog."""
+        target = self.target
+        assert target
+        has_epilog = bool(self.epilog._stages)
+        if takes_rows and not has_epilog and target.is_contiguous("C"):
+            unpack(identity, _flat(target))
+        elif (
+            len(target.shape) == 1 or target.shape[-1] % wire.LANES == 0
+            if takes_rows
+            else not has_epilog
+        ):
+            unpack(self.epilog, target)
+        else:
+            whole = empty_beside(self.source, Allocation(target.shape, FLOAT32))
+            unpack(identity, _flat(whole) if takes_rows else whole)
+            apply(whole, self.epilog, target)
+
+
+def all_gather(
+    x: Any,
+    epilog: Any = None,
+    out: Any = None,
+    dtype: Any = None,
+    *,
+    axis: int = 0,
+    uneven: bool = False,
+    format: str = "e4m3",
+    backend: str | None = None,
+) -> Any:
+    """Every rank's `x`, joined along `axis`, then through `epilog`.
+
+    With `uneven`, they may differ along that axis. A rank's own part is quantised too.
+    """
+    context = require_context()
+
+    def prepare() -> tuple[Any, dict[str, Any]]:
+        job = _Collective.of(context, x, format, backend, epilog)
+        shape: list[Any] = list(job.source.shape)
+        if not -len(shape) <= operator.index(axis) < len(shape):
+            raise ValueError(f"axis is {axis}, and x has {len(shape)} axes")
+        along, length = axis % len(shape), shape[axis]
+        shape[along] = "any" if uneven else length
+        return (job, along), {"axis": int(along)} | job.terms(shape) | {"own": length}
+
+    (job, along), lengths = agree(context.process_group, "all_gather", prepare)
+    before, after = job.source.shape[:along], job.source.shape[along + 1 :]
+    shape, size = (*before, sum(lengths), *after), math.prod((*before, max(lengths), *after))
+    on_every_rank(context.process_group, "all_gather", lambda: job.choose_target(shape, out, dtype))
+    with context._on_device():
+        if size:
+            (sent, own), (received, packets) = job.packets(size, 1, context.nranks)
+            wire.pack(job.flat_source(), own)
+            job.transport.exchange("all_gather", sent, received)
+
+            def unpack_each(_: Epilog, whole: Array) -> None:
+                for rank, end in enumerate(itertools.accumulate(lengths)):
+                    wire.unpack_one(packets, rank, _cut(whole, along, end - lengths[rank], end))
+
+            if math.prod(before) == 1 and len(set(lengths)) == 1 and size % wire.LANES == 0:
+                job.arrive(lambda stages, whole: wire.unpack(packets, size, stages, whole))
+            else:
+                job.arrive(unpack_each, takes_rows=False)
+    return job.target.owner if out is None else out
+
+
+def reduce_scatter(
+    x: Any,
+    epilog: Any = None,
+    out: Any = None,
+    dtype: Any = None,
+    *,
+    format: str = "e4m3",
+    backend: str | None = None,
+) -> Any:
+    """This rank's share of the sum of every rank's `x`, through `epilog`.
+
+    The first axis is shared out as by `np.array_split`, and the epilog sees the share alone.
+    """
+    context = require_context()
+
+    def prepare() -> tuple[Any, dict[str, Any]]:
+        job = _Collective.of(context, x, format, backend, epilog)
+        (rows, *rest), ranks = job.source.shape, context.nranks
+        lengths = [rows // ranks + (rank < rows % ranks) for rank in range(ranks)]
+        job.choose_target((lengths[context.rank], *rest), out, dtype)
+        return (job, [length * math.prod(rest) for length in lengths]), job.terms(job.source.shape)
+
+    (job, sizes), _ = agree(context.process_group, "reduce_scatter", prepare)
+    with context._on_device():
+        if sizes[0]:
+            (sent, own), (received, packets) = job.packets(sizes[0], *[context.nranks] * 2)
+            flat = job.flat_source()
+            if sizes[0] == sizes[-1] and sizes[0] % BLOCK == 0:
+                wire.pack(flat, own, count=len(sizes), size=sizes[0])
+            else:
+                for rank, end in enumerate(itertools.accumulate(sizes)):
+                    wire.pack(_cut(flat, 0, end - sizes[rank], end), own, rank)
+            job.transport.exchange("all_to_all", sent, received)
+            job.arrive(lambda stages, share: wire.add_up(packets, stages, share))
+    return job.target.owner if out is None else out
+
+
+def all_reduce(
+    x: Any,
+    epilog: Any = None,
+    out: Any = None,
+    dtype: Any = None,
+    *,
+    format: str = "e4m3",
+    backend: str | None = None,
+) -> Any:
+    """The sum of every rank's `x`, with the same bits on all of them, through `epilog`."""
+    context = require_context()
+
+    def prepare() -> tuple[Any, dict[str, Any]]:
+        job = _Collective.of(context, x, format, backend, epilog)
+        job.choose_target(job.source.shape, out, dtype)
+        return job, job.terms(job.source.shape)
+
+    job, _ = agree(context.process_group, "all_reduce", prepare)
+    with context._on_device():
+        if job.source.size:
+            # For two, sending all to all costs no more bytes, and quantises only once.
+            (_sum_everywhere if context.nranks <= 2 else _sum_in_shares)(job)
+    return job.target.owner if out is None else out
+
+
+def _sum_everywhere(job: _Collective) -> None:
+    (sent, own), (received, packets) = job.packets(job.source.size, 1, job.context.nranks)
+    wire.pack(job.flat_source(), own)
+    job.transport.exchange("all_gather", sent, received)
+    job.arrive(lambda stages, whole: wire.add_up(packets, stages, whole))
+
+
+def _sum_in_shares(job: _Collective) -> None:
+    ranks = job.context.nranks
+    size = round_up(-(-job.source.size // ranks), BLOCK)
+    (spread, shares), (collected, terms), (summed, total) = job.packets(size, ranks, ranks, 1)
+    wire.pack(job.flat_source(), shares, count=ranks, size=size)
+    job.transport.exchange("all_to_all", spread, collected)
+    wire.add_up_into(terms, total)
+    job.transport.exchange("all_gather", summed, spread)
+    job.arrive(lambda stages, whole: wire.unpack(shares, size, stages, whole))

@@ -1,0 +1,13 @@
+"""Importing an engine when it is first used."""
+
+import importlib
+from typing import Any
+
+
+def imported(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, RuntimeError) as error:  # mpi4py raises the second when it finds no MPI.
+        raise ImportError(
+            f"this needs {module}: pip install 'numba-devkit[{extra}]' ({error})"
+        ) from error

@@ -1,0 +1,54 @@
+"""NCCL, through nccl4py."""
+
+from typing import Any
+
+from cuda import pathfinder
+
+from ..runtime import staging
+from ..runtime.arrays import Array
+from .agreement import from_first_rank
+from .extras import imported
+from .groups import ProcessGroup
+from .transports import Engine, seen_as_bytes
+
+
+class NCCL(Engine):
+    @staticmethod
+    def load() -> Any:
+        library = imported("nccl.core", "nccl")
+        pathfinder.load_nvidia_dynamic_lib("nccl")
+        return library
+
+    def __init__(self, group: ProcessGroup, device: int | None) -> None:
+        super().__init__(group, device)
+        self._library, self._device = self.load(), device
+        name = from_first_rank(group, "nccl", lambda: bytes(self._library.get_unique_id()))
+        identity = self._library.UniqueId.from_bytes(name)
+        self.communicator = self._library.Communicator.init(group.nranks, group.rank, identity)
+
+    def exchange(self, operation: str, sent: Array, received: Array) -> None:
+        run = getattr(self.communicator, operation.replace("_", ""))
+        with staging.on_gpu([sent, received], sent.stream) as copies:
+            on_gpu = (copies.get(array, array) for array in (sent, received))
+            run(*(seen_as_bytes(array.address, array.size) for array in on_gpu), stream=sent.stream)
+
+    def allocate(self, size: int) -> tuple[int, Any]:
+        memory = self._library.mem_alloc(size, self._device)
+        try:
+            view = seen_as_bytes(int(memory.handle), size)
+            window = self.communicator.register_window(
+                view, self._library.WindowFlag.COLL_SYMMETRIC
+            )
+        except BaseException:
+            memory.close()
+            raise
+        return int(memory.handle), (memory, window)
+
+    def free(self, allocation: Any) -> None:
+        memory, window = allocation
+        if window is not None:
+            window.close()
+        memory.close()
+
+    def close(self) -> None:
+        self.communicator.destroy()

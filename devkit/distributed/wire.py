@@ -1,0 +1,159 @@
+"""Packets, and the kernels at both ends of the wire.
+
+A packet holds a shard, flattened: its FP8 elements in blocks of 32, then a scale byte for each
+block, padded to 16 bytes. A buffer of packets is a 2-D MX array, with a row for each.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.access import load, store
+from typing_ext.arithmetic import fma
+from typing_ext.classes import vector
+from typing_ext.define import inlined
+from typing_ext.models import WIDEST_ACCESS
+from typing_ext.position import grid_index, unravel
+from typing_ext.unroll import unroll
+
+from ..memory.sizes import round_up
+from ..mx.argument import Blocks
+from ..mx.formats import BLOCK, Element
+from ..mx.scales import decode_scale
+from ..runtime.arrays import Array
+from ..runtime.launch import start
+from ..runtime.tiling import THREADS, Use, cover, is_inside, locate, matrices_of, runs_of
+
+LANES = 8  # through an epilog
+_TURNS = 4  # Runs that a thread unpacks, a block's width apart: one is too little work.
+_VALUES = vector(np.float32, LANES)
+
+
+def packet_bytes(elements: int) -> int:
+    blocks = -(-elements // BLOCK)
+    return blocks * BLOCK + round_up(blocks, WIDEST_ACCESS)
+
+
+def packets_in(buffer: Array, elements: int, element: Element) -> Blocks:
+    room, size = round_up(elements, BLOCK), packet_bytes(elements)
+    count = buffer.size // size
+    data = replace(buffer, shape=(count, room), strides=(size, 1), dtype=element.dtype)
+    scales = replace(
+        buffer, address=buffer.address + room, shape=(count, room // BLOCK), strides=(size, 1)
+    )
+    return Blocks(data, scales, (count, room), element, "rows")
+
+
+def _argument(packets: Blocks, is_written: bool = False) -> Blocks:
+    packets = replace(packets, is_written=is_written)
+    return packets.argument("regular" if packets.is_regular() else "A")
+
+
+def _grid(packets: Blocks, lanes: int, count: int = 1) -> tuple[int, int]:
+    return -(-packets.shape[1] // (lanes * THREADS)), count
+
+
+@cuda.jit
+def _pack(x: Any, packets: Any, first: int, size: int) -> None:
+    column, shard = cuda.grid(1) * BLOCK, cuda.blockIdx.y
+    if column < packets.shape[1]:
+        store(packets, (first + shard, column), load(x, shard * size + column, BLOCK))
+
+
+def pack(flat: Array, packets: Blocks, first: int = 0, count: int = 1, size: int = 0) -> None:
+    """Into `count` packets from the `first` on. Shards start `size` apart, a multiple of 32."""
+    args = Use(flat, 1).argument("A"), _argument(packets, True), first, size
+    start(_pack, _grid(packets, BLOCK, count), THREADS, args)
+
+
+@functools.cache
+def _summer(lanes: int) -> Any:
+    sums = vector(np.float32, lanes)
+
+    @inlined
+    def total_at(packets: Any, column: int) -> Any:
+        """In the order of the ranks."""
+        total, place = sums(0), np.uint64(column)
+        for rank in range(packets.shape[0]):
+            scale = decode_scale(packets.scales[np.uint32(rank), place >> np.uint64(5)])
+            total = fma(load(packets.data, (rank, column), lanes).astype(np.float32), scale, total)
+        return total
+
+    return total_at
+
+
+@inlined
+def _write(out: Any, place: int, epilog: Any, v: Any) -> None:
+    """At a place in row-major order."""
+    if place < out.size:
+        index = unravel(out.shape, place)
+        store(out, index, epilog(v, index, out.shape))
+
+
+@cuda.jit
+def _unpack(packets: Any, epilog: Any, out: Any, size: int) -> None:
+    first = (cuda.blockIdx.x * _TURNS * THREADS + cuda.threadIdx.x) * LANES
+    shard, last = np.uint32(cuda.blockIdx.y), packets.shape[1] - LANES
+    held = cuda.local.array(_TURNS, _VALUES)
+    for turn in unroll(_TURNS):
+        held[turn] = load(
+            packets, (shard, np.uint64(min(first + turn * THREADS * LANES, last))), LANES
+        )
+    for turn in unroll(_TURNS):
+        if first + turn * THREADS * LANES < size:
+            _write(out, shard * size + first + turn * THREADS * LANES, epilog, held[turn])
+
+
+def unpack(packets: Blocks, size: int, epilog: Any, out: Array) -> None:
+    """Shards of `size`, in a row. They hold whole runs, and so do any rows that `out` has."""
+    args = _argument(packets), epilog, Use(out, 1, is_written=True).argument("A"), size
+    start(_unpack, _grid(packets, LANES * _TURNS, packets.shape[0]), THREADS, args)
+
+
+_SUM_LANES = 2 * LANES
+_total_of_runs, _total_of_block = _summer(_SUM_LANES), _summer(BLOCK)
+
+
+@cuda.jit
+def _sum(packets: Any, epilog: Any, out: Any) -> None:
+    column = cuda.grid(1) * _SUM_LANES
+    if column < packets.shape[1]:
+        total = _total_of_runs(packets, column)
+        _write(out, column, epilog, total[:LANES])
+        _write(out, column + LANES, epilog, total[LANES:])
+
+
+def add_up(packets: Blocks, epilog: Any, out: Array) -> None:
+    """`out` is as for `unpack`."""
+    args = _argument(packets), epilog, Use(out, 1, is_written=True).argument("A")
+    start(_sum, _grid(packets, _SUM_LANES), THREADS, args)
+
+
+@cuda.jit
+def _sum_and_pack(packets: Any, packet: Any) -> None:
+    column = cuda.grid(1) * BLOCK
+    if column < packets.shape[1]:
+        store(packet, (0, column), _total_of_block(packets, column))
+
+
+def add_up_into(packets: Blocks, packet: Blocks) -> None:
+    start(
+        _sum_and_pack, _grid(packets, BLOCK), THREADS, (_argument(packets), _argument(packet, True))
+    )
+
+
+@cuda.jit
+def _unpack_one(out: Any, packets: Any, shard: int, plan: Any) -> None:
+    matrix, row, column = locate(out, plan, LANES)
+    if is_inside(out, plan, matrix, row, column):
+        place = (matrix * plan[3] + row) * plan[4] + column
+        store(out, grid_index(out.shape, matrix, row, column), load(packets, (shard, place), LANES))
+
+
+def unpack_one(packets: Blocks, shard: int, out: Array) -> None:
+    """Into any view."""
+    args = Use(out, LANES, is_written=True), packets, shard
+    cover(_unpack_one, args, runs_of(matrices_of(out.shape), LANES))

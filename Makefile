@@ -6,7 +6,7 @@ CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13
 INSTALLED := $(VENV)/installed-$(CUDA)
 export FILE
 
-.PHONY: demo test test-gpu lint benchmarks
+.PHONY: demo test test-gpu lint docs benchmarks
 
 demo: $(INSTALLED)
 	$(VENV)/bin/python -m samples.bias_gelu_mx $${FILE:+"$$FILE"}
@@ -23,8 +23,12 @@ lint: $(INSTALLED)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+docs: $(INSTALLED)
+	$(VENV)/bin/mkdocs build
+
 benchmarks: $(INSTALLED)
 	$(VENV)/bin/python -m tests.benchmarks --json docs/benchmarks.json
+	$(VENV)/bin/python -m tests.benchmarks.page
 
 $(INSTALLED): setup.cfg
 	$(PYTHON) -m venv $(VENV)

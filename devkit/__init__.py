@@ -1,6 +1,6 @@
 """Device functions for Numba-CUDA: vector types, fused epilogs, MXFP8 and a VMM allocator."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from typing_ext.access import load, store
 from typing_ext.arithmetic import fma
@@ -112,5 +112,4 @@ __all__ += vectors.NAMED | _FUNCTIONS
 globals().update(vectors.NAMED | _FUNCTIONS)
 
 if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...
+    from ._for_editors import *  # noqa: F403

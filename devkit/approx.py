@@ -16,9 +16,11 @@ _LOG2_E, _LOG_2 = math.log2(math.e), math.log(2)
 
 @pointwise_function
 def exp(x: Any) -> Any:
+    """e ** x, on the approximate exp2."""
     return exp2(x * _LOG2_E)
 
 
 @pointwise_function
 def log(x: Any) -> Any:
+    """The natural logarithm, on the approximate log2."""
     return log2(x) * _LOG_2

@@ -1,1 +1,1 @@
-"""Tutorials that run: `python -m samples.NAME`."""
+"""A course in numbered steps. Run one with `python -m samples.01_vector_loads`."""

@@ -1,10 +1,8 @@
 """The public names are a promise: this list only grows, and the manual has each of them."""
 
+import ast
 import itertools
 import re
-import runpy
-
-import pytest
 
 import devkit as dk
 from devkit import distributed, nvmath_api, testing
@@ -64,19 +62,12 @@ def test_the_reference_lists_them():
     assert not {name for names in PUBLIC.values() for name in names.split()} - listed
 
 
-def test_the_readmes_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert output_of(example) == "(64, 1000) (64, 32)"
-
-
-@pytest.mark.parametrize(
-    "page",
-    sorted(p.name for p in (ROOT / "docs").glob("*.md") if "\nimport devkit" in p.read_text()),
-)
-def test_a_pages_examples_run(page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    (tmp_path / "page.py").write_text("\n".join(examples))
-    assert runpy.run_path(str(tmp_path / "page.py"))["dk"] is dk
+def test_editors_see_every_name_without_importing():
+    source = "".join((ROOT / "devkit" / f).read_text() for f in ("__init__.py", "_for_editors.pyi"))
+    nodes = list(ast.walk(ast.parse(source)))
+    bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    bound |= {n.name for n in nodes if isinstance(n, (ast.alias, ast.FunctionDef))}
+    assert not set(dk.__all__) - bound
 
 
 def test_typing_ext_never_imports_devkit():

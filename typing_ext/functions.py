@@ -141,12 +141,22 @@ _RULES: dict[str, Rule] = {
 _ONLY_IN_MATH = {name: _unary(name, libdevice(name)) for name in ("tanh", "fabs")}
 
 
-def _named(name: str, rule: Rule) -> Any:
+_MEANINGS = {
+    "rsqrt": "1 / sqrt(x), of each lane or of a scalar.",
+    "round": "The nearest whole number, ties to even, in x's own type.",
+    "pow": "x ** y, lane by lane. Integers wrap.",
+    "clamp": "min(max(x, low), high), lane by lane. Keeps NaN.",
+    "dot": "The sum of two vectors' products, in float32 or wider. Conjugates nothing.",
+}
+
+
+def _named(name: str, rule: Rule, meaning: str = "") -> Any:
     rule.__name__ = rule.__qualname__ = name
+    rule.__doc__ = meaning or f"As math.{name}, of each lane or of a scalar, in its own precision."
     return device_function(rule)
 
 
-FUNCTIONS = {name: _named(name, rule) for name, rule in _RULES.items()}
+FUNCTIONS = {name: _named(name, rule, _MEANINGS.get(name, "")) for name, rule in _RULES.items()}
 for _name, _rule in (_RULES | _ONLY_IN_MATH).items():
     if hasattr(math, _name):
         extend(getattr(math, _name), Vector)(_rule)
@@ -163,7 +173,7 @@ def approximation(name: str) -> Any:
             raise refuse(f"approx.{name} takes float32 or narrower; convert the float64 first")
         return _through_float(name, INSTRUCTIONS[f"{name}_approx", FLOAT32], x)
 
-    return _named(name, rule)
+    return _named(name, rule, f"The hardware's approximate {name}, of each lane or of a scalar.")
 
 
 normal_quantile = _named("normal_quantile", _unary("normcdfinv", libdevice("normcdfinv")))

@@ -36,7 +36,7 @@ def _plan_shuffle(name: str, value: Any, lane: Any, mask: Any) -> Plan:
     return Plan(types.unliteral(value), emit)
 
 
-def _define_shuffle(name: str, numbas_own: Any) -> Any:
+def _define_shuffle(name: str, numbas_own: Any, source: str) -> Any:
     def rule(value: Any, lane: Any, mask: Any = WHOLE_WARP) -> Plan:
         return _plan_shuffle(name, value, lane, mask)
 
@@ -50,10 +50,11 @@ def _define_shuffle(name: str, numbas_own: Any) -> Any:
         for_what_numba_refuses
     )
     rule.__name__ = name
+    rule.__doc__ = f"The number, vector or tuple that the warp's thread {source} holds."
     return device_function(rule)
 
 
-shuffle = _define_shuffle("shuffle", cuda.shfl_sync)
-shuffle_up = _define_shuffle("shuffle_up", cuda.shfl_up_sync)
-shuffle_down = _define_shuffle("shuffle_down", cuda.shfl_down_sync)
-shuffle_xor = _define_shuffle("shuffle_xor", cuda.shfl_xor_sync)
+shuffle = _define_shuffle("shuffle", cuda.shfl_sync, "`lane`")
+shuffle_up = _define_shuffle("shuffle_up", cuda.shfl_up_sync, "`lane` before this one")
+shuffle_down = _define_shuffle("shuffle_down", cuda.shfl_down_sync, "`lane` after this one")
+shuffle_xor = _define_shuffle("shuffle_xor", cuda.shfl_xor_sync, "`laneid ^ lane`")

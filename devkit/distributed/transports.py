@@ -17,7 +17,7 @@ from .groups import ProcessGroup, TorchProcessGroup
 
 def seen_as_bytes(address: int, size: int) -> Any:
     """Device memory, for any library to read through the CUDA array interface."""
-    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 3}
     return SimpleNamespace(__cuda_array_interface__=interface)
 
 

@@ -4,7 +4,6 @@ A packet holds a shard, flattened: its FP8 elements in blocks of 32, then a scal
 block, padded to 16 bytes. A buffer of packets is a 2-D MX array, with a row for each.
 """
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +28,7 @@ from ..runtime.tiling import THREADS, Use, cover, is_inside, locate, matrices_of
 
 LANES = 8  # through an epilog
 _TURNS = 4  # Runs that a thread unpacks, a block's width apart: one is too little work.
-_VALUES = vector(np.float32, LANES)
+_VALUES, _SUMS = vector(np.float32, LANES), vector(np.float32, BLOCK)
 
 
 def packet_bytes(elements: int) -> int:
@@ -69,20 +68,15 @@ def pack(flat: Array, packets: Blocks, first: int = 0, count: int = 1, size: int
     start(_pack, _grid(packets, BLOCK, count), THREADS, args)
 
 
-@functools.cache
-def _summer(lanes: int) -> Any:
-    sums = vector(np.float32, lanes)
+@inlined
+def _add_packet(total: Any, packets: Any, rank: int, column: int) -> Any:
+    scale = decode_scale(packets.scales[np.uint32(rank), np.uint64(column >> 5)])
+    return fma(load(packets.data, (rank, column), len(total)).astype(np.float32), scale, total)
 
-    @inlined
-    def total_at(packets: Any, column: int) -> Any:
-        """In the order of the ranks."""
-        total, place = sums(0), np.uint64(column)
-        for rank in range(packets.shape[0]):
-            scale = decode_scale(packets.scales[np.uint32(rank), place >> np.uint64(5)])
-            total = fma(load(packets.data, (rank, column), lanes).astype(np.float32), scale, total)
-        return total
 
-    return total_at
+@inlined
+def _column(turn: int) -> int:
+    return ((cuda.blockIdx.x * _TURNS + turn) * THREADS + cuda.threadIdx.x) * LANES
 
 
 @inlined
@@ -95,16 +89,13 @@ def _write(out: Any, place: int, epilog: Any, v: Any) -> None:
 
 @cuda.jit
 def _unpack(packets: Any, epilog: Any, out: Any, size: int) -> None:
-    first = (cuda.blockIdx.x * _TURNS * THREADS + cuda.threadIdx.x) * LANES
     shard, last = np.uint32(cuda.blockIdx.y), packets.shape[1] - LANES
     held = cuda.local.array(_TURNS, _VALUES)
     for turn in unroll(_TURNS):
-        held[turn] = load(
-            packets, (shard, np.uint64(min(first + turn * THREADS * LANES, last))), LANES
-        )
+        held[turn] = load(packets, (shard, np.uint64(min(_column(turn), last))), LANES)
     for turn in unroll(_TURNS):
-        if first + turn * THREADS * LANES < size:
-            _write(out, shard * size + first + turn * THREADS * LANES, epilog, held[turn])
+        if _column(turn) < size:
+            _write(out, shard * size + _column(turn), epilog, held[turn])
 
 
 def unpack(packets: Blocks, size: int, epilog: Any, out: Array) -> None:
@@ -113,30 +104,32 @@ def unpack(packets: Blocks, size: int, epilog: Any, out: Array) -> None:
     start(_unpack, _grid(packets, LANES * _TURNS, packets.shape[0]), THREADS, args)
 
 
-_SUM_LANES = 2 * LANES
-_total_of_runs, _total_of_block = _summer(_SUM_LANES), _summer(BLOCK)
-
-
 @cuda.jit
 def _sum(packets: Any, epilog: Any, out: Any) -> None:
-    column = cuda.grid(1) * _SUM_LANES
-    if column < packets.shape[1]:
-        total = _total_of_runs(packets, column)
-        _write(out, column, epilog, total[:LANES])
-        _write(out, column + LANES, epilog, total[LANES:])
+    totals, last = cuda.local.array(_TURNS, _VALUES), packets.shape[1] - LANES
+    for turn in unroll(_TURNS):
+        totals[turn] = _VALUES(0)
+    for rank in range(packets.shape[0]):
+        for turn in unroll(_TURNS):
+            totals[turn] = _add_packet(totals[turn], packets, rank, min(_column(turn), last))
+    for turn in unroll(_TURNS):
+        _write(out, _column(turn), epilog, totals[turn])
 
 
 def add_up(packets: Blocks, epilog: Any, out: Array) -> None:
-    """`out` is as for `unpack`."""
+    """In the order of the ranks. `out` is as for `unpack`."""
     args = _argument(packets), epilog, Use(out, 1, is_written=True).argument("A")
-    start(_sum, _grid(packets, _SUM_LANES), THREADS, args)
+    start(_sum, _grid(packets, LANES * _TURNS), THREADS, args)
 
 
 @cuda.jit
 def _sum_and_pack(packets: Any, packet: Any) -> None:
     column = cuda.grid(1) * BLOCK
     if column < packets.shape[1]:
-        store(packet, (0, column), _total_of_block(packets, column))
+        total = _SUMS(0)
+        for rank in range(packets.shape[0]):
+            total = _add_packet(total, packets, rank, column)
+        store(packet, (0, column), total)
 
 
 def add_up_into(packets: Blocks, packet: Blocks) -> None:

@@ -21,7 +21,7 @@ Method = tuple[Any, ...]
 GUESS: Method = ("guess",)
 # What a tile costs for each element, beside the largest: smaller ones load more.
 _HOPPER_COSTS = {(128, 256): 1.0, (128, 128): 1.2, (64, 256): 1.3, (64, 128): 1.7}
-_SKINNY = (16, 3), (16, 2), (8, 2)  # warps and stages
+_SKINNY = (12, 2), (16, 2), (8, 2)  # warps and stages
 METHODS: list[Method] = [
     GUESS,
     *(("hopper", *tile, cluster, 2) for tile in _HOPPER_COSTS for cluster in (2, 1)),
@@ -82,8 +82,10 @@ def _guesses(job: Job, multiprocessors: int) -> list[Method]:
     guesses: list[Method] = [*(("skinny", *s) for s in _SKINNY), ("warps",), ("plain",)]
     if uses_gpu() and tensor_format(job.a, job.b):
         is_large = math.prod(job.out.shape) * job.a.depth >= _FEWEST_PRODUCTS_WORTH_A_COPY
-        if is_large or not launchers.hopper_workspace(job):
-            guesses.insert(-2, _hopper_guess(job, multiprocessors))
+        is_direct = not launchers.hopper_workspace(job)
+        if is_large or is_direct:
+            place = 0 if is_direct and job.a.lines > skinny.ROWS else -2
+            guesses.insert(place, _hopper_guess(job, multiprocessors))
     return guesses
 
 

@@ -112,10 +112,15 @@ def kernel(variant: Variant, run: int, warps: int, stages: int, is_whole: bool) 
         )
 
     @inlined
-    def multiply(sums: Any, a: Any, b: Any, index: Any, k: int, turn: int, scales: Any) -> None:
+    def rows_at(a: Any, index: Any, k: int) -> Any:
         row = index[-2] + (cuda.laneid >> 2)
-        top = load(a, _at(a, index, row, k, False), run).astype(dtype).view(np.uint32)
-        bottom = load(a, _at(a, index, row + 8, k, False), run).astype(dtype).view(np.uint32)
+        return load(a, _at(a, index, row, k, False), run), load(
+            a, _at(a, index, row + 8, k, False), run
+        )
+
+    @inlined
+    def multiply(sums: Any, rows: Any, b: Any, turn: int, scales: Any) -> None:
+        top, bottom = rows[0].astype(dtype).view(np.uint32), rows[1].astype(dtype).view(np.uint32)
         tile.wait_copies(pending)
         for j in unroll(0, _LINES, 2):
             near = _decoded(b, load_shared(slot(turn, j), _WORDS), scales[j], dtype).view(np.uint32)
@@ -144,20 +149,25 @@ def kernel(variant: Variant, run: int, warps: int, stages: int, is_whole: bool) 
             cuda.local.array(_LINES, np.uint32),
         )
         follow_earlier_kernel()
+        zeros = rows_at(a, index, 0)[0].dtype(0)
+        next_rows = zeros, zeros
         for turn in range(-pending, turns):
+            # These loads queue behind the copies, so they too go out a turn before their use.
+            rows = next_rows
+            for j in unroll(_LINES):
+                scales[j] = next_scales[j]
+            if 0 <= turn + 1 < turns:
+                k = start + (turn + 1) * stride
+                next_rows = rows_at(a, index, k)
+                for j in unroll(_LINES):
+                    next_scales[j] = _scale_byte(b if j < 4 else second, line_at(b, index, j, k))
             if turn + pending < turns:
                 for j in unroll(_LINES):
                     at = line_at(b, index, j, start + (turn + pending) * stride)
                     copy_chunk(slot(turn + pending, j), _address(b if j < 4 else second, at))
             tile.commit_copies()
-            for j in unroll(_LINES):
-                scales[j] = next_scales[j]
-            if 0 <= turn + 1 < turns:
-                for j in unroll(_LINES):
-                    at = line_at(b, index, j, start + (turn + 1) * stride)
-                    next_scales[j] = _scale_byte(b if j < 4 else second, at)
             if turn >= 0:
-                multiply(sums, a, b, index, start + turn * stride, turn, scales)
+                multiply(sums, rows, b, turn, scales)
         cuda.syncthreads()
         _put_transposed(warp * SCRATCH_BYTES, sums)
         cuda.syncthreads()

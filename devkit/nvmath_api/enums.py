@@ -6,6 +6,8 @@ from typing_ext.formats import BFLOAT16, COMPLEX, E4M3, E5M2, FLOAT16, FLOAT32, 
 
 
 class MatmulEpilog(IntEnum):
+    """What follows the product. AUX keeps what the matching D epilog needs; BGRAD sums."""
+
     DEFAULT, RELU, BIAS, RELU_BIAS, GELU, GELU_BIAS = 1, 2, 4, 6, 32, 36
     RELU_AUX, RELU_AUX_BIAS, DRELU, DRELU_BGRAD = 130, 134, 136, 152
     GELU_AUX, GELU_AUX_BIAS, DGELU, DGELU_BGRAD = 160, 164, 192, 208
@@ -13,6 +15,8 @@ class MatmulEpilog(IntEnum):
 
 
 class CudaDataType(IntEnum):
+    """Element types. Results may be real or complex floats of 8 bits or more."""
+
     CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_8I, CUDA_C_32F, CUDA_C_64F = range(6)
     CUDA_C_16F, CUDA_C_8I, CUDA_R_8U, CUDA_C_8U, CUDA_R_32I, CUDA_C_32I = range(6, 12)
     CUDA_R_32U, CUDA_C_32U, CUDA_R_16BF, CUDA_C_16BF, CUDA_R_4I, CUDA_C_4I = range(12, 18)
@@ -35,6 +39,8 @@ FORMATS = {
 
 
 class ComputeType(IntEnum):
+    """The 64-bit ones convert the operands. Every other float one means float32."""
+
     COMPUTE_16F, COMPUTE_16F_PEDANTIC = 64, 65
     COMPUTE_32F, COMPUTE_32F_PEDANTIC, COMPUTE_64F, COMPUTE_64F_PEDANTIC = range(68, 72)
     COMPUTE_32I, COMPUTE_32I_PEDANTIC, COMPUTE_32F_FAST_16F, COMPUTE_32F_FAST_16BF = range(72, 76)
@@ -42,14 +48,20 @@ class ComputeType(IntEnum):
 
 
 class MatmulInnerShape(IntEnum):
+    """For code that names it. It has no effect."""
+
     UNDEFINED, MMA884, MMA1684, MMA1688, MMA16816 = range(5)
 
 
 class MatmulReductionScheme(IntFlag):
+    """Accepted, with no effect: parts of K are always added in float32, in order."""
+
     NONE, INPLACE, COMPUTE_TYPE, OUTPUT_TYPE, MASK = 0, 1, 2, 4, 7
 
 
 class MatmulNumericalImplFlags(IntEnum):
+    """Accepted, with no effect."""
+
     OP_TYPE_FMA, OP_TYPE_TENSOR_HMMA, OP_TYPE_TENSOR_IMMA, OP_TYPE_TENSOR_DMMA = 1, 2, 4, 8
     OP_TYPE_TENSOR_MASK, OP_TYPE_MASK = 0xFE, 0xFF
     ACCUMULATOR_16F, ACCUMULATOR_32F, ACCUMULATOR_64F, ACCUMULATOR_32I = 0x100, 0x200, 0x400, 0x800

@@ -42,6 +42,8 @@ def format_named(name: str, data_type: Any) -> Format | None:
 
 @dataclass
 class MatmulOptions:
+    """As nvmath-python's. `scale_type` and `handle` have no effect."""
+
     inplace: bool = False
     compute_type: int | None = None
     scale_type: int | None = None
@@ -82,12 +84,16 @@ class MatmulOptions:
 
 @dataclass
 class MatmulEpilogPreferences:
+    """The type of `gelu_aux`, and whether its amax is returned."""
+
     aux_type: int | None = None
     aux_amax: bool = False
 
 
 @dataclass
 class MatmulPlanPreferences:
+    """Only `epilog`, a MatmulEpilogPreferences, has an effect."""
+
     reduction_scheme_mask: int | None = MatmulReductionScheme.MASK
     max_waves_count: float | None = 0.0
     numerical_impl_mask: int | None = MatmulNumericalImplFlags.ALL
@@ -101,6 +107,8 @@ class MatmulPlanPreferences:
 
 @dataclass
 class MatmulQuantizationScales:
+    """Numbers, arrays of one, or with `block_scaling` tiled MX scales. `d` scales the result."""
+
     a: Any = None
     b: Any = None
     c: Any = None

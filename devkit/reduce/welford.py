@@ -45,5 +45,6 @@ def welford_merge(a: Any, b: Any) -> Any:
 
 @inlined
 def mean_and_variance(state: Any, ddof: int = 0) -> Any:
+    """Of a `welford` state. The variance divides by the count less `ddof`."""
     count, mean, squares = state
     return mean, squares / (count - cast_like(ddof, count))

@@ -45,8 +45,8 @@ def _launch(kernel: Any, threads: int, read: list[Array], *rest: Any) -> Launche
 
 
 def _levels(data: Array, indptr: Array) -> int:
-    """log2 of the threads that share a row: each takes about two elements of an average one."""
-    return min(5, (data.size // indptr.size // 2).bit_length())
+    """log2 of the threads that share a row: each takes up to six elements of an average one."""
+    return min(5, (data.size // indptr.size // 6).bit_length())
 
 
 def _as_matrix(array: Array) -> Array:

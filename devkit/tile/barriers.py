@@ -86,6 +86,7 @@ def barrier(offset: int, arrivals: int) -> Any:
 
 @inlined
 def barrier_arrive(barrier: int) -> None:
+    """Count one of the phase's arrivals, and do not wait."""
     _arrive(barrier)
 
 

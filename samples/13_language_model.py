@@ -22,33 +22,33 @@ TEXT = (
 
 
 class FusedMLP(torch.nn.Module):
-    """Takes the place of a block's second norm and its MLP. Activations stay in MXFP8 inside."""
+    """Takes the place of a block's second norm and its MLP, with weights in MXFP8."""
 
-    def __init__(self, block):
+    def __init__(self, block, activations):
         super().__init__()
         self.norm, up, down = block.ln_2, block.mlp.c_fc, block.mlp.c_proj
         self.up, self.down = (dk.mx.quantize(layer.weight, axis=0) for layer in (up, down))
         self.after_up, self.after_down = dk.bias(up.bias) | dk.gelu_tanh_fast, dk.bias(down.bias)
-        self.mx = dk.mx.DType()
+        self.inner = activations
 
     def forward(self, x):
         rows, norm = x.flatten(0, -2), self.norm
-        normed = dk.layer_norm(rows, norm.weight, norm.bias, eps=norm.eps, dtype=self.mx)
-        hidden = dk.matmul(normed, self.up, self.after_up, dtype=self.mx)
+        normed = dk.layer_norm(rows, norm.weight, norm.bias, eps=norm.eps, dtype=self.inner)
+        hidden = dk.matmul(normed, self.up, self.after_up, dtype=self.inner)
         return dk.matmul(hidden, self.down, self.after_down, dtype=x.dtype).view(x.shape)
 
 
-def fused(model):
+def fused(model, activations):
     model = copy.deepcopy(model)
     for block in model.transformer.h:
-        block.mlp, block.ln_2 = FusedMLP(block), torch.nn.Identity()
+        block.mlp, block.ln_2 = FusedMLP(block, activations), torch.nn.Identity()
     return model
 
 
 def compare_logits(name, logits, exact):
     error = ((logits.float() - exact).norm() / exact.norm()).item()
     agreement = (logits.argmax(-1) == exact.argmax(-1)).float().mean().item()
-    print(f"{name:<10} relative error of the logits {error:.4f}, top-1 agreement {agreement:.0%}")
+    print(f"{name:<14} relative error of the logits {error:.4f}, top-1 agreement {agreement:.0%}")
     return error
 
 
@@ -73,7 +73,7 @@ def compare_speed(original, ours, tokens):
     x = torch.randn(tokens, original.config.n_embd, device="cuda", dtype=original.dtype)
     print(f"The MLP blocks on {tokens} tokens:")
     for name, model, run in [
-        ("devkit", ours, mlp_blocks(ours)),
+        *((name, model, mlp_blocks(model)) for name, model in ours.items()),
         ("torch", original, mlp_blocks(original)),
         ("torch.compile", original, torch.compile(mlp_blocks(original), dynamic=False)),
     ]:
@@ -103,9 +103,12 @@ def main():
 
     ids = tokens.input_ids[:, :32].to(device)
     exact = model.to(device)(ids).logits
-    ours = fused(model.bfloat16())
+    model.bfloat16()
+    # Hopper has no MX instructions, so MX activations save memory there and cost time.
+    ours = {"MXFP8 weights": fused(model, model.dtype), "all in MXFP8": fused(model, dk.mx.DType())}
     compare_logits("bfloat16", model(ids).logits, exact)
-    assert compare_logits("MXFP8", ours(ids).logits, exact) < 0.1
+    for name, variant in ours.items():
+        assert compare_logits(name, variant(ids).logits, exact) < 0.1
     print("The result is right.")
     for count in (16, 8192) if ON_GPU else ():
         compare_speed(model, ours, count)

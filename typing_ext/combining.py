@@ -32,6 +32,8 @@ def cast_like(value: Any, like: Any) -> Plan:
 @device_function
 def combine(operation: Any, a: Any, b: Any) -> Plan:
     """operation(a, b) in a's type, which Numba would widen from int32, or by a literal."""
+    if not isinstance(operation, types.Callable) or getattr(operation, "typing_key", None) is sum:
+        raise refuse("the operation must be a function of two values, such as operator.add or max")
     plan = plan_call(operation, a, b)
 
     def emit(_: Value, a: Value, b: Value) -> ir.Value:

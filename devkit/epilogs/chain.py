@@ -169,6 +169,8 @@ class UnboundStage:
 def require_epilog(name: str, value: Any) -> Epilog:
     if isinstance(value, UnboundStage):
         return value()
+    if inspect.isfunction(value) and value.__module__.startswith("devkit.epilogs."):
+        raise TypeError(f"{name} needs its operands, as in {value.__name__}(...)")
     if not isinstance(value, Epilog):
         raise TypeError(
             f"{name} must be an epilog, such as devkit.gelu or a function decorated with "

@@ -107,6 +107,13 @@ class MXArray:
         fields = self.format, self.layout, axis, self.length
         return self._of_checked(moved(self.data), scales, *fields)
 
+    @property
+    def T(self) -> "MXArray":
+        """A matrix's transpose, on the same memory."""
+        if len(self.shape) != 2:
+            raise ValueError(f"T is for matrices, not shape {self.shape}; use with_axis()")
+        return self.with_axis(-3 - self.axis)
+
     def to_numpy(self) -> tuple[Any, Any]:
         """Data and scales with ml_dtypes' types: views on the host, copies from a GPU."""
         return exchange.to_numpy(self)

@@ -26,6 +26,8 @@ _FEWEST_THREADS = 4  # a row: they hold an MX block, or fill two sectors
 
 def mx_dtype(out: Any, dtype: Any) -> DType | None:
     """What `out` or `dtype` asks for, if that is MX."""
+    if dtype is DType or (isinstance(dtype, str) and dtype.lower().startswith("mx")):
+        raise DTypeError('for an MX result, dtype is an instance such as mx.DType("e4m3")')
     if dtype is None and isinstance(out, MXArray):
         return DType(out.format, layout=out.layout)
     if isinstance(dtype, DType) and dtype.rounding == "stochastic":

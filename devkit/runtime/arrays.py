@@ -234,7 +234,7 @@ def arrays_in(value: Any) -> Iterator[Array]:
 def require(name: str, value: Any) -> Array:
     array = describe(value)
     if array is None:
-        given = type(value).__name__
+        given = type(value).__name__ + "; pass its dequantize()" * hasattr(value, "dequantize")
         raise TypeError(f"{name} must be a NumPy, Numba, CuPy or torch array, not {given}")
     return array
 

@@ -18,9 +18,8 @@ def _dim3(name: str, given: Any, least: int, limits: Dim3) -> Dim3:
             operator.index(n) for n in (given if isinstance(given, (tuple, list)) else [given])
         ]
     except TypeError:
-        raise TypeError(
-            f"{name} must be an integer or a tuple of integers, not {given!r}"
-        ) from None
+        shown = "an array" if getattr(given, "shape", None) else repr(given)
+        raise TypeError(f"{name} must be an integer or a tuple of integers, not {shown}") from None
     if not 1 <= len(extents) <= 3:
         raise ValueError(f"{name} has one to three extents, not {given!r}")
     if not all(least <= n <= limit for n, limit in zip(extents, limits, strict=False)):

@@ -59,15 +59,15 @@ def _cause_of_float64(step: assembly.Step) -> str | None:
 
 
 def float64(lowered: Any, code: list[Instruction], parameters: Any) -> Iterator[Finding]:
-    causes = {
-        (step.file, step.line): cause
-        for step in reversed(list(assembly.typed_steps(lowered)))
-        if origin_of_file(step.file) is not Origin.KNOWN and (cause := _cause_of_float64(step))
-    }
+    steps = [s for s in assembly.typed_steps(lowered) if origin_of_file(s.file) is not Origin.KNOWN]
+    causes = {(s.file, s.line): cause for s in reversed(steps) if (cause := _cause_of_float64(s))}
     is_meant = any(_is_double(getattr(parameter, "dtype", None)) for parameter in parameters)
     if not causes and not is_meant:
         advice = "This computes in float64, and no array holds it. Use np.float32 values."
-        causes = {step.place: advice for step in code if step.is_a("float64") and step.place}
+        places = {step.place for step in code if step.is_a("float64") and step.place}
+        # The optimiser moves instructions to lines that hold no float64.
+        typed = places & {(step.file, step.line) for step in steps if _is_double(step.result)}
+        causes = dict.fromkeys(typed or places, advice)
     for place, cause in sorted(causes.items()):
         yield Finding("float64", *place, cause)
 

@@ -15,6 +15,7 @@ _KINDS = {
 }
 KINDS = tuple(_KINDS)
 _ACCESS = re.compile(r"(ld|st)(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfsu](\d+)")
+_NUMBAS_OWN = re.compile(r"[/\\]numba[/\\](cuda|cpython|np)[/\\]")
 _TOKEN = re.compile(
     r"^\s*\.loc\s+(\d+) (\d+)|(?:^|(?<=[;{:]))[ \t]*(?:@!?%?\w+\s+)?([a-z]\w*\.[\w.:]+)(?=[\s;])",
     re.MULTILINE,
@@ -41,9 +42,10 @@ class Instruction:
 
 
 def instructions(ptx: str) -> Iterator[Instruction]:
+    """Numba's own code, once inlined, counts for the line that called it."""
     files, place = dict(re.findall(r'\.file\s+(\d+) "(.*?)"', ptx)), None
     for file, line, opcode in _TOKEN.findall(re.sub(r"//.*", "", ptx)):
         if opcode:
             yield Instruction(opcode, place)
-        elif int(line):
+        elif int(line) and not _NUMBAS_OWN.search(files.get(file, "")):
             place = files.get(file, ""), int(line)

@@ -3,8 +3,10 @@
 import functools
 import itertools
 import statistics
+from unittest import mock
 
 import devkit as dk
+from devkit.gemm import choice
 from samples.timing import median_seconds
 
 from .mx_in_torch import compiled, torchao_mx
@@ -51,6 +53,31 @@ def matmul():
 @benchmark
 def matmul_ragged():
     return over_the_shapes("speed over cuBLAS's", plain, [(4099, 2880, 5003)])
+
+
+@benchmark
+def matmul_elsewhere():
+    """What has no target. In graphs, since the small ones are shorter than a call."""
+    import torch
+
+    def pair(x, w, bias):
+        return {name: in_a_graph(call, 4) for name, call in plain(x, w, bias).items()}
+
+    assert not torch.backends.cuda.matmul.allow_tf32
+    cases = {
+        "1024^3": pair(*operands(1024, 1024, 1024)),
+        "16 x 8192 x 8192": pair(*operands(16, 8192, 8192)),
+        "float32, 4096^3": pair(*(wide := [t.float() for t in operands(*SHAPES[0])])),
+    }
+    with mock.patch.object(choice, "_guesses", lambda *_: [("warps",)]):
+        cases["mma.sync, 2048 x 4096 x 4096"] = pair(*operands(2048, 4096, 4096))
+    seconds, ratios = {}, []
+    for case, calls in cases.items():
+        times = median_seconds(calls, repeats=4)
+        seconds |= {f"{name}, {case}": time / 4 for name, time in times.items()}
+        ratios.append(times["cuBLAS"] / times["devkit"])
+    del wide  # A graph keeps no operand alive.
+    return Measurement.of_seconds(min(ratios), "speed over cuBLAS's, the lowest", seconds)
 
 
 def gelu_layer(x, w, bias):

@@ -41,6 +41,14 @@ MISTAKES = {
     r"bound of unroll\(\) must be known": lambda x, v: dk.unroll(x.size),
     r"at most 1024 turns": lambda x, v: dk.unroll(10**9),
     r"format must be 'e4m3' or 'e5m2'": lambda x, v: dk.mx.quantize_block(v, "e3m4"),
+    r"np.exp takes no vectors; use devkit.exp": lambda x, v: np.exp(v),
+    r"np.maximum takes no vectors; use the builtin max": lambda x, v: np.maximum(v, 0),
+    r"np.where takes no vectors": lambda x, v: np.where(v > 0, 1, 0),
+    r"np.sum takes no vectors; use v.sum\(\)": lambda x, v: np.sum(v),
+    r"devkit.softmax runs on the host": lambda x, v: dk.softmax(v),
+    r"devkit.mx.quantize runs on the host": lambda x, v: dk.mx.quantize(v),
+    r"function of two values, such as operator.add": lambda x, v: dk.block_reduce(v, sum),
+    r"operation must be a function": lambda x, v: dk.warp_scan(v, "sum"),
 }
 
 

@@ -13,6 +13,7 @@ from numba.cuda.cudadrv import nvvm
 from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.extending import core_models, register_model
 from numba.cuda.typing import make_concrete_template
+from numba.cuda.typing.context import BaseContext
 from numba.cuda.typing.templates import make_callable_template
 
 
@@ -91,6 +92,16 @@ def when_typing_starts(action: Callable[[], None]) -> None:
     def _first(self: Any, original: Any) -> None:
         once()
         original(self)
+
+
+def when_a_module_attribute_has_no_type(explain: Callable[[Any, str], None]) -> None:
+    """`explain(module, name)` may raise. Numba would say that there is no such attribute."""
+
+    @wrap_method(BaseContext, "resolve_module_constants")
+    def _resolve(self: Any, original: Any, module: Any, name: str) -> Any:
+        if (resolved := original(self, module, name)) is None:
+            explain(module.pymod, name)
+        return resolved
 
 
 def when_marked_as_kernel(action: Callable[[Any], None]) -> None:

@@ -151,3 +151,12 @@ def test_json_html_and_pickle():
     assert exported["findings"][0]["kind"] == "float64"
     assert "<table>" in page and "&lt;script&gt;" in page and "<b>" not in page
     assert pickle.loads(pickle.dumps(summary)).findings == summary.findings
+
+
+def test_a_loss_inside_numbas_own_code_points_at_the_call():
+    @cuda.jit
+    def decay(x, step):
+        dk.store(x, 0, dk.load(x, 0, 4) * 0.9**step)
+
+    (finding,) = dk.summary(decay, np.ones(4, np.float32), 3).findings
+    assert (finding.kind, finding.file) == ("float64", __file__) and "0.9**step" in str(finding)

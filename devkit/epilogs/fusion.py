@@ -11,10 +11,6 @@ from ..runtime.arrays import Array
 from .chain import Epilog
 
 
-def _broadcasts(operand: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return all(n in (1, extent) for n, extent in zip(operand[::-1], shape[::-1], strict=False))
-
-
 def check_fusion(
     epilog: Epilog, lanes: int, read: dict[str, Array], written: dict[str, Array]
 ) -> Format:
@@ -48,7 +44,7 @@ def check_epilog(
         check(shape)
     result = result_format(epilog._numba_type_, format, lanes, len(shape))
     for slot, array in operands:
-        if "read" in slot.uses and not _broadcasts(array.shape, shape):
+        if "read" in slot.uses and not checks.broadcasts(array.shape, shape):
             raise ValueError(f"{slot} has shape {array.shape}, which does not broadcast to {shape}")
         if "written" in slot.uses:
             checks.require_output(str(slot), array, shape)

@@ -5,14 +5,9 @@ from typing import Any
 
 from ..epilogs import stages
 from ..epilogs.chain import Epilog, PythonFloat, identity
-from ..runtime import arrays
+from ..runtime import arrays, checks
 from ..runtime.fingerprints import READERS
 from . import gating
-
-
-def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    fits = all(n in (1, m) for n, m in zip(given[::-1], shape[::-1], strict=False))
-    return fits and len(given) <= len(shape)
 
 
 def _number(name: str, value: Any) -> Any:
@@ -34,7 +29,7 @@ def _scaling(name: str, scales: tuple[Any, ...], axis: int, product: tuple[int, 
     )
     for scale in scales:
         array = arrays.require(name, scale)
-        is_batch = len(array.shape) > 1 and _broadcasts(array.shape, lines)
+        is_batch = len(array.shape) > 1 and checks.broadcasts(array.shape, lines)
         if not (array.size == 1 or array.shape == (product[axis],) or is_batch):
             raise ValueError(
                 f"{name} has shape {array.shape}; it holds one scale, or one for each "
@@ -93,7 +88,7 @@ class Chains:
         c = given = arrays.require("c", self._c)
         if len(c.shape) == len(product) - len(dropped):
             c = c.with_axes_added(dropped)
-        if not _broadcasts(c.shape, product):
+        if not checks.broadcasts(c.shape, product):
             raise ValueError(f"c has shape {given.shape}, which does not broadcast to {product}")
         return identity if self._beta is None else stages.add(c, self._beta)
 

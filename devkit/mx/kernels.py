@@ -19,11 +19,11 @@ from ..runtime.tiling import is_inside, locate
 from .access import clear_padding, store
 from .formats import BLOCK
 
-# A block transposes a tile through shared memory. Its threads read runs of TILE_LANES, and write
+# A block transposes a panel through shared memory. Its threads read runs of PANEL_LANES, and write
 # runs of _HEIGHT, so that both fill whole cache lines.
-TILE_ROWS, TILE_COLUMNS, TILE_THREADS, TILE_LANES, _HEIGHT = 128, 64, 256, 8, 16
-_BANDS = TILE_ROWS // _HEIGHT
-_WIDTH = TILE_COLUMNS * _BANDS // TILE_THREADS
+PANEL_ROWS, PANEL_COLUMNS, PANEL_THREADS, PANEL_LANES, _HEIGHT = 128, 64, 256, 8, 16
+_BANDS = PANEL_ROWS // _HEIGHT
+_WIDTH = PANEL_COLUMNS * _BANDS // PANEL_THREADS
 
 
 @functools.cache
@@ -46,9 +46,9 @@ def down_columns(lanes: int, axis: int, given: Format, has_stages: bool, both: b
 
     For `both`, a run must be a whole block, since threads past the edge skip their store.
     """
-    runs_a_row = TILE_COLUMNS // lanes
-    rows_a_turn = TILE_THREADS // runs_a_row
-    turns = TILE_ROWS // rows_a_turn
+    runs_a_row = PANEL_COLUMNS // lanes
+    rows_a_turn = PANEL_THREADS // runs_a_row
+    turns = PANEL_ROWS // rows_a_turn
     held = given.dtype if given.bits == 16 and not has_stages else FLOAT32.dtype
     run, kept, column_run = (
         vector(given.dtype, lanes),
@@ -56,7 +56,7 @@ def down_columns(lanes: int, axis: int, given: Format, has_stages: bool, both: b
         vector(np.float32, _HEIGHT),
     )
     # The spare row and columns spread both phases over the banks.
-    staged_shape = _BANDS, _HEIGHT + 1, TILE_COLUMNS + 16 // held.itemsize
+    staged_shape = _BANDS, _HEIGHT + 1, PANEL_COLUMNS + 16 // held.itemsize
 
     @inlined
     def in_x(batch: Any, row: int, column: int) -> Any:
@@ -64,8 +64,8 @@ def down_columns(lanes: int, axis: int, given: Format, has_stages: bool, both: b
 
     @cuda.jit
     def quantize_columns(x: Any, epilog: Any, seed: Any, down: Any, across: Any, plan: Any) -> None:
-        matrix, tile_row, _ = locate(x, plan, 1)
-        top, left = tile_row * TILE_ROWS, cuda.blockIdx.x * TILE_COLUMNS
+        matrix, panel_row, _ = locate(x, plan, 1)
+        top, left = panel_row * PANEL_ROWS, cuda.blockIdx.x * PANEL_COLUMNS
         rows, columns = index_into(x, x.shape[axis]), index_into(x, x.shape[-1])
         batch, thread = grid_index(down.shape, matrix, 0, 0)[:-2], np.uint32(cuda.threadIdx.x)
         staged = as_regular(cuda.shared.array(staged_shape, held, alignment=16))

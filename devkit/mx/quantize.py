@@ -46,15 +46,15 @@ def _along_rows(x: Array, epilog: Any, seed: Any, q: Blocks, lanes: int) -> Laun
 def _down_columns(
     x: Array, epilog: Any, seed: Any, axis: int, down: Blocks, across: Blocks | None = None
 ) -> Launches:
-    given, lanes = format_of_dtype(x.dtype), BLOCK if across else kernels.TILE_LANES
+    given, lanes = format_of_dtype(x.dtype), BLOCK if across else kernels.PANEL_LANES
     kernel = kernels.down_columns(
         lanes, axis % len(x.shape), given, bool(epilog._stages), bool(across)
     )
     count, columns, rows = covered(down.shape, down.layout)
-    tiles = -(-rows // kernels.TILE_ROWS), -(-columns // kernels.TILE_COLUMNS)
+    panels = -(-rows // kernels.PANEL_ROWS), -(-columns // kernels.PANEL_COLUMNS)
     args = Use(x, lanes), epilog, seed, down, across or ()
-    threads = kernels.TILE_THREADS
-    return cover(kernel, args, (count, tiles[0], tiles[1] * threads), (threads, 1, 1))
+    threads = kernels.PANEL_THREADS
+    return cover(kernel, args, (count, panels[0], panels[1] * threads), (threads, 1, 1))
 
 
 def _quantize(x: Any, epilog: Any, seed: Any, out: Any, dtype: DType, axis: Any) -> Outcome:

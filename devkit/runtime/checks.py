@@ -36,6 +36,11 @@ def require_usable_together(named: list[tuple[str, Array]]) -> None:
             )
 
 
+def broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    fits = all(n in (1, extent) for n, extent in zip(given[::-1], shape[::-1], strict=False))
+    return fits and len(given) <= len(shape)
+
+
 def overlap(a: Array, b: Array) -> bool:
     """Errs towards True when the exact answer is too costly."""
     (a_start, a_end), (b_start, b_end) = a.span(), b.span()

@@ -111,7 +111,7 @@ SQUARE = np.ones((6, 6), np.float16)
         ((A, B), {"out": np.ones((8, 4))}, "out has shape"),
         ((SQUARE, SQUARE.copy()), {"out": SQUARE}, "out overlaps a"),
         ((A, B), {"epilog": dk.bias(np.ones(4))}, "the bias has 4 elements"),
-        ((A, B), {"epilog": dk.stages.save}, "epilog must be"),
+        ((A, B), {"epilog": dk.stages.save}, "epilog needs its operands"),
         ((A, B), {"epilog": dk.stages.gelu_backward}, "missing a required argument: 'z'"),
         ((A, B[:, :7]), {"gate": dk.silu}, "even number of columns"),
         ((A, B), {"gate": dk.silu, "pairs": "odd"}, "pairs must be"),

@@ -16,6 +16,7 @@ from ..mx.argument import Blocks
 from ..mx.conversions import write_values
 from ..runtime.arrays import Array
 from ..runtime.tiling import Launches, Use, cover, is_inside, locate, matrices_of, runs_of
+from ..tile.blocks import follow_earlier_kernel
 from .finish import run_writer
 
 _TRANSPOSING_BLOCK = 2, 64, 1  # Neighbouring rows share the sectors that each reads a lane of.
@@ -63,6 +64,7 @@ def _adder(lanes: int) -> Any:
 
     @cuda.jit
     def add_parts(out: Any, parts: Any, stages: Any, plan: Any) -> None:
+        follow_earlier_kernel()
         place = locate(parts, plan, lanes)
         if is_inside(parts, plan, *place):
             index = grid_index(out.shape, *place)
@@ -71,6 +73,7 @@ def _adder(lanes: int) -> Any:
                 total += load(parts, (part,) + index, lanes)  # noqa: RUF005
             write(out, index, stages, total, total)
 
+    add_parts.starts_early = True
     return add_parts
 
 

@@ -24,6 +24,7 @@ from ..mx.formats import BLOCK
 from ..mx.layout import TILE_COLUMNS
 from ..reduce.block import block_reduce
 from ..runtime.tiling import is_inside, locate
+from ..tile.blocks import follow_earlier_kernel
 from .recipes import MEAN, Recipe
 
 MOST_THREADS, WARP = 512, 32
@@ -116,6 +117,7 @@ def row_kernel(recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: 
         eps: Any,
         plan: Any,
     ) -> None:
+        follow_earlier_kernel()
         matrix, row, first = locate(x, plan, lanes)
         length, step = index_into(x, plan[4]), index_into(x, cuda.blockDim.x * lanes)
         is_row = is_inside(x, plan, matrix, row, 0)
@@ -174,4 +176,5 @@ def row_kernel(recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: 
                 _store_optional(sums, place, v)
                 write(shift(v, centre) * factor, x, weight, bias, epilog, out, place)
 
+    normalize.starts_early = True
     return normalize

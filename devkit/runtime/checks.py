@@ -16,7 +16,7 @@ def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def tracks_gradient(value: Any) -> bool:
+def _tracks_gradient(value: Any) -> bool:
     torch = getattr(value, "requires_grad", False) and sys.modules.get("torch")
     return bool(torch and torch.is_grad_enabled())
 
@@ -29,7 +29,7 @@ def require_usable_together(named: list[tuple[str, Array]]) -> None:
                 f"{first_name} is on {first.place} and {name} is on {array.place}; "
                 "put all arrays on one device"
             )
-        if tracks_gradient(array.owner):
+        if _tracks_gradient(array.owner):
             raise ValueError(
                 f"{name} requires grad, and devkit records no gradient; "
                 "call it under torch.no_grad(), or detach the tensor"

@@ -5,6 +5,7 @@ A reader appends to `key` everything that decides types, shapes, device and stre
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -67,14 +68,18 @@ def _numba(array: Any, key: list[Any], values: list[Any]) -> None:
 
 
 def _torch_reader() -> Reader:
-    current_stream = arrays.torch_stream_getter()
+    current_stream, is_recording = (
+        arrays.torch_stream_getter(),
+        sys.modules["torch"].is_grad_enabled,
+    )
 
     def read(tensor: Any, key: list[Any], values: list[Any]) -> None:
         device, dtype = tensor.get_device(), tensor.dtype
         if device < 0 or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             raise Unrepeatable
         try:
-            key += tensor.shape, tensor.stride(), dtype, device, current_stream(device)
+            tracks = tensor.requires_grad and is_recording()
+            key += tensor.shape, tensor.stride(), dtype, device, current_stream(device), tracks
             values.append(tensor.data_ptr())
         except RuntimeError:  # a sparse tensor, which the full launch will name
             raise Unrepeatable from None

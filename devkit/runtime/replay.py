@@ -3,15 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from typing_ext.models import WIDEST_ACCESS
 
 from .arrays import Array, arrays_in, require
-from .checks import tracks_gradient
 from .fingerprints import READERS, Unrepeatable
-from .results import Allocation, empty_beside
+from .results import Allocation, maker_beside
 from .tiling import Launches
 
 _MOST_REPLAYS = 1024
@@ -49,8 +48,8 @@ class _Replay:
 
     def __init__(self, outcome: Outcome, given: list[Any], fixed: list[Any]) -> None:
         made = outcome.results + outcome.workspace
-        self._like, self._count = replace(outcome.source, owner=None), len(outcome.results)
-        self._allocations = [allocation for _, allocation in made]
+        self._makers = [maker_beside(outcome.source, allocation) for _, allocation in made]
+        self._count = len(outcome.results)
         sources = given + [array.address for array, _ in made]
         starts = {
             value: place for place, value in enumerate(sources) if type(value) is int and value
@@ -71,12 +70,11 @@ class _Replay:
 
     def run(self, x: Any, given: list[Any]) -> list[Any] | None:
         """None if the driver refused, which a full run will mend or report."""
-        self._like.owner = x
-        try:
-            made = [empty_beside(self._like, allocation) for allocation in self._allocations]
-        finally:
-            self._like.owner = None
-        sources = given + [array.address for array in made]
+        owners, sources = [], given.copy()
+        for make in self._makers:
+            owner, address = make(x)
+            owners.append(owner)
+            sources.append(address)
         for prepared, values, addresses, copied in self._launches:
             for place, source, offset in addresses:
                 values[place] = sources[source] + offset
@@ -84,7 +82,7 @@ class _Replay:
                 values[place] = sources[source]
             if prepared.run(values):
                 return None
-        return [array.owner for array in made[: self._count]]
+        return owners[: self._count]
 
 
 class _PerThread(threading.local):
@@ -115,20 +113,25 @@ def produce(
     key = [operation, options]
     values: list[Any] = []
     try:
-        for value in inputs:
-            READERS[type(value)](value, key, values)
-        for value in (epilog, *numbers):
-            READERS[type(value)](value, key, values)
-        key += [address % WIDEST_ACCESS for address in values if type(address) is int]
+        for value in (*inputs, epilog, *numbers):
+            if value is None:
+                key.append(None)
+            else:
+                READERS[type(value)](value, key, values)
+        for value in values:
+            if type(value) is int:
+                key.append(value % WIDEST_ACCESS)
         if len(set(values)) < len(values):  # Only which are equal tells them apart.
             key += map(values.index, values)
-        key.append(any(map(tracks_gradient, (*inputs, *epilog._values(), *outputs))))
-        every_value = values.copy()
+        addresses: list[Any] = []
         for value in outputs:
-            READERS[type(value)](value, key, every_value)
+            if value is None:
+                key.append(None)
+            else:
+                READERS[type(value)](value, key, addresses)
         # Whether an output overlaps an input depends on every address.
-        if len(every_value) > len(values) or epilog._has_side_outputs():
-            key += every_value
+        if addresses or epilog._has_side_outputs():
+            key += values + addresses
         fingerprint = tuple(key)
         replay = _thread.replays.get(fingerprint)
     except (Unrepeatable, TypeError):  # TypeError: a bad option, which the operation names
@@ -142,5 +145,5 @@ def produce(
         if len(_thread.replays) >= _MOST_REPLAYS:
             _thread.replays.clear()
         with contextlib.suppress(Unrepeatable):
-            _thread.replays[fingerprint] = _Replay(outcome, values, every_value[len(values) :])
+            _thread.replays[fingerprint] = _Replay(outcome, values, addresses)
     return [array.owner for array, _ in outcome.results]

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -84,6 +85,25 @@ def empty_beside(like: Array, allocation: Allocation) -> Array:
     if view:
         array.owner = restrided(replace(array, shape=view[0], strides=view[1]))
     return array
+
+
+def maker_beside(like: Array, allocation: Allocation) -> Callable[[Any], tuple[Any, int]]:
+    """`empty_beside` for repeated calls: from an owner to a new one, and its address."""
+    like, shape = replace(like, owner=None), allocation.shape
+
+    def make(owner: Any) -> tuple[Any, int]:
+        like.owner = owner
+        try:
+            array = empty_beside(like, allocation)
+        finally:
+            like.owner = None
+        return array.owner, array.address
+
+    if like.kind != "torch" or allocation.view or allocation.is_zeroed:
+        return make
+    dtype = _torch_dtype(allocation.format.dtype)
+    # By keyword, torch parses the shape a microsecond sooner.
+    return lambda owner: (made := owner.new_empty(size=shape, dtype=dtype), made.data_ptr())
 
 
 def copy_beside(like: Array, values: np.ndarray[Any, Any]) -> Any:

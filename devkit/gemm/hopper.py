@@ -20,7 +20,7 @@ from typing_ext.unroll import unroll
 
 from .. import tile
 from ..runtime.geometry import MAX_SHARED_BYTES
-from ..tile.blocks import follow_earlier_kernel
+from ..tile.early_start import follow_earlier_kernel
 from ..tile.pipelines import STAGE_BYTES
 from ..tile.tensor_map import TensorMapType
 from .variant import Variant, corner_finder, orienter, step_finder, stored_shape

@@ -16,7 +16,7 @@ from ..mx.argument import Blocks
 from ..mx.conversions import write_values
 from ..runtime.arrays import Array
 from ..runtime.tiling import Launches, Use, cover, is_inside, locate, matrices_of, runs_of
-from ..tile.blocks import follow_earlier_kernel
+from ..tile.early_start import follow_earlier_kernel
 from .finish import run_writer
 
 _TRANSPOSING_BLOCK = 2, 64, 1  # Neighbouring rows share the sectors that each reads a lane of.

@@ -35,7 +35,7 @@ from ..mx.access import scale_index, with_column
 from ..mx.argument import MXType
 from ..mx.elements import decoder
 from ..mx.scales import decode_scale
-from ..tile.blocks import follow_earlier_kernel
+from ..tile.early_start import follow_earlier_kernel, prefetch
 from .variant import Variant, step_finder, tile_of_block
 from .writers import SCRATCH_BYTES, scratch_at, scratch_row, scratch_writer
 
@@ -53,11 +53,19 @@ def _at(operand: Any, index: Any, line: int, k: int, is_inside: bool) -> Any:
 
 
 @specialised
-def _address(b: Any, index: Any) -> Any:
+def _in_storage(function: Any, b: Any, index: Any) -> Any:
+    """`function(array, index)` at the element's place in the array that holds it."""
     if not isinstance(b, MXType):
-        return lambda b, index: element_address(b, index)
+        return lambda function, b, index: function(b, index)
     shift = b.element.packing - 1
-    return lambda b, index: element_address(b.data, with_column(index, index[-1] >> shift))
+    return lambda function, b, index: function(b.data, with_column(index, index[-1] >> shift))
+
+
+@specialised
+def _prefetch_scale(b: Any, index: Any) -> Any:
+    if isinstance(b, MXType):
+        return lambda b, index: prefetch(b.scales, scale_index(b, index))
+    return lambda: None
 
 
 @specialised
@@ -148,6 +156,11 @@ def kernel(variant: Variant, run: int, warps: int, stages: int, is_whole: bool) 
             cuda.local.array(_LINES, np.uint32),
             cuda.local.array(_LINES, np.uint32),
         )
+        if turns > 0:
+            for j in unroll(_LINES):
+                at = line_at(b, index, j, start)
+                _in_storage(prefetch, b if j < 4 else second, at)
+                _prefetch_scale(b if j < 4 else second, at)
         follow_earlier_kernel()
         zeros = rows_at(a, index, 0)[0].dtype(0)
         next_rows = zeros, zeros
@@ -164,7 +177,10 @@ def kernel(variant: Variant, run: int, warps: int, stages: int, is_whole: bool) 
             if turn + pending < turns:
                 for j in unroll(_LINES):
                     at = line_at(b, index, j, start + (turn + pending) * stride)
-                    copy_chunk(slot(turn + pending, j), _address(b if j < 4 else second, at))
+                    copy_chunk(
+                        slot(turn + pending, j),
+                        _in_storage(element_address, b if j < 4 else second, at),
+                    )
             tile.commit_copies()
             if turn >= 0:
                 multiply(sums, rows, b, turn, scales)

@@ -24,7 +24,7 @@ from ..mx.formats import BLOCK
 from ..mx.layout import TILE_COLUMNS
 from ..reduce.block import block_reduce
 from ..runtime.tiling import is_inside, locate
-from ..tile.blocks import follow_earlier_kernel
+from ..tile.early_start import follow_earlier_kernel, prefetch
 from .recipes import MEAN, Recipe
 
 MOST_THREADS, WARP = 512, 32
@@ -117,9 +117,13 @@ def row_kernel(recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: 
         eps: Any,
         plan: Any,
     ) -> None:
-        follow_earlier_kernel()
         matrix, row, first = locate(x, plan, lanes)
         length, step = index_into(x, plan[4]), index_into(x, cuda.blockDim.x * lanes)
+        if row == 0:  # With few rows, waiting for these would take half the time.
+            for column in range(first, length, step):
+                prefetch(weight, column)
+                prefetch(bias, column)
+        follow_earlier_kernel()
         is_row = is_inside(x, plan, matrix, row, 0)
         if ends_in_mx:
             _clear_row_padding(out, matrix, row, length if is_row else 0, length)

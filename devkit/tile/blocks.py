@@ -13,10 +13,6 @@ from typing_ext.types import constant
 
 _rank = ptx("mov.u32 $0, %cluster_ctarank;", np.int32, pure=True)
 sync_cluster = ptx("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;", None)
-# For a kernel that is launched early: it must call this before it touches global memory.
-follow_earlier_kernel = ptx(
-    "griddepcontrol.wait; griddepcontrol.launch_dependents;", None, portable=lambda: None, cc=(9, 0)
-)
 
 
 @device_function

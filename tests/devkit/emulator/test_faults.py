@@ -152,8 +152,9 @@ def test_an_endless_loop_can_be_interrupted():
 
     dk.launch(kernel, 1, 1, np.ones(2))
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    signal.setitimer(signal.ITIMER_REAL, 0.2, 2)  # Again, if a collector's callback swallows it.
     with pytest.raises(KeyboardInterrupt):
         dk.launch(kernel, 1, 1, np.zeros(2))
+    signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, previous)
     assert_still_works()

@@ -104,7 +104,7 @@ def main():
     ids = tokens.input_ids[:, :32].to(device)
     exact = model.to(device)(ids).logits
     model.bfloat16()
-    # Hopper has no MX instructions, so MX activations save memory there and cost time.
+    # Hopper has no MX instructions, so MX activations only cost time there.
     ours = {"MXFP8 weights": fused(model, model.dtype), "all in MXFP8": fused(model, dk.mx.DType())}
     compare_logits("bfloat16", model(ids).logits, exact)
     for name, variant in ours.items():

@@ -15,7 +15,10 @@ SECTIONS = {
         "matmul_fp8": ("FP8", "of cuBLASLt's speed"),
         "matmul_fp8_fast": ("FP8, fast accumulation", "of cuBLASLt's speed"),
         "matmul_mx": ("MXFP8 operands", "of bfloat16 cuBLAS's speed"),
-        "matmul_mx_small_m": ("16 rows by MXFP8 weights", "of bfloat16 cuBLAS's speed"),
+        "matmul_mx_small_m": (
+            "16 rows by MXFP8 weights, host time included",
+            "of bfloat16 cuBLAS's speed",
+        ),
         "matmul_ragged": ("4099 x 2880 x 5003", "of cuBLAS's speed"),
         "matmul_elsewhere": (
             "Small products, float32 and mma.sync, the lowest",
@@ -62,19 +65,20 @@ SECTIONS = {
         "scattered": ("40 % of the card among scattered free blocks", ""),
     },
 }
-CHARTED = "Matrix products", "Memory-bound jobs", "Arithmetic"
+# With what their bars' labels start.
+CHARTED = {"Matrix products": "Matmul: ", "Memory-bound jobs": "", "Arithmetic": ""}
 
 
 def row(report, name, job, unit):
     times, outcomes = (report[key].get(name, {}) for key in ("microseconds", "outcomes"))
-    cells = [f"{who} {time:.1f}" for who, time in times.items()]
+    cells = [f"{who}: {time:.1f}" for who, time in times.items()]
     cells += [
         f"{who}: {x:.2f}" if isinstance(x, float) else f"{who}: {x}" for who, x in outcomes.items()
     ]
     ratio = report["ratios"].get(name)
-    shown = "" if ratio is None else f"{ratio:.3g} {unit}"
+    shown = "" if ratio is None else f"{ratio:#.3g}".rstrip(".") + f" {unit}"
     is_loss = (ratio or 1) < 0.995 if "'s speed" in unit else "'s time" in unit and ratio > 1
-    return f"| {job} (`{name}`) | {f'**{shown}**' if is_loss else shown} | {'; '.join(cells)} |"
+    return f"| {job} (`{name}`) | {f'**{shown}**' if is_loss else shown} | {'<br>'.join(cells)} |"
 
 
 def text(report):
@@ -83,7 +87,7 @@ def text(report):
         "",
         f"From one run on an {report['card']}, at commit {report['commit']}.",
         "`make benchmarks` writes this page from [benchmarks.json](benchmarks.json), which has the",
-        "versions. The method is in [Benchmarks](benchmarks.md). A loss to a peer is in bold.",
+        "versions. The method is in [Benchmarks](benchmarks.md). Ratios that lose are in bold.",
         "",
         "![Speed as a share of the peer's, or of a copy's](performance.svg)",
     ]
@@ -105,7 +109,7 @@ def chart(report, file):
     from matplotlib.figure import Figure
 
     bars = {
-        f"{job} ({unit.removeprefix('of ')})": report["ratios"][name]
+        f"{CHARTED[section]}{job} ({unit.removeprefix('of ')})": report["ratios"][name]
         for section in CHARTED
         for name, (job, unit) in SECTIONS[section].items()
         if name in report["ratios"]
@@ -116,6 +120,7 @@ def chart(report, file):
     axes.bar_label(drawn, [f"{ratio:.2f}" for ratio in bars.values()], padding=3)
     axes.axvline(1, color="gray", linewidth=1, zorder=0)
     axes.set(xlim=(0, 1.8), ylim=(len(bars) - 0.4, -0.6), title=report["card"])
+    axes.set_xlabel("Higher is faster. Bars stop at 1.6.")
     with matplotlib.rc_context({"svg.hashsalt": "devkit", "svg.fonttype": "none"}):
         figure.savefig(file, metadata={"Date": None, "Creator": None})
 

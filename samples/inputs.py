@@ -3,16 +3,13 @@
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 from ml_dtypes import bfloat16
 
 FLOATS = (np.float16, bfloat16, np.float32, np.float64)
 
 
 def _read_safetensors(path):
-    try:
-        import safetensors.numpy
-    except ImportError:
-        raise ValueError("reading this needs `pip install safetensors`") from None
     try:
         return safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, AttributeError, TypeError) as error:

@@ -24,6 +24,10 @@ def _rounded(values: Any, format: Format) -> np.ndarray[Any, Any]:
     """As a constructor in a kernel converts."""
     given = np.asarray(values)
     if not format.is_float:
+        if format.dtype.kind in "iu" and given.dtype.kind in "iu":  # NumPy 1 would wrap them.
+            bounds = np.iinfo(format.dtype)
+            if not all(bounds.min <= n <= bounds.max for n in given.ravel().tolist()):
+                raise OverflowError(f"{values!r} is out of bounds for {format}")
         return np.array(given.tolist(), format.dtype)
     if given.dtype.kind in "cOSU":
         raise TypeError(f"the lanes of {format} are real numbers, not {values!r}")

@@ -52,7 +52,8 @@ FORWARD = {
 @pytest.mark.parametrize("name", FORWARD)
 def test_slopes(name):
     z, backward = np.linspace(-12, 12, 1001, dtype=np.float32), getattr(stages, f"{name}_backward")
-    slope = (FORWARD[name](z + np.float64(1e-6)) - FORWARD[name](z - np.float64(1e-6))) / 2e-6
+    above, below = (FORWARD[name](z.astype(np.float64) + step) for step in (1e-6, -1e-6))
+    slope = (above - below) / 2e-6
     assert_allclose(dk.apply(np.full_like(z, 3), backward(z)), 3 * slope, rtol=1e-5, atol=6e-6)
     extremes = np.array([-np.inf, -1e30, 1e30, np.inf, np.nan], np.float32)
     assert_array_equal(dk.apply(np.ones_like(extremes), backward(extremes)), [0, 0, 1, 1, np.nan])

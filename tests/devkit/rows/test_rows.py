@@ -54,7 +54,9 @@ def test_rows_of_any_length(rng, ours, reference, shape):
 @pytest.mark.parametrize("ours, reference", PAIRS)
 def test_float64_and_other_ranks_and_views(rng, ours, reference):
     x = rng.normal(size=(2, 40, 3)).transpose(0, 2, 1)[:, ::-1]
-    assert_allclose(ours(x), reference(x), rtol=1e-12, atol=1e-14, strict=True)
+    result = ours(x)
+    assert (result.shape, result.dtype) == (x.shape, x.dtype)
+    assert_allclose(result, reference(x), rtol=1e-12, atol=1e-14)
 
 
 @pytest.mark.parametrize("columns", [96, 77, 32801])

@@ -25,7 +25,7 @@ def _rounded(values: Any, format: Format) -> np.ndarray[Any, Any]:
     given = np.asarray(values)
     if not format.is_float:
         if format.dtype.kind in "iu" and given.dtype.kind in "iu":  # NumPy 1 would wrap them.
-            bounds = np.iinfo(format.dtype)
+            bounds = format.limits
             if not all(bounds.min <= n <= bounds.max for n in given.ravel().tolist()):
                 raise OverflowError(f"{values!r} is out of bounds for {format}")
         return np.array(given.tolist(), format.dtype)

@@ -104,7 +104,7 @@ def multiply(
                 scales.append(stages[name])
         numbers = stages.get("alpha", 1), stages.get("c"), stages.get("beta", 1)
         chain = Chains(a_scales, b_scales, *numbers, optional_epilog(gate), chain)
-    if out is not None or dtype is not None:
+    if out is not None or dtype is not None:  # The usual call saves the time.
         dtype = mx_dtype(out, dtype) or dtype
     request = Request((a_kind, b_kind), dtype, pairs, settings)
     inputs = a_data, a_blocks, b_data, b_blocks

@@ -114,7 +114,7 @@ def produce(
     values: list[Any] = []
     try:
         for value in (*inputs, epilog, *numbers):
-            if value is None:
+            if value is None:  # What its reader does, without the call.
                 key.append(None)
             else:
                 READERS[type(value)](value, key, values)

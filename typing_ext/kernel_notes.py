@@ -7,6 +7,7 @@ from llvmlite import ir
 from .compat import models, register_model, types
 from .compat.extensions import when_marked_as_kernel
 from .define import Plan, Value, device_function
+from .models import WIDEST_ACCESS
 from .softfloat import I8, I32, I64
 
 DESCRIPTOR_BYTES, DESCRIPTOR_ALIGNMENT = 128, 64
@@ -30,6 +31,23 @@ class DescriptorModel(models.PrimitiveModel):
 @device_function
 def descriptor_address(descriptor: Any) -> Plan:
     return Plan(types.uint64, lambda value: value.builder.ptrtoint(value.llvm, I64))
+
+
+@device_function
+def with_whole_units(array: Any) -> Plan:
+    """Return the array with its rows lengthened to a multiple of 16 bytes, as TMA stores do."""
+
+    def emit(array: Value) -> ir.Value:
+        builder, last = array.builder, array.type.ndim - 1
+        fields = array.context.make_array(array.type)(array.context, builder, array.llvm)
+        spare = builder.sub(builder.udiv(I64(WIDEST_ACCESS), fields.itemsize), I64(1))
+        length = builder.add(builder.extract_value(fields.shape, last), spare)
+        fields.shape = builder.insert_value(
+            fields.shape, builder.and_(length, builder.not_(spare)), last
+        )
+        return fields._getvalue()
+
+    return Plan(array, emit)
 
 
 def _annotate(kernel: ir.Function, name: str, value: Any) -> None:

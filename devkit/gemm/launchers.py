@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from typing_ext.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
+from typing_ext.models import WIDEST_ACCESS
 from typing_ext.tiles import PANEL_BYTES
 
 from ..runtime.arrays import Array
@@ -113,7 +114,8 @@ def _way_out(job: Job, variant: Variant, shape: hopper.Shape) -> InPairs | InRun
         suits_pairs = is_pointwise or (
             columns % 64 == 0 and is_trustworthy(job.stages, out.shape, 2)
         )
-        if format in (FLOAT16, BFLOAT16) and suits_pairs:
+        ends_on_a_unit = columns * out.dtype.itemsize % WIDEST_ACCESS == 0  # TMA writes whole ones.
+        if format in (FLOAT16, BFLOAT16) and suits_pairs and ends_on_a_unit:
             is_whole = not (
                 rows % (shape.rows * shape.cluster)
                 or columns % variant.result_columns(shape.columns)

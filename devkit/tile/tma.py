@@ -10,7 +10,7 @@ from typing_ext.classes import vector
 from typing_ext.define import inlined, specialised
 from typing_ext.errors import refuse
 from typing_ext.inline_ptx import ptx
-from typing_ext.kernel_notes import descriptor_address
+from typing_ext.kernel_notes import descriptor_address, with_whole_units
 from typing_ext.position import index_lanes, moved_by, rank_of
 from typing_ext.shared_memory import is_emulated
 from typing_ext.tiles import Layout
@@ -68,7 +68,11 @@ def tma_load(tile: Any, map: Any, index: Any, barrier: Any, cluster: Any = 1) ->
 
 @specialised
 def tma_store(map: Any, index: Any, tile: Any) -> Any:
-    """Start writing a tile at the corner `index`. What lies outside the array is dropped."""
+    """Start writing a tile at the corner `index`. What lies outside the array is dropped.
+
+    The hardware writes whole units of 16 bytes. If the array's rows end inside a unit, the bytes
+    that follow them in that unit are overwritten too.
+    """
     layout, opcode, tensor = _checked("tma_store()", tile, map, index)
     text, width = f"{opcode}.global.shared::cta.bulk_group {tensor}, [$0];", layout.panel_columns
     start = ptx(text, None, np.uint32, np.uint32, np.uint64, _INDEX)
@@ -78,7 +82,8 @@ def tma_store(map: Any, index: Any, tile: Any) -> Any:
         if is_emulated():
             for chunk in range(tile.rows * tile.columns // _LANES):
                 row, column = divmod(chunk * _LANES, tile.columns)
-                store(map.array, moved_by(index, row, column), tile.load(row, column, _LANES))
+                v = tile.load(row, column, _LANES)
+                store(with_whole_units(map.array), moved_by(index, row, column), v)
             return
         for column in unroll(0, tile.columns, width):
             corner = index_lanes(moved_by(index, 0, column))

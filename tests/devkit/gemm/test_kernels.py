@@ -46,6 +46,16 @@ def test_odd_extents_views_and_batches_that_broadcast(rng, force, kernel):
     assert (out[..., 0] == 7).all() and (out[..., -1] == 7).all()
 
 
+@pytest.mark.parametrize("columns", [1, 100, 104])
+def test_the_columns_beside_an_aligned_view_stay(rng, force, columns):
+    force("small hopper")
+    a, b = small(rng, (70, 64), np.float16), small(rng, (64, columns), np.float16, "F")
+    whole = np.full((71, 128), 7, np.float16)
+    dk.matmul(a, b, out=whole[:70, :columns])
+    assert_array_equal(whole[:70, :columns], exact(a) @ exact(b))
+    assert (whole[:, columns:] == 7).all() and (whole[70] == 7).all()
+
+
 @dk.epilog
 def marked(v, at, other):
     return v + dk.load(other, at) + (at.columns % 3 + at.row % 5).astype(np.float32)

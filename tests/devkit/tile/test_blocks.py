@@ -146,6 +146,28 @@ def test_a_pipeline_hands_over_more_tiles_than_it_has_stages(rng):
         assert_array_equal(out.copy_to_host() if dk.uses_gpu() else out, x.sum(0))
 
 
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("dtype, columns, written", [("f2", 20, 24), ("f2", 24, 24), ("f4", 5, 8)])
+def test_a_tma_store_writes_whole_units_of_16_bytes(dtype, columns, written):
+    dtype = np.dtype(dtype)
+    width = 128 // dtype.itemsize
+
+    @cuda.jit
+    def fill(out, whole):
+        ones = tile.shared(dtype, 8, width)
+        for row in range(8):
+            for column in range(0, width, 2):
+                ones.store(row, column, dk.vector(dtype, 2)(1))
+        tile.tma_fence()
+        tile.tma_store(out, (0, 0), ones)
+        tile.tma_wait()
+
+    whole, expected = np.zeros((2, 8, width), dtype)
+    dk.launch(fill, 1, 1, tile.TensorMap(whole[:5, :columns], 8), whole, shared=1024)
+    expected[:5, :written] = 1
+    assert_array_equal(whole, expected)
+
+
 X = np.zeros((16, 64), np.float16)
 
 

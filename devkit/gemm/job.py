@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from numba import cuda
+
 from typing_ext.formats import UINT8, Format
 from typing_ext.operands import Slot
 
@@ -12,6 +14,7 @@ from ..epilogs.chain import Epilog, identity
 from ..memory.sizes import round_up
 from ..mx.argument import Blocks
 from ..mx.formats import BLOCK
+from ..runtime import driver, graphs
 from ..runtime.arrays import Array, row_major_strides
 from ..runtime.launch import start
 from ..runtime.replay import Results
@@ -93,6 +96,10 @@ class Job:
         if self.settings.allocate and self.like.device is not None:
             address, owner = self.settings.allocate(allocation.shape[0], self.like)
             made = replace(self.like, owner=owner, address=address, writable=True)
+        elif self.like.stream and driver.is_capturing(self.like.stream):
+            with driver.on_device(self.like.device), graphs.capturing(self.like.stream) as capture:
+                capture.owners.append(memory := cuda.current_context().memalloc(*allocation.shape))
+            made = replace(self.like, address=int(memory.device_pointer), writable=True)
         else:
             made = empty_beside(self.like, allocation)
         self.workspace.append((made, allocation))

@@ -8,6 +8,7 @@ from typing import Any
 
 from typing_ext.models import WIDEST_ACCESS
 
+from . import driver
 from .arrays import Array, arrays_in, require
 from .fingerprints import READERS, Unrepeatable
 from .results import Allocation, maker_beside
@@ -50,6 +51,9 @@ class _Replay:
         made = outcome.results + outcome.workspace
         self._makers = [maker_beside(outcome.source, allocation) for _, allocation in made]
         self._count = len(outcome.results)
+        self._workspace_stream = outcome.source.stream if outcome.workspace else 0
+        if self._workspace_stream and driver.is_capturing(self._workspace_stream):
+            raise Unrepeatable
         sources = given + [array.address for array, _ in made]
         starts = {
             value: place for place, value in enumerate(sources) if type(value) is int and value
@@ -70,6 +74,8 @@ class _Replay:
 
     def run(self, x: Any, given: list[Any]) -> list[Any] | None:
         """None if the driver refused, which a full run will mend or report."""
+        if self._workspace_stream and driver.is_capturing(self._workspace_stream):
+            return None
         owners, sources = [], given.copy()
         for make in self._makers:
             owner, address = make(x)

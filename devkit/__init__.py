@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from typing_ext.access import load, store
-from typing_ext.arithmetic import fma
-from typing_ext.atomics import atomic_add
-from typing_ext.classes import Complex, Vector, vector
-from typing_ext.errors import KernelTypeError
-from typing_ext.functions import FUNCTIONS as _FUNCTIONS
-from typing_ext.inline_ptx import ptx
-from typing_ext.masks import where
-from typing_ext.rearrange import bitcast, concat, map_lanes
-from typing_ext.shuffles import shuffle, shuffle_down, shuffle_up, shuffle_xor
-from typing_ext.unroll import unroll
+from typing_ext.core.errors import KernelTypeError
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import load, store
+from typing_ext.memory.atomics import atomic_add
+from typing_ext.threads.shuffles import shuffle, shuffle_down, shuffle_up, shuffle_xor
+from typing_ext.vectors.arithmetic import fma
+from typing_ext.vectors.classes import Complex, Vector, vector
+from typing_ext.vectors.functions import FUNCTIONS as _FUNCTIONS
+from typing_ext.vectors.masks import where
+from typing_ext.vectors.rearrange import bitcast, concat, map_lanes
 
 from . import approx, cpp, memory, mx, random, sparse, tile, vectors
 from .emulator.errors import EmulatorError

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.classes import Complex, Vector
+from typing_ext.vectors.classes import Complex, Vector
 
 _V: Vector
 _C: Complex

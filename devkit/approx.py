@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from typing_ext.functions import approximation
-from typing_ext.pointwise import pointwise_function
+from typing_ext.vectors.functions import approximation
+from typing_ext.vectors.pointwise import pointwise_function
 
 __all__ = ["cos", "exp", "exp2", "log", "log2", "reciprocal", "rsqrt", "sin", "sqrt", "tanh"]
 

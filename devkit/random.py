@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.classes import vector
+from typing_ext.codegen.define import inlined, specialised
 from typing_ext.compat import types
-from typing_ext.define import inlined, specialised
-from typing_ext.functions import normal_quantile
-from typing_ext.masks import where
-from typing_ext.philox import bits, philox
-from typing_ext.position import Position
-from typing_ext.types import lane_count
+from typing_ext.core.types import lane_count
+from typing_ext.language.philox import bits, philox
+from typing_ext.memory.position import Position
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.functions import normal_quantile
+from typing_ext.vectors.masks import where
 
 __all__ = ["bits", "normal", "philox", "uniform"]
 

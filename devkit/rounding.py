@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from typing_ext.classes import vector
+from typing_ext.codegen.define import inlined, specialised
 from typing_ext.compat import types
-from typing_ext.define import inlined, specialised
-from typing_ext.errors import refuse
-from typing_ext.formats import BOOL, FLOAT32, FLOAT64, INTEGERS, Format
-from typing_ext.functions import FUNCTIONS
-from typing_ext.promotion import holds
-from typing_ext.rearrange import bitcast, saturating
-from typing_ext.types import Vector, constant, count_of, named_format, option, require_real
+from typing_ext.core.errors import refuse
+from typing_ext.core.formats import BOOL, FLOAT32, FLOAT64, INTEGERS, Format
+from typing_ext.core.promotion import holds
+from typing_ext.core.types import Vector, constant, count_of, named_format, option, require_real
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.functions import FUNCTIONS
+from typing_ext.vectors.rearrange import bitcast, saturating
 
 from .random import uniform
 

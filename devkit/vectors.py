@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from typing_ext.classes import Complex, vector
-from typing_ext.formats import BOOL, COMPLEX, FORMATS
-from typing_ext.types import LANE_COUNTS
+from typing_ext.core.formats import BOOL, COMPLEX, FORMATS
+from typing_ext.core.types import LANE_COUNTS
+from typing_ext.vectors.classes import Complex, vector
 
 _CLASSES = {str(format): Complex(part.dtype) for part, format in COMPLEX.items()} | {
     f"{format}x{lanes}": vector(format.dtype, lanes)

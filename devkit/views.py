@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.classes import class_of, host_dtype
-from typing_ext.errors import DTypeError
-from typing_ext.formats import COMPLEX, format_of_dtype
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.types import Packed
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import COMPLEX, format_of_dtype
+from typing_ext.core.types import Packed
+from typing_ext.vectors.classes import class_of, host_dtype
 
 from .runtime import arrays
 from .runtime.arguments import type_of

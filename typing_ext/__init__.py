@@ -1,7 +1,10 @@
 """Teaches Numba-CUDA devkit's types. Private: programs import devkit."""
 
 # Each of these registers its operations with Numba.
-from . import access, advice, atomics, classes, complex_math, epilog, functions, members, shuffles
+from .language import advice, epilog
+from .memory import access, atomics
+from .threads import shuffles
+from .vectors import classes, complex_math, functions, members
 
 __all__ = [
     "access",

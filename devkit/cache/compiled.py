@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from numba import cuda
 
-from typing_ext import epilog
 from typing_ext.compat import dependencies, stored
-from typing_ext.formats import COMPLEX, FORMATS, Format
+from typing_ext.core.formats import COMPLEX, FORMATS, Format
+from typing_ext.language import epilog
 
 from . import extensions, frozen, store
 from .identity import Identity

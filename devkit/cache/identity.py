@@ -18,7 +18,7 @@ import numpy as np
 
 from typing_ext.compat import CUDADispatcher, dependencies
 from typing_ext.compat import types as numba_types
-from typing_ext.operands import Slot
+from typing_ext.memory.operands import Slot
 
 from . import extensions, linked
 from .origins import Origin, Uncacheable, origin_of_file, origin_of_module

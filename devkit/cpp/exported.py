@@ -4,18 +4,18 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
-from typing_ext.arithmetic import operand
+from typing_ext.codegen.define import Plan, Value, device_function, inlined, plan_call
 from typing_ext.compat import libraries, types
-from typing_ext.cpp_abi import Prototype
-from typing_ext.define import Plan, Value, device_function, inlined, plan_call
-from typing_ext.errors import refuse
-from typing_ext.types import count_of, describe, format_of
+from typing_ext.core.errors import refuse
+from typing_ext.core.types import count_of, describe, format_of
+from typing_ext.language.cpp_abi import Prototype
+from typing_ext.vectors.arithmetic import operand
 
 from ..cache.compiled import through_cache
 from ..cache.origins import Uncacheable
 from ..cache.store import Entry
 from ..runtime import checks
-from ..runtime.architecture import target_for
+from ..runtime.device.architecture import target_for
 from . import compiler
 from .prototypes import prototype
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.asm import OLDEST_ARCHITECTURE, is_at_least
+from typing_ext.codegen.asm import OLDEST_ARCHITECTURE, is_at_least
+from typing_ext.codegen.define import Plan, Value, device_function, inlined, plan_call
 from typing_ext.compat import dependencies, libraries, types
-from typing_ext.cpp_abi import Prototype
-from typing_ext.define import Plan, Value, device_function, inlined, plan_call
-from typing_ext.errors import refuse
-from typing_ext.transfer import branch
-from typing_ext.types import describe
+from typing_ext.core.errors import refuse
+from typing_ext.core.types import describe
+from typing_ext.language.cpp_abi import Prototype
+from typing_ext.memory.transfer import branch
 
-from ..runtime.architecture import target_for
+from ..runtime.device.architecture import target_for
 from . import compiler
 from .exported import converted, converts, files_of
 from .prototypes import prototype

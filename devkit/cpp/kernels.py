@@ -6,16 +6,16 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.classes import Constant
 from typing_ext.compat import stored
-from typing_ext.cpp_abi import VECTOR_TEMPLATE
+from typing_ext.language.cpp_abi import VECTOR_TEMPLATE
+from typing_ext.vectors.classes import Constant
 
 from ..cache.compiled import through_cache
 from ..cache.store import Entry
 from ..emulator.errors import EmulatorError
 from ..runtime import gpu
-from ..runtime.architecture import target_for
-from ..runtime.geometry import Geometry
+from ..runtime.device.architecture import target_for
+from ..runtime.device.geometry import Geometry
 from ..runtime.launch import uses_gpu
 from . import compiler, parameters
 from .exported import Code, files_of

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from typing_ext.classes import Constant
-from typing_ext.errors import DTypeError
+from typing_ext.core.errors import DTypeError
+from typing_ext.vectors.classes import Constant
 
 from ..runtime import arrays
 from ..runtime.arguments import Call, Parameter

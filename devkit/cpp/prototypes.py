@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from typing_ext.compat import types
-from typing_ext.cpp_abi import Prototype
-from typing_ext.formats import format_of_dtype
-from typing_ext.types import Packed, scalar_type
+from typing_ext.core.formats import format_of_dtype
+from typing_ext.core.types import Packed, scalar_type
+from typing_ext.language.cpp_abi import Prototype
 
 from ..runtime.arrays import numpy_dtype
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from typing_ext.errors import DTypeError
-from typing_ext.formats import FLOAT32, Format, format_of_dtype
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import FLOAT32, Format, format_of_dtype
 
 from ..epilogs.apply import apply, plain_target
 from ..epilogs.chain import Epilog, identity, optional_epilog

@@ -15,7 +15,7 @@ from cuda.core import Device
 from numba import cuda
 
 from ..memory.driver import checked
-from ..runtime import driver
+from ..runtime.device import driver
 from ..runtime.launch import uses_gpu
 from .agreement import agree, on_every_rank
 from .groups import ProcessGroup, as_group

@@ -9,8 +9,8 @@ from cuda.core import Device
 from numba import cuda
 
 from ..memory.sizes import ALIGNMENT, round_up
-from ..runtime import driver
 from ..runtime.arrays import Array
+from ..runtime.device import driver
 from .agreement import from_first_rank
 from .extras import imported
 from .groups import ProcessGroup

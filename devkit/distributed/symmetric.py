@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.classes import host_dtype
-from typing_ext.formats import format_of_dtype
+from typing_ext.core.formats import format_of_dtype
+from typing_ext.vectors.classes import host_dtype
 
 from ..memory.sizes import round_up
 from ..runtime import arrays

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.formats import UINT8
+from typing_ext.core.formats import UINT8
 
-from ..runtime import driver
 from ..runtime.arrays import Array
+from ..runtime.device import driver
 from ..runtime.results import Allocation, empty_beside, to_host
 from .groups import ProcessGroup, TorchProcessGroup
 

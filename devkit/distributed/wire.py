@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.access import load, store
-from typing_ext.arithmetic import fma
-from typing_ext.classes import vector
-from typing_ext.define import inlined
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.position import grid_index, unravel
-from typing_ext.unroll import unroll
+from typing_ext.codegen.define import inlined
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import load, store
+from typing_ext.memory.position import grid_index, unravel
+from typing_ext.vectors.arithmetic import fma
+from typing_ext.vectors.classes import vector
 
 from ..memory.sizes import round_up
 from ..mx.argument import Blocks

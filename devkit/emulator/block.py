@@ -9,7 +9,7 @@ import numpy as np
 
 from typing_ext.compat import kernels
 
-from ..runtime.geometry import Dim3
+from ..runtime.device.geometry import Dim3
 from . import races, warps
 from .errors import EmulatorError
 from .fibers import LOCAL_BYTES, Fault, Fibers, State

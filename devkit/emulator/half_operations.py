@@ -9,9 +9,9 @@ from functools import partial
 
 from llvmlite import ir
 
-from typing_ext.arithmetic import compute
-from typing_ext.convert import convert
-from typing_ext.formats import (
+from typing_ext.codegen.registers import Registers, each
+from typing_ext.codegen.softfloat import I16, I32
+from typing_ext.core.formats import (
     BFLOAT16,
     BOOL,
     FLOAT16,
@@ -22,8 +22,8 @@ from typing_ext.formats import (
     UINT8,
     Format,
 )
-from typing_ext.registers import Registers, each
-from typing_ext.softfloat import I16, I32
+from typing_ext.vectors.arithmetic import compute
+from typing_ext.vectors.convert import convert
 
 from .definitions import Definition, defines
 from .math_operations import libm, saturate, to_integer

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..runtime import staging
 from ..runtime.arguments import Call, flatten
-from ..runtime.geometry import Geometry
-from ..runtime.switches import switch
+from ..runtime.device.geometry import Geometry
+from ..runtime.device.switches import switch
 from .block import Block
 from .fibers import REGION, fibers
 from .program import Program

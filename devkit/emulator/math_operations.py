@@ -8,9 +8,9 @@ from functools import partial
 
 from llvmlite import ir
 
-from typing_ext.integers import compare
-from typing_ext.registers import join, split
-from typing_ext.softfloat import F32, F64, I1, I8, I16, I32, I64, call, resize
+from typing_ext.codegen.integers import compare
+from typing_ext.codegen.registers import join, split
+from typing_ext.codegen.softfloat import F32, F64, I1, I8, I16, I32, I64, call, resize
 
 from .definitions import Definition, defines
 

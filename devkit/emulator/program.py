@@ -12,7 +12,7 @@ import numpy as np
 from typing_ext.compat import kernels
 from typing_ext.compat.workarounds import ASSUMED_CAPABILITY
 
-from ..runtime.geometry import MAX_SHARED_BYTES
+from ..runtime.device.geometry import MAX_SHARED_BYTES
 from . import jit
 from .errors import EmulatorError
 from .fibers import DECLARATIONS, LAUNCH, REGION, State, fibers, field

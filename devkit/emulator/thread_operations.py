@@ -2,8 +2,8 @@
 
 from llvmlite import ir
 
-from typing_ext.models import struct_of
-from typing_ext.softfloat import F32, F64, I1, I8, I32, I64, call, resize
+from typing_ext.codegen.models import struct_of
+from typing_ext.codegen.softfloat import F32, F64, I1, I8, I32, I64, call, resize
 
 from .definitions import Definition, defines
 from .fibers import LAUNCH, THREAD, Fault, State, field

@@ -8,11 +8,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from typing_ext.arithmetic import fma
-from typing_ext.define import inlined
-from typing_ext.epilog import Stage
-from typing_ext.masks import where
-from typing_ext.pointwise import pointwise
+from typing_ext.codegen.define import inlined
+from typing_ext.language.epilog import Stage
+from typing_ext.vectors.arithmetic import fma
+from typing_ext.vectors.masks import where
+from typing_ext.vectors.pointwise import pointwise
 
 from .. import approx
 from .chain import Epilog, bind

@@ -5,10 +5,10 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.access import load, store
-from typing_ext.formats import Format, format_of_dtype
-from typing_ext.position import grid_index
-from typing_ext.regular import edges_of
+from typing_ext.core.formats import Format, format_of_dtype
+from typing_ext.memory.access import load, store
+from typing_ext.memory.position import grid_index
+from typing_ext.memory.regular import edges_of
 
 from ..runtime import arrays, checks
 from ..runtime.arrays import Array

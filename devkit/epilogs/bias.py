@@ -4,10 +4,10 @@ import functools
 import operator
 from typing import Any
 
-from typing_ext.access import load_along
-from typing_ext.define import inlined
-from typing_ext.epilog import Stage, stage_of
-from typing_ext.formats import format_of_dtype
+from typing_ext.codegen.define import inlined
+from typing_ext.core.formats import format_of_dtype
+from typing_ext.language.epilog import Stage, stage_of
+from typing_ext.memory.access import load_along
 
 from ..runtime import arrays
 from .chain import Epilog, operand_type

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.classes import Constant
+from typing_ext.codegen.define import inlined
 from typing_ext.compat import CUDADispatcher, typeof
-from typing_ext.define import inlined
-from typing_ext.epilog import EpilogType, Stage, stage_of
-from typing_ext.formats import format_of_dtype
-from typing_ext.operands import PYTHON_FLOAT, OperandArray, Slot
+from typing_ext.core.formats import format_of_dtype
+from typing_ext.language.epilog import EpilogType, Stage, stage_of
+from typing_ext.memory.operands import PYTHON_FLOAT, OperandArray, Slot
+from typing_ext.vectors.classes import Constant
 
 from ..runtime import arrays
 from ..runtime.arguments import element_type, require_writable_if_written

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.masks import where
-from typing_ext.philox import bits
+from typing_ext.language.philox import bits
+from typing_ext.vectors.masks import where
 
 from .chain import Epilog, epilog
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection
 
-from typing_ext.formats import Format, format_of_dtype
+from typing_ext.core.formats import Format, format_of_dtype
 
 from ..cache.compiled import result_format
 from ..runtime import checks

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.access import load, load_along, store
-from typing_ext.arithmetic import fma
-from typing_ext.atomics import atomic_add, raise_bits
-from typing_ext.classes import vector
-from typing_ext.define import inlined, specialised
-from typing_ext.epilog import Stage, stage_of
-from typing_ext.functions import FUNCTIONS
-from typing_ext.masks import where
-from typing_ext.operands import note_use
-from typing_ext.rearrange import bitcast
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.language.epilog import Stage, stage_of
+from typing_ext.memory.access import load, load_along, store
+from typing_ext.memory.atomics import atomic_add, raise_bits
+from typing_ext.memory.operands import note_use
+from typing_ext.vectors.arithmetic import fma
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.functions import FUNCTIONS
+from typing_ext.vectors.masks import where
+from typing_ext.vectors.rearrange import bitcast
 
 from ..runtime import arrays
 from .activations import CUBIC, LINEAR, sigmoid

@@ -7,11 +7,11 @@ from typing import Any
 from numba import cuda
 
 from typing_ext.compat.workarounds import ASSUMED_CAPABILITY
-from typing_ext.formats import BFLOAT16
+from typing_ext.core.formats import BFLOAT16
 
-from ..runtime.architecture import most_shared_bytes
+from ..runtime.device.architecture import most_shared_bytes
+from ..runtime.device.switches import switch
 from ..runtime.launch import uses_gpu
-from ..runtime.switches import switch
 from . import launchers, skinny
 from .hopper import Shape
 from .job import Job

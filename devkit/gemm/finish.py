@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-from typing_ext.access import store
+from typing_ext.codegen.define import inlined, specialised
 from typing_ext.compat import types
-from typing_ext.define import inlined, specialised
-from typing_ext.position import contains, regular_position
-from typing_ext.regular import RegularArray
+from typing_ext.memory.access import store
+from typing_ext.memory.position import contains, regular_position
+from typing_ext.memory.regular import RegularArray
 
 
 @specialised

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.define import inlined, specialised
-from typing_ext.position import grid_index, moved_by
-from typing_ext.shuffles import shuffle
-from typing_ext.tiles import PANEL_BYTES
-from typing_ext.unroll import unroll
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.position import grid_index, moved_by
+from typing_ext.tensor_cores.tiles import PANEL_BYTES
+from typing_ext.threads.shuffles import shuffle
 
 from .. import tile
-from ..runtime.geometry import MAX_SHARED_BYTES
+from ..runtime.device.geometry import MAX_SHARED_BYTES
 from ..tile.early_start import follow_earlier_kernel
 from ..tile.pipelines import STAGE_BYTES
 from ..tile.tensor_map import TensorMapType

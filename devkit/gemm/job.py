@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from typing_ext.formats import UINT8, Format
-from typing_ext.operands import Slot
+from typing_ext.core.formats import UINT8, Format
+from typing_ext.memory.operands import Slot
 
 from ..epilogs.chain import Epilog, identity
 from ..memory.sizes import round_up
 from ..mx.argument import Blocks
 from ..mx.formats import BLOCK
-from ..runtime import driver, graphs
 from ..runtime.arrays import Array, row_major_strides
+from ..runtime.device import driver, graphs
 from ..runtime.launch import start
 from ..runtime.replay import Results
 from ..runtime.results import Allocation, empty_beside

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.tiles import PANEL_BYTES
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
+from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
 from ..runtime.arrays import Array
 from ..runtime.descriptors import obstacle

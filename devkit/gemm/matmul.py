@@ -10,7 +10,8 @@ from ..mx.formats import DType
 from ..mx.per_tensor import FP8Array
 from ..mx.target import wrapped
 from ..rows.operations import mx_dtype
-from ..runtime import arrays, checks, driver
+from ..runtime import arrays, checks
+from ..runtime.device import driver
 from ..runtime.replay import Outcome, forget, produce
 from ..tools.autotune import autotune, is_enabled, shape_class
 from . import choice, gating

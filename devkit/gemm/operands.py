@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from typing_ext.errors import DTypeError
-from typing_ext.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
-from typing_ext.models import WIDEST_ACCESS
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
 
 from ..mx.argument import Blocks
 from ..mx.conversions import blocks_of

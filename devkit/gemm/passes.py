@@ -6,11 +6,11 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.access import load, store
-from typing_ext.define import specialised
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.position import grid_index
-from typing_ext.shifted import load_shifted
+from typing_ext.codegen.define import specialised
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.memory.access import load, store
+from typing_ext.memory.position import grid_index
+from typing_ext.memory.shifted import load_shifted
 
 from ..mx.argument import Blocks
 from ..mx.conversions import write_values

@@ -5,15 +5,15 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.access import load, store
-from typing_ext.classes import vector
-from typing_ext.complex_math import multiply_add
-from typing_ext.define import inlined
-from typing_ext.formats import Format
-from typing_ext.position import moved_by
-from typing_ext.rearrange import concat
-from typing_ext.regular import as_regular
-from typing_ext.unroll import unroll
+from typing_ext.codegen.define import inlined
+from typing_ext.core.formats import Format
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import load, store
+from typing_ext.memory.position import moved_by
+from typing_ext.memory.regular import as_regular
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.complex_math import multiply_add
+from typing_ext.vectors.rearrange import concat
 
 from .finish import run_writer
 from .variant import Variant, corner_finder, step_finder, tile_of_block

@@ -13,22 +13,22 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.access import load
-from typing_ext.classes import vector
-from typing_ext.define import inlined, specialised
-from typing_ext.formats import BFLOAT16, Format
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.position import broadcast_index
-from typing_ext.rearrange import concat
-from typing_ext.shared_memory import (
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.core.formats import BFLOAT16, Format
+from typing_ext.core.types import format_of, named_format
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import load
+from typing_ext.memory.position import broadcast_index
+from typing_ext.memory.shared_memory import (
     copy_chunk,
     element_address,
     load_shared,
     shared_address,
     store_shared,
 )
-from typing_ext.types import format_of, named_format
-from typing_ext.unroll import unroll
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.rearrange import concat
 
 from .. import tile
 from ..mx.access import scale_index, with_column

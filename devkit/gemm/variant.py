@@ -11,9 +11,9 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.define import inlined
-from typing_ext.formats import Format
-from typing_ext.position import broadcast_index, grid_index
+from typing_ext.codegen.define import inlined
+from typing_ext.core.formats import Format
+from typing_ext.memory.position import broadcast_index, grid_index
 
 
 @dataclass(frozen=True)

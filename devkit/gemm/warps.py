@@ -5,9 +5,9 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.define import inlined
-from typing_ext.position import moved_by
-from typing_ext.unroll import unroll
+from typing_ext.codegen.define import inlined
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.position import moved_by
 
 from .. import tile
 from .variant import Variant, corner_finder, orienter, step_finder, stored_shape, tile_of_block

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.classes import vector
-from typing_ext.define import inlined
-from typing_ext.formats import Format
-from typing_ext.position import contains, moved_by, regular_position
-from typing_ext.rearrange import concat
-from typing_ext.unroll import unroll
+from typing_ext.codegen.define import inlined
+from typing_ext.core.formats import Format
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.position import contains, moved_by, regular_position
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.rearrange import concat
 
 from .. import tile
 from .finish import finished, run_writer

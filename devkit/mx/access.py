@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext import access
-from typing_ext.classes import vector
+from typing_ext.codegen.define import inlined, specialised
 from typing_ext.compat import types
-from typing_ext.define import inlined, specialised
-from typing_ext.edges import trimmed
-from typing_ext.errors import refuse
-from typing_ext.formats import FLOAT32
-from typing_ext.position import as_tuple, contains, grid_place, rank_of
-from typing_ext.regular import RegularArray, index_into
-from typing_ext.types import constant, describe, lane_count, named_format
+from typing_ext.core.errors import refuse
+from typing_ext.core.formats import FLOAT32
+from typing_ext.core.types import constant, describe, lane_count, named_format
+from typing_ext.memory import access
+from typing_ext.memory.edges import trimmed
+from typing_ext.memory.position import as_tuple, contains, grid_place, rank_of
+from typing_ext.memory.regular import RegularArray, index_into
+from typing_ext.vectors.classes import vector
 
 from .argument import MXType
 from .blocks import dequantize_block, quantize_block, require_whole_bytes

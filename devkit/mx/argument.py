@@ -4,8 +4,8 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from typing_ext.bundle import Bundle
 from typing_ext.compat import types
+from typing_ext.memory.bundle import Bundle
 
 from ..runtime.arguments import type_of
 from ..runtime.arrays import Array

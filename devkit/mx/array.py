@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.errors import DTypeError
+from typing_ext.core.errors import DTypeError
 
 from ..runtime import arrays, checks
 from ..runtime.arrays import Array

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from typing_ext.codegen.define import specialised
 from typing_ext.compat import types
-from typing_ext.define import specialised
-from typing_ext.errors import refuse
-from typing_ext.formats import FLOAT32, FLOAT64, UINT8
-from typing_ext.rearrange import bitcast
-from typing_ext.shuffles import shuffle_xor
-from typing_ext.types import Vector, constant, describe, named_format, option
+from typing_ext.core.errors import refuse
+from typing_ext.core.formats import FLOAT32, FLOAT64, UINT8
+from typing_ext.core.types import Vector, constant, describe, named_format, option
+from typing_ext.threads.shuffles import shuffle_xor
+from typing_ext.vectors.rearrange import bitcast
 
 from ..random import uniform
 from .elements import decoder, encoder, stochastic_rounder

@@ -6,14 +6,14 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.access import store
-from typing_ext.classes import vector
-from typing_ext.edges import readable_column
-from typing_ext.errors import DTypeError
-from typing_ext.formats import FLOAT32, FLOAT64, Format, format_of_dtype
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.position import grid_index
-from typing_ext.unroll import unroll
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import FLOAT32, FLOAT64, Format, format_of_dtype
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import store
+from typing_ext.memory.edges import readable_column
+from typing_ext.memory.position import grid_index
+from typing_ext.vectors.classes import vector
 
 from ..epilogs.chain import identity
 from ..runtime import arrays, checks

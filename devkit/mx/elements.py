@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.define import inlined
-from typing_ext.functions import FUNCTIONS
+from typing_ext.codegen.define import inlined
+from typing_ext.vectors.functions import FUNCTIONS
 
 from .formats import Element
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..runtime import arrays, driver
+from ..runtime import arrays
+from ..runtime.device import driver
 from ..runtime.results import restrided, to_host
 from .formats import BLOCK, ELEMENTS, SCALE_DTYPE, Element
 from .layout import TILE_ROWS, padded_to_tiles

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ..runtime import driver
+from ..runtime.device import driver
 from . import origins
 from .array import MXArray
 from .formats import ELEMENTS

@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from typing_ext.formats import UINT8, Format, format_of_dtype
+from typing_ext.core.formats import UINT8, Format, format_of_dtype
 
 from ..runtime import checks
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext import access
-from typing_ext.access import load
-from typing_ext.classes import vector
-from typing_ext.define import inlined
-from typing_ext.formats import FLOAT32, Format
-from typing_ext.position import grid_index
-from typing_ext.regular import as_regular, edges_of, index_into
-from typing_ext.unroll import unroll
+from typing_ext.codegen.define import inlined
+from typing_ext.core.formats import FLOAT32, Format
+from typing_ext.language.unroll import unroll
+from typing_ext.memory import access
+from typing_ext.memory.access import load
+from typing_ext.memory.position import grid_index
+from typing_ext.memory.regular import as_regular, edges_of, index_into
+from typing_ext.vectors.classes import vector
 
 from ..runtime.tiling import is_inside, locate
 from .access import clear_padding, store

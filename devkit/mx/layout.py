@@ -3,8 +3,8 @@
 import operator
 from typing import Any
 
-from typing_ext.define import host_and_device
-from typing_ext.formats import UINT8, Format
+from typing_ext.codegen.define import host_and_device
+from typing_ext.core.formats import UINT8, Format
 
 from ..runtime.arrays import moved, row_major_strides
 from ..runtime.results import Allocation

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.access import load, store
-from typing_ext.classes import vector
+from typing_ext.codegen.define import specialised
 from typing_ext.compat import types
-from typing_ext.define import specialised
-from typing_ext.formats import FLOAT32
-from typing_ext.functions import FUNCTIONS
-from typing_ext.position import grid_index
-from typing_ext.rearrange import bitcast
-from typing_ext.regular import edges_of
+from typing_ext.core.formats import FLOAT32
+from typing_ext.memory.access import load, store
+from typing_ext.memory.position import grid_index
+from typing_ext.memory.regular import edges_of
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.functions import FUNCTIONS
+from typing_ext.vectors.rearrange import bitcast
 
 from ..epilogs.apply import apply
 from ..epilogs.chain import epilog, identity, optional_epilog

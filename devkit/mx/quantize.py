@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.errors import DTypeError
-from typing_ext.formats import Format, format_of_dtype
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import Format, format_of_dtype
 
 from ..epilogs.chain import optional_epilog
 from ..epilogs.fusion import check_fusion

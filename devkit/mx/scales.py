@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.arithmetic import fma
-from typing_ext.combining import cast_like
-from typing_ext.define import inlined, specialised
-from typing_ext.masks import where
-from typing_ext.rearrange import bitcast
-from typing_ext.types import option
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.core.types import option
+from typing_ext.threads.combining import cast_like
+from typing_ext.vectors.arithmetic import fma
+from typing_ext.vectors.masks import where
+from typing_ext.vectors.rearrange import bitcast
 
 from .formats import ELEMENTS, ROUNDINGS
 

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.errors import DTypeError
-from typing_ext.formats import FLOAT32, UINT8, format_of_dtype
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import FLOAT32, UINT8, format_of_dtype
 
 from ..epilogs.apply import apply
 from ..epilogs.chain import epilog, identity
-from ..runtime import arrays, checks, driver
+from ..runtime import arrays, checks
 from ..runtime.arrays import Array, moved, row_major_strides
+from ..runtime.device import driver
 from ..runtime.replay import Outcome, produce
 from ..runtime.results import Allocation, empty_beside, fill_bytes, restrided, to_host
 from . import conversions, origins

@@ -2,7 +2,7 @@
 
 from enum import IntEnum, IntFlag
 
-from typing_ext.formats import BFLOAT16, COMPLEX, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64
+from typing_ext.core.formats import BFLOAT16, COMPLEX, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64
 
 
 class MatmulEpilog(IntEnum):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from typing_ext.formats import FLOAT32, UINT8, Format
+from typing_ext.core.formats import FLOAT32, UINT8, Format
 
 from ..epilogs import stages
 from ..epilogs.activations import gelu_tanh, relu

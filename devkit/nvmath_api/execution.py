@@ -11,7 +11,7 @@ from cuda.bindings import driver as api
 from cuda.core import Stream
 from numba import cuda
 
-from typing_ext.formats import COMPLEX, E4M3, FLOAT16, FLOAT64, Format, format_of_dtype
+from typing_ext.core.formats import COMPLEX, E4M3, FLOAT16, FLOAT64, Format, format_of_dtype
 
 from ..epilogs import stages
 from ..epilogs.apply import apply
@@ -21,8 +21,9 @@ from ..gemm.matmul import multiply
 from ..memory.driver import checked
 from ..mx.array import MXArray
 from ..mx.formats import DType
-from ..runtime import arrays, driver
+from ..runtime import arrays
 from ..runtime.arrays import Array
+from ..runtime.device import driver
 from ..runtime.launch import uses_gpu
 from ..runtime.results import copy_beside, restrided
 from . import epilogs

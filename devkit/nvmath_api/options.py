@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from typing_ext.formats import Format
+from typing_ext.core.formats import Format
 
 from ..memory.sizes import Amount, parse_amount
 from .enums import (

@@ -7,10 +7,10 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.combining import accumulator, cast_like, combine, shared_slots
+from typing_ext.codegen.define import inlined, specialised
 from typing_ext.compat import types
-from typing_ext.define import inlined, specialised
-from typing_ext.unroll import unroll
+from typing_ext.language.unroll import unroll
+from typing_ext.threads.combining import accumulator, cast_like, combine, shared_slots
 
 from .warp import (
     block_size,

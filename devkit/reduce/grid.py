@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.combining import combine
+from typing_ext.codegen.define import specialised
 from typing_ext.compat import types
-from typing_ext.define import specialised
-from typing_ext.errors import refuse
-from typing_ext.inline_ptx import ptx
-from typing_ext.types import describe
-from typing_ext.words import read_words, word_count, write_words
+from typing_ext.core.errors import refuse
+from typing_ext.core.types import describe
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.threads.combining import combine
+from typing_ext.threads.words import read_words, word_count, write_words
 
 from .block import block_reduce, reduce_first
 from .warp import block_size, thread_rank

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.combining import accumulator, cast_like, combine
+from typing_ext.codegen.define import inlined, specialised
 from typing_ext.compat import types
-from typing_ext.define import inlined, specialised
-from typing_ext.shuffles import shuffle, shuffle_down, shuffle_up
-from typing_ext.unroll import unroll
+from typing_ext.language.unroll import unroll
+from typing_ext.threads.combining import accumulator, cast_like, combine
+from typing_ext.threads.shuffles import shuffle, shuffle_down, shuffle_up
 
 
 @inlined

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.combining import accumulator, cast_like
-from typing_ext.define import inlined, specialised
-from typing_ext.formats import FLOAT64
-from typing_ext.functions import FUNCTIONS
-from typing_ext.masks import where
-from typing_ext.types import Vector, require_real
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.core.formats import FLOAT64
+from typing_ext.core.types import Vector, require_real
+from typing_ext.threads.combining import accumulator, cast_like
+from typing_ext.vectors.functions import FUNCTIONS
+from typing_ext.vectors.masks import where
 
 dot = FUNCTIONS["dot"]
 

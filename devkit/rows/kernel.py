@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from typing_ext.access import load, store
-from typing_ext.classes import vector
-from typing_ext.combining import combine
+from typing_ext.codegen.define import inlined, specialised
 from typing_ext.compat import types
-from typing_ext.define import inlined, specialised
-from typing_ext.edges import misalignment, readable_column, trimmed
-from typing_ext.formats import Format
-from typing_ext.position import grid_index
-from typing_ext.regular import edges_of, index_into
-from typing_ext.shuffles import shuffle_xor
-from typing_ext.unroll import unroll
+from typing_ext.core.formats import Format
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import load, store
+from typing_ext.memory.edges import misalignment, readable_column, trimmed
+from typing_ext.memory.position import grid_index
+from typing_ext.memory.regular import edges_of, index_into
+from typing_ext.threads.combining import combine
+from typing_ext.threads.shuffles import shuffle_xor
+from typing_ext.vectors.classes import vector
 
 from ..mx.access import clear_padding, with_column
 from ..mx.formats import BLOCK

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from typing_ext.errors import DTypeError
-from typing_ext.formats import Format, format_of_dtype
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import Format, format_of_dtype
 
 from ..epilogs.apply import plain_target
 from ..epilogs.chain import optional_epilog

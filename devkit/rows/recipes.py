@@ -4,9 +4,9 @@ import math
 import operator
 from typing import Any, NamedTuple
 
-from typing_ext.define import inlined, specialised
-from typing_ext.formats import FLOAT64
-from typing_ext.functions import FUNCTIONS
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.core.formats import FLOAT64
+from typing_ext.vectors.functions import FUNCTIONS
 
 from .. import approx
 

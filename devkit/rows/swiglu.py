@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from typing_ext.access import load
+from typing_ext.memory.access import load
 
 from ..epilogs.activations import silu
 from ..epilogs.apply import apply

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.bundle import Bundle
-from typing_ext.classes import ELEMENT_TYPES, as_words, is_launched_as_words
 from typing_ext.compat import (
     CUDADispatcher,
     NumbaError,
@@ -19,11 +17,13 @@ from typing_ext.compat import (
     typeof,
     types,
 )
-from typing_ext.errors import DTypeError
-from typing_ext.formats import format_of_scalar
-from typing_ext.kernel_notes import Descriptor
-from typing_ext.operands import OperandArray
-from typing_ext.regular import RegularArray
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import format_of_scalar
+from typing_ext.memory.bundle import Bundle
+from typing_ext.memory.operands import OperandArray
+from typing_ext.memory.regular import RegularArray
+from typing_ext.tensor_cores.kernel_notes import Descriptor
+from typing_ext.vectors.classes import ELEMENT_TYPES, as_words, is_launched_as_words
 
 from . import arrays
 from .arrays import Array

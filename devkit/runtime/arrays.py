@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from typing_ext.compat import ArgHint, kernels
-from typing_ext.errors import DTypeError
-from typing_ext.formats import COMPLEX, FLOAT16
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import COMPLEX, FLOAT16
 
-from . import driver
+from .device import driver
 
 
 @dataclass(slots=True, eq=False)

@@ -6,8 +6,8 @@ from typing import Any
 
 from cuda.bindings import driver as api
 
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.tiles import PANEL_BYTES
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
 from ..memory.driver import checked
 from .arrays import Array

@@ -12,10 +12,11 @@ from cuda.bindings import driver as api
 from typing_ext.compat import kernels
 
 from ..memory.driver import check, checked
-from . import descriptors, driver, staging
+from . import descriptors, staging
 from .arguments import Call
 from .arrays import Array
-from .geometry import Geometry
+from .device import driver
+from .device.geometry import Geometry
 
 _END, _BUFFER, _BUFFER_SIZE = 0, 1, 2  # the keys of cuLaunchKernelEx's `extra`
 # A CUlaunchAttribute: programmatic stream serialization (6), switched on.

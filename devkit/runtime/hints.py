@@ -5,7 +5,8 @@ from typing import Any
 
 from typing_ext.compat import ArgHint, kernels
 
-from . import arrays, driver, staging
+from . import arrays, staging
+from .device import driver
 
 
 class ArrayHint(ArgHint):

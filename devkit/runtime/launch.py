@@ -13,9 +13,9 @@ from typing_ext.compat.workarounds import has_gpu
 from ..cache import compiled
 from . import gpu
 from .arguments import flatten, parameter_types, scalars_are_exact
-from .driver import stream_handle
+from .device.driver import stream_handle
+from .device.geometry import Geometry
 from .fingerprints import READERS, Unrepeatable
-from .geometry import Geometry
 
 _MOST_PREPARED = 4096
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from typing_ext.models import WIDEST_ACCESS
+from typing_ext.codegen.models import WIDEST_ACCESS
 
-from . import driver
 from .arrays import Array, arrays_in, require
+from .device import driver
 from .fingerprints import READERS, Unrepeatable
 from .results import Allocation, maker_beside
 from .tiling import Launches

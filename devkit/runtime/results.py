@@ -10,13 +10,13 @@ import numpy as np
 from cuda.bindings import driver as api
 from numba import cuda
 
-from typing_ext.classes import host_dtype
 from typing_ext.compat import kernels
-from typing_ext.formats import Format, format_of_dtype
+from typing_ext.core.formats import Format, format_of_dtype
+from typing_ext.vectors.classes import host_dtype
 
 from ..memory.driver import checked
-from . import driver
 from .arrays import Array, row_major_strides
+from .device import driver
 
 
 class Allocation(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from . import driver
 from .arrays import Array, of_numpy
+from .device import driver
 
 Moves = dict[Array, Array]
 _ALIGNMENT = 16

@@ -9,12 +9,12 @@ from typing import Any
 
 from numba import cuda
 
-from typing_ext.define import inlined
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.regular import LIMIT, index_into
+from typing_ext.codegen.define import inlined
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.memory.regular import LIMIT, index_into
 
 from .arrays import Array
-from .geometry import MAX_BLOCK, MAX_GRID, Dim3
+from .device.geometry import MAX_BLOCK, MAX_GRID, Dim3
 from .gpu import Prepared
 from .launch import start
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from typing_ext.classes import vector
-from typing_ext.formats import Format
+from typing_ext.core.formats import Format
+from typing_ext.vectors.classes import vector
 
 THREADS = 128
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.access import load, store
-from typing_ext.atomics import atomic_add
-from typing_ext.classes import vector
-from typing_ext.complex_math import multiply_add
-from typing_ext.define import inlined
-from typing_ext.masks import where
-from typing_ext.shuffles import shuffle_xor
-from typing_ext.unroll import unroll
+from typing_ext.codegen.define import inlined
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import load, store
+from typing_ext.memory.atomics import atomic_add
+from typing_ext.threads.shuffles import shuffle_xor
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.complex_math import multiply_add
+from typing_ext.vectors.masks import where
 
 from .arithmetic import Arithmetic
 

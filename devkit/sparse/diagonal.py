@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.access import load, store
-from typing_ext.classes import vector
-from typing_ext.complex_math import multiply_add
-from typing_ext.define import inlined
-from typing_ext.masks import where
-from typing_ext.shifted import load_shifted
+from typing_ext.codegen.define import inlined
+from typing_ext.memory.access import load, store
+from typing_ext.memory.shifted import load_shifted
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.complex_math import multiply_add
+from typing_ext.vectors.masks import where
 
 from .arithmetic import Arithmetic
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.errors import DTypeError
-from typing_ext.formats import format_of_dtype
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import format_of_dtype
 
 from ..runtime import arrays, checks
 from ..runtime.arrays import Array

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from typing_ext.errors import DTypeError
-from typing_ext.formats import COMPLEX, FLOAT16, FLOAT32, Format, format_of_dtype
-from typing_ext.promotion import promote
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import COMPLEX, FLOAT16, FLOAT32, Format, format_of_dtype
+from typing_ext.core.promotion import promote
 
 from ..epilogs.apply import apply, plain_target
 from ..epilogs.chain import optional_epilog

@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-from typing_ext.define import inlined
-from typing_ext.formats import Format
-from typing_ext.rearrange import map_lanes
+from typing_ext.codegen.define import inlined
+from typing_ext.core.formats import Format
+from typing_ext.vectors.rearrange import map_lanes
 
 from .. import cpp
 from ..epilogs.chain import Epilog

@@ -1,7 +1,7 @@
 """Building blocks for tensor-core kernels. All but `TensorMap` are device functions."""
 
-from typing_ext.accumulators import accumulator
-from typing_ext.tiles import shared
+from typing_ext.tensor_cores.accumulators import accumulator
+from typing_ext.tensor_cores.tiles import shared
 
 from .barriers import barrier, barrier_arrive, barrier_expect, barrier_wait
 from .blocks import cluster, set_registers

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.classes import vector
-from typing_ext.define import inlined
-from typing_ext.inline_ptx import ptx
-from typing_ext.shared_memory import load_shared, shared_address, store_shared
+from typing_ext.codegen.define import inlined
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.memory.shared_memory import load_shared, shared_address, store_shared
+from typing_ext.vectors.classes import vector
 
 BARRIER_BYTES = 8
 _STATE = vector(np.int16, 4)  # on the emulator: arrivals left, a phase's arrivals, parity, chunks

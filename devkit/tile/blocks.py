@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from typing_ext.codegen.define import Plan, Value, device_function, plan_call, specialised
 from typing_ext.compat import types
-from typing_ext.define import Plan, Value, device_function, plan_call, specialised
-from typing_ext.errors import refuse
-from typing_ext.inline_ptx import ptx
-from typing_ext.kernel_notes import note_cluster
-from typing_ext.types import constant
+from typing_ext.core.errors import refuse
+from typing_ext.core.types import constant
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.tensor_cores.kernel_notes import note_cluster
 
 _rank = ptx("mov.u32 $0, %cluster_ctarank;", np.int32, pure=True)
 sync_cluster = ptx("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;", None)

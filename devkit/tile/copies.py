@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from typing_ext.access import load
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import types
-from typing_ext.define import inlined, specialised
-from typing_ext.errors import refuse
-from typing_ext.inline_ptx import ptx
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.position import contains, moved_by, rank_of
-from typing_ext.shared_memory import copy_chunk, element_address
-from typing_ext.tiles import Layout, layout_of
-from typing_ext.types import constant, format_of
+from typing_ext.core.errors import refuse
+from typing_ext.core.types import constant, format_of
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.memory.access import load
+from typing_ext.memory.position import contains, moved_by, rank_of
+from typing_ext.memory.shared_memory import copy_chunk, element_address
+from typing_ext.tensor_cores.tiles import Layout, layout_of
 
 from ..reduce.warp import block_size, thread_rank
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from typing_ext.codegen.define import specialised
 from typing_ext.compat import types
-from typing_ext.define import specialised
-from typing_ext.inline_ptx import ptx
-from typing_ext.shared_memory import element_address
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.memory.shared_memory import element_address
 
 # It must call this before it reads or writes global memory.
 follow_earlier_kernel = ptx(

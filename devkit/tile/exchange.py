@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from typing_ext.classes import vector
-from typing_ext.define import inlined
-from typing_ext.inline_ptx import ptx
-from typing_ext.shared_memory import is_emulated
-from typing_ext.shuffles import shuffle
+from typing_ext.codegen.define import inlined
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.memory.shared_memory import is_emulated
+from typing_ext.threads.shuffles import shuffle
+from typing_ext.vectors.classes import vector
 
 _post = ptx("// post $0 $1 $2 $3", None, vector(np.uint64, 4))
 _peek = ptx("// peek $0 $1 $2 $3 $4", vector(np.uint64, 4), np.int32)

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.classes import vector
-from typing_ext.define import inlined, specialised
-from typing_ext.errors import refuse
-from typing_ext.formats import BFLOAT16, FLOAT16, FLOAT32, Format
-from typing_ext.inline_ptx import ptx
-from typing_ext.rearrange import concat
-from typing_ext.shared_memory import load_shared, store_shared
-from typing_ext.tiles import Layout, layout_of
-from typing_ext.types import Vector, describe
-from typing_ext.unroll import unroll
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.core.errors import refuse
+from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from typing_ext.core.types import Vector, describe
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.shared_memory import load_shared, store_shared
+from typing_ext.tensor_cores.tiles import Layout, layout_of
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.rearrange import concat
 
 from .exchange import peek, post
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.define import inlined, specialised
-from typing_ext.shared_memory import shared_address
-from typing_ext.types import constant
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.core.types import constant
+from typing_ext.memory.shared_memory import shared_address
 
 from .barriers import (
     BARRIER_BYTES,

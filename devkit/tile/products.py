@@ -5,19 +5,19 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext import access
-from typing_ext import wgmma as native
-from typing_ext.accumulators import require_accumulator
-from typing_ext.classes import vector
+from typing_ext.codegen.define import inlined, specialised
 from typing_ext.compat import types
-from typing_ext.define import inlined, specialised
-from typing_ext.errors import refuse
-from typing_ext.formats import BFLOAT16, E4M3, E5M2, FLOAT16
-from typing_ext.position import moved_by
-from typing_ext.shared_memory import is_emulated
-from typing_ext.tiles import Layout, layout_of
-from typing_ext.types import constant
-from typing_ext.unroll import unroll
+from typing_ext.core.errors import refuse
+from typing_ext.core.formats import BFLOAT16, E4M3, E5M2, FLOAT16
+from typing_ext.core.types import constant
+from typing_ext.language.unroll import unroll
+from typing_ext.memory import access
+from typing_ext.memory.position import moved_by
+from typing_ext.memory.shared_memory import is_emulated
+from typing_ext.tensor_cores import wgmma as native
+from typing_ext.tensor_cores.accumulators import require_accumulator
+from typing_ext.tensor_cores.tiles import Layout, layout_of
+from typing_ext.vectors.classes import vector
 
 from ..epilogs.chain import identity
 from ..reduce.warp import thread_rank

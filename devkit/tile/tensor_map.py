@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-from typing_ext.bundle import Bundle
-from typing_ext.formats import format_of_dtype
-from typing_ext.kernel_notes import Descriptor
+from typing_ext.core.formats import format_of_dtype
+from typing_ext.memory.bundle import Bundle
+from typing_ext.tensor_cores.kernel_notes import Descriptor
 
 from ..runtime import arrays
 from ..runtime.arguments import type_of

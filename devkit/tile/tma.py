@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.access import load, store
-from typing_ext.classes import vector
-from typing_ext.define import inlined, specialised
-from typing_ext.errors import refuse
-from typing_ext.inline_ptx import ptx
-from typing_ext.kernel_notes import descriptor_address, with_whole_units
-from typing_ext.position import index_lanes, moved_by, rank_of
-from typing_ext.shared_memory import is_emulated
-from typing_ext.tiles import Layout
-from typing_ext.types import constant, describe, format_of
-from typing_ext.unroll import unroll
+from typing_ext.codegen.define import inlined, specialised
+from typing_ext.core.errors import refuse
+from typing_ext.core.types import constant, describe, format_of
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import load, store
+from typing_ext.memory.position import index_lanes, moved_by, rank_of
+from typing_ext.memory.shared_memory import is_emulated
+from typing_ext.tensor_cores.kernel_notes import descriptor_address, with_whole_units
+from typing_ext.tensor_cores.tiles import Layout
+from typing_ext.vectors.classes import vector
 
 from .barriers import count_on_emulator
 from .copies import stored_layout

@@ -17,10 +17,11 @@ from ..cache import store
 from ..cache.identity import Identity
 from ..cache.origins import Uncacheable, environment
 from ..emulator.errors import EmulatorError
-from ..runtime import arrays, driver, gpu
+from ..runtime import arrays, gpu
 from ..runtime.arrays import arrays_in
+from ..runtime.device import driver
+from ..runtime.device.switches import switch
 from ..runtime.launch import uses_gpu
-from ..runtime.switches import switch
 from .benchmark import benchmark
 from .snapshot import Snapshot
 

@@ -12,7 +12,8 @@ from cuda.bindings import driver as api
 from numba import cuda
 
 from ..memory.driver import checked
-from ..runtime import arrays, driver
+from ..runtime import arrays
+from ..runtime.device import driver
 from ..runtime.launch import uses_gpu
 
 _MOST_REPEATS = 100_000

@@ -11,7 +11,7 @@ import numpy as np
 from cuda import pathfinder
 from numba import cuda
 
-from typing_ext.asm import OLDEST_ARCHITECTURE
+from typing_ext.codegen.asm import OLDEST_ARCHITECTURE
 from typing_ext.compat.workarounds import has_gpu
 
 from .. import __version__

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import assembly, types
-from typing_ext.formats import FLOAT64
-from typing_ext.models import WIDEST_ACCESS
-from typing_ext.types import format_of
+from typing_ext.core.formats import FLOAT64
+from typing_ext.core.types import format_of
 
 from ..cache.origins import Origin, origin_of_file
 from ..runtime import arrays

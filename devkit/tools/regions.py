@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from typing_ext.bundle import Bundle
+from typing_ext.codegen.define import Operation, Plan, Value, inlined, plan_call
 from typing_ext.compat import types
-from typing_ext.define import Operation, Plan, Value, inlined, plan_call
-from typing_ext.errors import refuse
-from typing_ext.inline_ptx import ptx
-from typing_ext.types import describe, option
+from typing_ext.core.errors import refuse
+from typing_ext.core.types import describe, option
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.memory.bundle import Bundle
 
 from ..reduce.warp import thread_rank
 

@@ -4,8 +4,8 @@ import numpy as np
 from cuda.bindings import driver as api
 
 from ..memory.driver import checked
-from ..runtime import driver
 from ..runtime.arrays import Array
+from ..runtime.device import driver
 
 
 class Snapshot:

@@ -14,9 +14,9 @@ from typing import Any
 
 from typing_ext.compat import assembly
 
-from ..runtime.architecture import occupancy, target_for
 from ..runtime.arguments import parameter_types
-from ..runtime.geometry import Geometry
+from ..runtime.device.architecture import occupancy, target_for
+from ..runtime.device.geometry import Geometry
 from . import findings, tables
 from .findings import Finding
 from .instructions import KINDS, Instruction, instructions

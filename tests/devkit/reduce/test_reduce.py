@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
 from tests.lanewise import wide
-from tests.typing_ext.test_instructions import ARCHITECTURES
+from tests.typing_ext.codegen.test_instructions import ARCHITECTURES
 
 PRIME = 65521
 

@@ -11,8 +11,8 @@ from numba import cuda
 import devkit as dk
 from devkit.runtime import arrays, gpu
 from devkit.runtime.arguments import flatten, parameter_types
+from devkit.runtime.device.geometry import Geometry
 from devkit.runtime.fingerprints import READERS
-from devkit.runtime.geometry import Geometry
 from tests.devkit.epilogs.test_chain import scaled, times
 
 ADDRESSES = ctypes.POINTER(ctypes.c_size_t)

@@ -7,7 +7,7 @@ import pytest
 from numba import cuda
 
 import devkit as dk
-from devkit.runtime.architecture import occupancy
+from devkit.runtime.device.architecture import occupancy
 
 
 @cuda.jit

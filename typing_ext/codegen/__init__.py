@@ -1,0 +1,1 @@
+"""Writing IR: typing rules, data models, the instruction table and inline assembly."""

@@ -1,0 +1,1 @@
+"""Lane formats, how they promote, and the Numba types made of them."""

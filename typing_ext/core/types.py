@@ -1,0 +1,210 @@
+"""The Numba types of vectors, and what the rest of the package asks of an argument's type."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..compat import Conversion, builtin_vector_class, types
+from .errors import refuse
+from .formats import COMPLEX, SUPPORTED, Format, format_of_dtype, format_of_scalar
+from .promotion import common_format, promote
+
+LANE_COUNTS = (2, 4, 8, 16, 32)
+
+
+def _rank(source: Format, target: Format) -> Any:
+    if source is target:
+        return Conversion.exact
+    return Conversion.safe if promote(source, target) is target else Conversion.unsafe
+
+
+def _pair_part(numba_type: Any) -> Format | None:
+    """The format of the two halves of a complex number or a two-lane float vector."""
+    format = format_of(numba_type)
+    if format and count_of(numba_type) == 2 and format in COMPLEX:
+        return format
+    return format.part if format and count_of(numba_type) == 1 else None
+
+
+def are_pairs(a: Any, b: Any) -> bool:
+    return bool(_pair_part(a) and _pair_part(b))
+
+
+def _conversion(source: Any, target: Any) -> Any:
+    """How an implicit conversion to or from one of our types ranks, or None if there is none."""
+    source = adopted(source)
+    if (source_part := _pair_part(source)) and (target_part := _pair_part(target)):
+        return _rank(source_part, target_part)
+    given = format_of(source)
+    if not (given and isinstance(target, Packed)) or (given.part and not target.format.part):
+        return None
+    if count_of(source) == target.count > 1:
+        return _rank(given, target.format)
+    return Conversion.unsafe if count_of(source) == 1 else None
+
+
+class Packed(types.Type):
+    """`count` lanes of one format, aligned to their size, up to 16 bytes."""
+
+    def __init__(self, format: Format, count: int, name: str) -> None:
+        self.format, self.count = format, count
+        super().__init__(name)
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[Any, ...]]:
+        return f"devkit_{self.name}", ()
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return str(self.format), self.count
+
+    def can_convert_to(self, context: Any, other: Any) -> Any:
+        return _conversion(self, other)
+
+    def can_convert_from(self, context: Any, other: Any) -> Any:
+        return _conversion(other, self)
+
+    def unify(self, context: Any, other: Any) -> Any:
+        """Lets an accumulator start as 0, or narrower than what is added to it."""
+        operands = self, adopted(other)
+        counts = {count_of(t) for t in operands} - {1}
+        if format_of(operands[1]) is None or len(counts) > 1 or _mixes_kinds(operands):
+            return None
+        return shaped_like(meet("assignment", *operands)[0], *operands)
+
+
+class Vector(Packed, types.IterableType):
+    """A comparison's mask is a vector of bool.
+
+    One lane is allowed inside devkit, so that scalars share the code of vectors.
+    """
+
+    def __init__(self, format: Format, count: int) -> None:
+        super().__init__(format, count, f"{format}x{count}")
+
+    @property
+    def lane_type(self) -> Any:
+        return scalar_type(self.format.widened)
+
+    @property
+    def iterator_type(self) -> Any:
+        return types.UniTuple(self.lane_type, self.count).iterator_type
+
+
+class Complex(Packed):
+    """One complex number."""
+
+    def __init__(self, format: Format) -> None:
+        super().__init__(format, 1, f"devkit.{format}")
+
+
+def adopted(numba_type: Any) -> Any:
+    """Our vector for one of Numba's own, such as cuda.float32x4; any other type as it is."""
+    if isinstance(numba_type, builtin_vector_class()) and numba_type.num_elements in LANE_COUNTS:
+        return Vector(format_of_dtype(numba_type.base_type), numba_type.num_elements)
+    return numba_type
+
+
+def scalar_type(format: Format) -> Any:
+    return Complex(format) if format.part else format.scalar
+
+
+def format_of(numba_type: Any) -> Format | None:
+    """Of a vector or a number."""
+    return numba_type.format if isinstance(numba_type, Packed) else format_of_scalar(numba_type)
+
+
+def count_of(numba_type: Any) -> int:
+    return numba_type.count if isinstance(numba_type, Vector) else 1
+
+
+def shaped_like(format: Format, *operands: Any) -> Any:
+    """A vector of `format` if any operand is one, else a scalar."""
+    counts = [operand.count for operand in operands if isinstance(operand, Vector)]
+    return Vector(format, counts[0]) if counts else scalar_type(format)
+
+
+def describe(numba_type: Any) -> str:
+    return str(types.unliteral(numba_type))
+
+
+def require_format(what: str, numba_type: Any) -> Format:
+    format = format_of(numba_type)
+    if format is None:
+        raise refuse(f"{what} takes vectors and numbers, not {describe(numba_type)}")
+    return format
+
+
+def require_real(what: str, numba_type: Any) -> Format:
+    format = require_format(what, numba_type)
+    if format.part:
+        raise refuse(f"{what} is not defined on complex numbers")
+    return format
+
+
+def common_count(what: str, *operands: Any) -> int:
+    vectors = [operand for operand in operands if isinstance(operand, Vector)]
+    if len({vector.count for vector in vectors}) > 1:
+        raise refuse(f"{what} needs equal lane counts, and got {' and '.join(map(str, vectors))}")
+    return vectors[0].count if vectors else 1
+
+
+def _mixes_kinds(operands: Sequence[Any]) -> bool:
+    """A real vector beside a complex scalar, which two lanes could be mistaken for."""
+    kinds = {(isinstance(t, Vector), require_format("", t).kind == "complex") for t in operands}
+    return (False, True) in kinds and (True, False) in kinds and (True, True) not in kinds
+
+
+def meet(what: str, *operands: Any) -> tuple[Format, int]:
+    """The format and lane count in which an operation on these operands runs."""
+    formats = [require_format(what, t) for t in operands]
+    if _mixes_kinds(operands):
+        shown = " and ".join(map(describe, operands))
+        raise refuse(f"{what} does not mix a real vector with a complex number, as in {shown}")
+    is_strong = [
+        isinstance(t, Vector) or bool(f.part) for t, f in zip(operands, formats, strict=True)
+    ]
+    strong = list(itertools.compress(formats, is_strong))
+    weak = [format for format, skipped in zip(formats, is_strong, strict=True) if not skipped]
+    return common_format(strong, weak), common_count(what, *operands)
+
+
+def constant(name: str, numba_type: Any) -> Any:
+    """The value of an argument that must be known when compiling."""
+    if not isinstance(numba_type, types.Literal):
+        raise refuse(f"{name} must be known when the kernel compiles: a literal or a global")
+    return numba_type.literal_value
+
+
+def option(name: str, numba_type: Any, choices: Collection[str]) -> str:
+    """The value of a string argument."""
+    value = constant(name, numba_type)
+    if value not in choices:
+        raise refuse(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return str(value)
+
+
+def lane_count(numba_type: Any) -> int:
+    if not isinstance(numba_type, types.IntegerLiteral):
+        raise refuse("the lane count must be an integer literal, a global Python int or len(v)")
+    if numba_type.literal_value not in LANE_COUNTS:
+        raise refuse(f"a vector has 2, 4, 8, 16 or 32 lanes, not {numba_type.literal_value}")
+    return int(numba_type.literal_value)
+
+
+def named_format(numba_type: Any) -> Format:
+    """The format that a dtype argument names: np.float16, array.dtype, "float16" and the like."""
+    if isinstance(numba_type, types.StringLiteral):
+        named = numba_type.literal_value
+    elif isinstance(numba_type, types.DTypeSpec):
+        named = numba_type.dtype
+    elif isinstance(numba_type, types.Function) and numba_type.typing_key in (bool, int, float):
+        named = numba_type.typing_key
+    elif isinstance(numba_type, types.TypeRef):
+        named = numba_type.instance_type
+    else:
+        raise refuse(f"expected a dtype, and got a value of type {describe(numba_type)}")
+    try:
+        return format_of_dtype(named)
+    except TypeError:
+        raise refuse(f"a lane cannot be {named}; lanes are {SUPPORTED}") from None

@@ -1,0 +1,41 @@
+"""Ordinary mistakes for which Numba would only list the overloads that it tried."""
+
+import operator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ..codegen.define import Plan, Rule, extend
+from ..compat.extensions import when_a_module_attribute_has_no_type
+from ..core.errors import refuse
+from ..core.types import Vector
+from ..memory.position import Position
+from ..vectors.functions import FUNCTIONS
+
+_FOR_NUMPYS = {name: f"devkit.{name}" for name in (*FUNCTIONS, "tanh", "where") if name != "pow"}
+_FOR_NUMPYS |= {name: f"the builtin {name[:3]}" for name in ("maximum", "minimum", "absolute")}
+_FOR_NUMPYS |= {name: f"v.{name}()" for name in ("sum", "min", "max", "any", "all")}
+_FOR_NUMPYS |= {"power": "**", "clip": "devkit.clamp", "rint": "devkit.round"}
+
+
+def _instead_of(name: str) -> Rule:
+    def rule(*given: Any) -> Plan:
+        raise refuse(f"np.{name} takes no vectors; use {_FOR_NUMPYS[name]}")
+
+    return rule
+
+
+for _name in filter(vars(np).__contains__, _FOR_NUMPYS):
+    extend(getattr(np, _name), Vector)(_instead_of(_name))
+
+
+@extend(operator.getitem, Position)
+def _read_at(array: Any, at: Any) -> Plan:
+    raise refuse("a position is no index; use devkit.load(operand, at), or at.row and at.column")
+
+
+@when_a_module_attribute_has_no_type
+def _host_function(module: ModuleType, name: str) -> None:
+    if module.__name__.partition(".")[0] == "devkit" and callable(getattr(module, name)):
+        raise refuse(f"{module.__name__}.{name} runs on the host, not inside a kernel")

@@ -1,0 +1,185 @@
+"""The type of a chain of stages, and calling one inside a kernel."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from llvmlite import ir
+
+from ..codegen.define import Callee, Operation, Plan, Value, plan_call
+from ..codegen.models import struct_of
+from ..codegen.registers import Registers
+from ..codegen.softfloat import F64, I64
+from ..compat import lowering_registry, models, register_model, types
+from ..compat.kernels import compiling
+from ..core.errors import refuse
+from ..core.formats import FLOAT64, INT64, Format
+from ..core.types import Vector, count_of, describe, require_format
+from ..memory.bundle import Parts
+from ..memory.operands import PYTHON_FLOAT, OperandArray, Slot, serial_numbers
+from ..memory.position import Position, coordinates, inside, lies_within, make_position, rank_of
+from ..memory.transfer import branch
+from ..vectors.convert import convert
+from ..vectors.masks import select
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`rule` plans `f(v, at, *operands)`, or `f(v)` if the stage is pointwise."""
+
+    name: str
+    rule: Callable[..., Plan]
+    slots: tuple[Slot, ...] = ()
+    is_pointwise: bool = False
+    serial: int = field(default_factory=serial_numbers.__next__, compare=False)
+
+
+def stage_of(dispatcher: Any, name: str, operand_names: list[str]) -> Stage:
+    slots = tuple(Slot(name, operand) for operand in operand_names)
+    return Stage(name, lambda *given: plan_call(dispatcher, *given), slots)
+
+
+def _operand(value: Value, numba_type: Any) -> Value:
+    if value.type != PYTHON_FLOAT:
+        return value
+    single, bits = value.items()
+    if numba_type == types.float32:
+        return single
+    return value.beside(types.float64, value.builder.bitcast(bits.llvm, F64))
+
+
+def _widened(v: Value) -> Value:
+    format = require_format("an epilog", v.type).widened
+    return v.beside(Vector(format, count_of(v.type)), convert(v.registers(), format))
+
+
+def _plan_chain(epilog: "EpilogType", v: Vector, at: Position) -> Plan:
+    """Its `emit` takes the epilog, the value and the position, and returns a Value."""
+    steps, remaining = [], iter(epilog)
+    v = Vector(v.format.widened, v.count)
+    for stage in epilog.stages:
+        precision = types.float64 if v.format.real is FLOAT64 else types.float32
+        bound = itertools.islice(remaining, len(stage.slots))
+        operands = [precision if t == PYTHON_FLOAT else t for t in bound]
+        plan = stage.rule(v) if stage.is_pointwise else stage.rule(v, at, *operands)
+        if not isinstance(plan.result, Vector) or plan.result.count != v.count:
+            raise refuse(
+                f"stage {stage.name} must return a vector of {v.count} lanes, as it was given, "
+                f"and returns {describe(plan.result)}"
+            )
+        steps.append((stage, plan, operands))
+        v = Vector(plan.result.format.widened, v.count)
+
+    def emit(epilog: Value, v: Value, at: Value) -> Value:
+        v, remaining = _widened(v), iter(epilog.items())
+        for stage, plan, operands in steps:
+            rest = [at, *(_operand(next(remaining), t) for t in operands)]
+            v = _widened(v.beside(plan.result, plan.emit(v, *(() if stage.is_pointwise else rest))))
+        return v
+
+    return Plan(v, emit)
+
+
+def _plan_function(epilog: "EpilogType", x: Any) -> Plan:
+    """An activation, or a chain of them, called on a value alone."""
+    plans = []
+    for stage in epilog.stages:
+        if not stage.is_pointwise:
+            raise refuse(f"stage {stage.name} needs to know where it is: call epilog(v, index)")
+        plans.append(stage.rule(x))
+        x = plans[-1].result
+
+    def emit(_: Value, x: Value, *unused: Value) -> ir.Value:
+        for plan in plans:
+            x = x.beside(plan.result, plan.emit(x))
+        return x.llvm
+
+    return Plan(x, emit)
+
+
+def _within(chain: Plan, epilog: Value, v: Value, index: Value, shape: Value) -> Registers:
+    """Run the chain only where the index lies in the shape. Lanes outside come out as zero."""
+    builder, count = v.builder, chain.result.count
+    place, extents = coordinates(index), coordinates(shape)
+    at = make_position(index, count, extents[-1])
+    zeros = Registers.zeros(builder, chain.result.format, count)
+
+    def run() -> list[ir.Value]:
+        result = chain.emit(epilog, v, at).registers()
+        is_whole = builder.icmp_signed("<=", builder.add(place[-1], I64(count)), extents[-1])
+        return branch(
+            builder, is_whole, result.words, lambda: select(inside(at), result, zeros).words()
+        )
+
+    return zeros.holding(branch(builder, lies_within(shape, index), run, zeros.words))
+
+
+def _call(epilog: "EpilogType", v: Any, index: Any = None, shape: Any = None) -> Plan:
+    if index == types.none:
+        return _plan_function(epilog, v)
+    if not isinstance(v, Vector):
+        raise refuse(f"an epilog takes a vector, as load() returns, not {describe(v)}")
+    if isinstance(index, Position):
+        if index.count != v.count:
+            raise refuse(f"this position has {index.count} lanes, and {v} does not match it")
+        chain = _plan_chain(epilog, v, index)
+        return Plan(chain.result, lambda epilog, v, at, _: chain.emit(epilog, v, at).llvm)
+
+    rank = rank_of("an epilog's index", index)
+    chain = _plan_chain(epilog, v, Position(rank, v.count))
+    if shape != types.none:
+        if rank_of("an epilog's shape", shape) != rank:
+            raise refuse(f"an epilog's shape needs {rank} extents, one for each index")
+        return Plan(chain.result, lambda *values: _within(chain, *values))
+
+    def emit(epilog: Value, v: Value, index: Value, _: Value) -> ir.Value:
+        return chain.emit(epilog, v, make_position(index, v.type.count, I64(INT64.limits.max))).llvm
+
+    return Plan(chain.result, emit)
+
+
+class EpilogType(Callee, Parts):
+    """The stages are in the type, so they are inlined. The value is their operands."""
+
+    operation = Operation(_call, is_method=True)
+
+    def __init__(self, stages: tuple[Stage, ...], operands: tuple[Any, ...]) -> None:
+        self.stages, self.types = stages, operands
+        super().__init__(f"epilog({' | '.join(stage.name for stage in stages)})")
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.stages, self.types
+
+    @property
+    def mangling_args(self) -> tuple[str, list[Any]]:
+        return "Epilog", [*(stage.serial for stage in self.stages), *self.types]
+
+    def __hash__(self) -> int:  # Numba's takes microseconds, at each call.
+        return hash(self.stages)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def result_format(epilog: EpilogType, format: Format, count: int, rank: int) -> Format:
+    """Compile the stages for such a value, which also fills in their slots' uses."""
+    with compiling():
+        return _plan_chain(epilog, Vector(format, count), Position(rank, count)).result.format
+
+
+@register_model(EpilogType)
+class EpilogModel(models.StructModel):
+    def __init__(self, manager: Any, epilog: EpilogType) -> None:
+        super().__init__(manager, epilog, [(f"operand{i}", t) for i, t in enumerate(epilog)])
+
+
+@lowering_registry.lower_constant(EpilogType)
+def _constant(context: Any, builder: ir.IRBuilder, epilog: EpilogType, value: Any) -> ir.Value:
+    if any(isinstance(operand, OperandArray) for operand in epilog):
+        raise refuse(
+            f"{epilog} holds arrays, so it must be an argument of the kernel, not a global"
+        )
+    operands = zip(epilog, value, strict=True)
+    return struct_of(builder, [context.get_constant_generic(builder, *pair) for pair in operands])

@@ -1,0 +1,1 @@
+"""Arrays and places in them: loads, stores, atomics and shared memory."""

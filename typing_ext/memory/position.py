@@ -1,0 +1,202 @@
+"""`at`: where the lanes that an epilog stage sees lie in the result."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from ..codegen.define import Plan, Value, attributes, device_function
+from ..codegen.models import members, struct_of
+from ..codegen.registers import Registers, each
+from ..codegen.softfloat import I1, I64
+from ..compat import models, register_model, types
+from ..core.errors import refuse
+from ..core.formats import BOOL, INT64, INTEGERS
+from ..core.types import Vector, describe, lane_count
+
+
+class Position(types.Type):
+    """The first lane's index on each of `rank` axes, then the length of the last axis.
+
+    `is_regular`: the host has checked that operands' runs are inside, aligned and never written.
+    """
+
+    def __init__(self, rank: int, count: int, is_regular: bool = False) -> None:
+        self.rank, self.count, self.is_regular = rank, count, is_regular
+        super().__init__(f"position({rank}d, {count} lanes{', regular' * is_regular})")
+
+
+@register_model(Position)
+class PositionModel(models.StructModel):
+    def __init__(self, manager: Any, position: Position) -> None:
+        fields = [(f"field{i}", types.int64) for i in range(position.rank + 1)]
+        super().__init__(manager, position, fields)
+
+
+def rank_of(name: str, index: Any) -> int:
+    """The number of axes of an index or shape."""
+    items = list(index) if isinstance(index, types.BaseTuple) else [index]
+    if not items or not all(isinstance(item, types.Integer) for item in items):
+        raise refuse(f"{name} must be an integer or a tuple of integers, not {describe(index)}")
+    return len(items)
+
+
+def coordinates(index: Value) -> list[ir.Value]:
+    """Of an integer, a tuple or a position, as int64."""
+    if isinstance(index.type, Position):
+        return members(index.builder, index.llvm)[:-1]
+    items = index.items() if isinstance(index.type, types.BaseTuple) else [index]
+    return [item.cast(types.int64) for item in items]
+
+
+def row_length(at: Value) -> ir.Value:
+    return members(at.builder, at.llvm)[-1]
+
+
+def make_position(index: Value, count: int, length: ir.Value) -> Value:
+    place = coordinates(index)
+    return index.beside(Position(len(place), count), struct_of(index.builder, [*place, length]))
+
+
+def _columns(at: Value) -> Registers:
+    builder, first, count = at.builder, coordinates(at)[-1], at.type.count
+    return Registers(builder, INT64, count, [builder.add(first, I64(i)) for i in range(count)])
+
+
+def inside(at: Value) -> Registers:
+    length = row_length(at)
+    return each(lambda b, column: b.icmp_unsigned("<", column, length), _columns(at), format=BOOL)
+
+
+def _indices(count: int) -> Plan:
+    result = types.UniTuple(types.int64, count) if count else types.Tuple(())
+    return Plan(
+        result, lambda at: at.context.make_tuple(at.builder, result, coordinates(at)[:count])
+    )
+
+
+@attributes(Position)
+def _attribute(at: Position, name: str) -> Plan:
+    plans = {
+        "row": Plan(types.int64, lambda at: [I64(0), *coordinates(at)][-2]),
+        "column": Plan(types.int64, lambda at: coordinates(at)[-1]),
+        "batch": _indices(max(0, at.rank - 2)),
+        "index": _indices(at.rank),
+        "columns": Plan(Vector(INT64, at.count), _columns),
+        "inside": Plan(Vector(BOOL, at.count), inside),
+    }
+    if name not in plans:
+        raise refuse(f"a position has no attribute .{name}; it has .{', .'.join(plans)}")
+    return plans[name]
+
+
+def _index_plan(rank: int, compute: Callable[..., list[ir.Value]]) -> Plan:
+    result = types.UniTuple(types.int64, rank)
+    return Plan(result, lambda *v: v[0].context.make_tuple(v[0].builder, result, compute(*v)))
+
+
+def _unravelled(builder: ir.IRBuilder, place: ir.Value, extents: list[ir.Value]) -> list[ir.Value]:
+    index: list[ir.Value] = []
+    for extent in extents[:0:-1]:
+        index.insert(0, builder.urem(place, extent))
+        place = builder.udiv(place, extent)
+    return [place, *index]
+
+
+@device_function
+def grid_index(shape: Any, matrix: Any, row: Any, column: Any) -> Plan:
+    """The index of an element of the `matrix`-th matrix of an array, counted row-major."""
+    rank = rank_of("shape", shape)
+
+    def compute(shape: Value, *place: Value) -> list[ir.Value]:
+        matrix, row, column = (value.cast(types.int64) for value in place)
+        return [*_unravelled(shape.builder, matrix, coordinates(shape)[:-2]), row, column][-rank:]
+
+    return _index_plan(rank, compute)
+
+
+def lies_within(shape: Value, index: Value) -> ir.Value:
+    builder, result = shape.builder, I1(1)
+    for coordinate, extent in zip(coordinates(index), coordinates(shape), strict=True):
+        result = builder.and_(result, builder.icmp_unsigned("<", coordinate, extent))
+    return result
+
+
+@device_function
+def contains(shape: Any, index: Any) -> Plan:
+    return Plan(types.boolean, lies_within)
+
+
+@device_function
+def as_tuple(index: Any) -> Plan:
+    """An integer or a tuple of them, as a tuple of int64."""
+    return _indices(rank_of("index", index))
+
+
+@device_function
+def grid_place(shape: Any, index: Any) -> Plan:
+    """The reverse of `grid_index`: the element's matrix, row and column."""
+    result = types.UniTuple(types.int64, 3)
+
+    def emit(shape: Value, index: Value) -> ir.Value:
+        builder, place, matrix = shape.builder, coordinates(index), I64(0)
+        for coordinate, extent in zip(place[:-2], coordinates(shape), strict=False):
+            matrix = builder.add(builder.mul(matrix, extent), coordinate)
+        return shape.context.make_tuple(builder, result, [matrix, *[I64(0), *place][-2:]])
+
+    return Plan(result, emit)
+
+
+@device_function
+def regular_position(index: Any, lanes: Any, length: Any) -> Plan:
+    def emit(index: Value, _: Value, length: Value) -> ir.Value:
+        return make_position(index, lane_count(lanes), length.cast(types.int64)).llvm
+
+    return Plan(Position(rank_of("index", index), lane_count(lanes), is_regular=True), emit)
+
+
+@device_function
+def unravel(shape: Any, place: Any) -> Plan:
+    """The index of an element, counted row-major."""
+
+    def compute(shape: Value, place: Value) -> list[ir.Value]:
+        return _unravelled(shape.builder, place.cast(types.int64), coordinates(shape))
+
+    return _index_plan(rank_of("shape", shape), compute)
+
+
+@device_function
+def moved_by(index: Any, rows: Any, columns: Any) -> Plan:
+    """An index of two or more axes, further on in its matrix."""
+
+    def compute(index: Value, *steps: Value) -> list[ir.Value]:
+        *batch, row, column = coordinates(index)
+        down, across = (step.cast(types.int64) for step in steps)
+        return [*batch, index.builder.add(row, down), index.builder.add(column, across)]
+
+    return _index_plan(rank_of("index", index), compute)
+
+
+@device_function
+def broadcast_index(shape: Any, index: Any, row: Any, column: Any) -> Plan:
+    """(row, column) in the matrix of an array of `shape` that broadcasts to the one of `index`."""
+
+    def compute(shape: Value, index: Value, *place: Value) -> list[ir.Value]:
+        builder = shape.builder
+        pairs = zip(coordinates(shape)[-3::-1], coordinates(index)[-3::-1], strict=False)
+        batch = [builder.select(builder.icmp_signed("==", n, I64(1)), I64(0), i) for n, i in pairs]
+        return [*batch[::-1], *(x.cast(types.int64) for x in place)]
+
+    return _index_plan(rank_of("shape", shape), compute)
+
+
+@device_function
+def index_lanes(index: Any) -> Plan:
+    """As the first lanes of an int32x8."""
+    format = INTEGERS["int", 32]
+
+    def emit(index: Value) -> Registers:
+        lanes = [index.builder.trunc(x, format.llvm) for x in coordinates(index)]
+        return Registers(index.builder, format, 8, (lanes + [format.llvm(0)] * 8)[:8])
+
+    return Plan(Vector(format, 8), emit)

@@ -1,0 +1,1 @@
+"""Tiles, accumulators, wgmma and tensor maps."""

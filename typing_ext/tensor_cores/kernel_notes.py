@@ -1,0 +1,76 @@
+"""What Hopper needs to know of a kernel: its tensor maps and its clusters."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from ..codegen.define import Plan, Value, device_function
+from ..codegen.models import WIDEST_ACCESS
+from ..codegen.softfloat import I8, I32, I64
+from ..compat import models, register_model, types
+from ..compat.extensions import when_marked_as_kernel
+
+DESCRIPTOR_BYTES, DESCRIPTOR_ALIGNMENT = 128, 64
+_POINTER = ir.LiteralStructType([ir.ArrayType(I8, DESCRIPTOR_BYTES)]).as_pointer()
+
+
+class Descriptor(types.Type):
+    """A CUtensorMap among a kernel's parameters, for boxes of `rows` by one panel."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        super().__init__(f"descriptor({rows} rows)")
+
+
+@register_model(Descriptor)
+class DescriptorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, descriptor: Descriptor) -> None:
+        super().__init__(manager, descriptor, _POINTER)
+
+
+@device_function
+def descriptor_address(descriptor: Any) -> Plan:
+    return Plan(types.uint64, lambda value: value.builder.ptrtoint(value.llvm, I64))
+
+
+@device_function
+def with_whole_units(array: Any) -> Plan:
+    """Return the array with its rows lengthened to a multiple of 16 bytes, as TMA stores do."""
+
+    def emit(array: Value) -> ir.Value:
+        builder, last = array.builder, array.type.ndim - 1
+        fields = array.context.make_array(array.type)(array.context, builder, array.llvm)
+        spare = builder.sub(builder.udiv(I64(WIDEST_ACCESS), fields.itemsize), I64(1))
+        length = builder.add(builder.extract_value(fields.shape, last), spare)
+        fields.shape = builder.insert_value(
+            fields.shape, builder.and_(length, builder.not_(spare)), last
+        )
+        return fields._getvalue()
+
+    return Plan(array, emit)
+
+
+def _annotate(kernel: ir.Function, name: str, value: Any) -> None:
+    module = kernel.module
+    module.add_named_metadata("nvvm.annotations", module.add_metadata([kernel, name, value]))
+
+
+@when_marked_as_kernel
+def _add_notes(kernel: ir.Function) -> None:
+    places = [place for place, arg in enumerate(kernel.args) if arg.type is _POINTER]
+    for place in places:  # As __grid_constant__: the copy engine reads the parameter itself.
+        # NVVM reads only the old spelling, with no type.
+        kernel.args[place].attributes._to_list = lambda _: [
+            "byval",
+            f"align {DESCRIPTOR_ALIGNMENT}",
+        ]
+    if places:
+        _annotate(kernel, "grid_constant", kernel.module.add_metadata([I32(p + 1) for p in places]))
+    if blocks := getattr(kernel, "cluster_blocks", 0):
+        for axis, extent in zip("xyz", (blocks, 1, 1), strict=True):
+            _annotate(kernel, f"cluster_dim_{axis}", I32(extent))
+
+
+def note_cluster(site: Value, blocks: int) -> None:
+    """It counts only in a kernel's own body."""
+    site.builder.function.cluster_blocks = blocks

@@ -1,0 +1,1 @@
+"""Moving and combining values between threads."""

@@ -1,0 +1,60 @@
+"""Warp shuffles of any value."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import cuda
+
+from ..codegen.define import Plan, Value, device_function, extend
+from ..codegen.softfloat import I1, I32, call
+from ..compat import types
+from ..core.errors import refuse
+from ..core.formats import Float8
+from ..core.types import Packed
+from .words import map_words, require_plain_data
+
+WHOLE_WARP = 0xFFFFFFFF
+_MODES = {"shuffle": 0, "shuffle_up": 1, "shuffle_down": 2, "shuffle_xor": 3}
+
+
+def _plan_shuffle(name: str, value: Any, lane: Any, mask: Any) -> Plan:
+    require_plain_data(f"{name}()", value)
+    if not (isinstance(lane, types.Integer) and isinstance(mask, types.Integer)):
+        raise refuse(f"{name}() takes an integer lane and mask")
+
+    def emit(value: Value, lane: Value, mask: Value) -> ir.Value:
+        builder, pair = value.builder, ir.LiteralStructType([I32, I1])
+        before = mask.cast(types.uint32), I32(_MODES[name])
+        after = lane.cast(types.int32), I32(0 if name == "shuffle_up" else 31)
+
+        def shuffled(word: ir.Value) -> ir.Value:
+            result = call(builder, "llvm.nvvm.shfl.sync.i32", pair, *before, word, *after)
+            return builder.extract_value(result, 0)
+
+        return map_words(builder, value.llvm, shuffled)
+
+    return Plan(types.unliteral(value), emit)
+
+
+def _define_shuffle(name: str, numbas_own: Any, source: str) -> Any:
+    def rule(value: Any, lane: Any, mask: Any = WHOLE_WARP) -> Plan:
+        return _plan_shuffle(name, value, lane, mask)
+
+    def for_what_numba_refuses(mask: Any, value: Any, lane: Any) -> Plan | None:
+        if value in (types.float32, types.float64) or isinstance(value, types.Integer):
+            return None
+        plan = rule(value, lane, mask)
+        return Plan(plan.result, lambda mask, value, lane: plan.emit(value, lane, mask))
+
+    extend(numbas_own, (Packed, Float8, types.Float, types.Complex, type(types.bfloat16)))(
+        for_what_numba_refuses
+    )
+    rule.__name__ = name
+    rule.__doc__ = f"The number, vector or tuple that the warp's thread {source} holds."
+    return device_function(rule)
+
+
+shuffle = _define_shuffle("shuffle", cuda.shfl_sync, "`lane`")
+shuffle_up = _define_shuffle("shuffle_up", cuda.shfl_up_sync, "`lane` before this one")
+shuffle_down = _define_shuffle("shuffle_down", cuda.shfl_down_sync, "`lane` after this one")
+shuffle_xor = _define_shuffle("shuffle_xor", cuda.shfl_xor_sync, "`laneid ^ lane`")

@@ -1,0 +1,102 @@
+"""Any value as 32-bit words, so that it can cross between threads."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llvmlite import ir
+
+from ..codegen.asm import OLDEST_ARCHITECTURE, Instruction
+from ..codegen.define import Plan, Value, device_function
+from ..codegen.registers import join, split
+from ..codegen.softfloat import I32, I64, as_bits, resize
+from ..compat import cgutils, types
+from ..core.errors import refuse
+from ..core.types import describe, format_of
+
+
+def require_plain_data(what: str, numba_type: Any) -> None:
+    if isinstance(numba_type, types.BaseTuple):
+        for item in numba_type:
+            require_plain_data(what, item)
+    elif format_of(numba_type) is None:
+        raise refuse(
+            f"{what} takes numbers, vectors and tuples of them, not {describe(numba_type)}"
+        )
+
+
+def map_words(
+    builder: ir.IRBuilder, value: ir.Value, change: Callable[[ir.Value], ir.Value]
+) -> Any:
+    kind = value.type
+    if isinstance(kind, ir.VectorType):
+        for place in map(I32, range(kind.count)):
+            element = map_words(builder, builder.extract_element(value, place), change)
+            value = builder.insert_element(value, element, place)
+    elif isinstance(kind, ir.Aggregate):
+        for i in range(len(kind)):
+            value = builder.insert_value(
+                value, map_words(builder, builder.extract_value(value, i), change), i
+            )
+    elif (bits := as_bits(builder, value)).type.width == 64:
+        value = builder.bitcast(join(builder, list(map(change, split(builder, bits, 2)))), kind)
+    else:
+        value = builder.bitcast(
+            resize(builder, change(resize(builder, bits, I32, False)), bits.type, False), kind
+        )
+    return value
+
+
+def _word_pointers(words: Value, first: Value) -> Iterator[ir.Value]:
+    place = first.cast(types.int64)
+    array = words.context.make_array(words.type)(words.context, words.builder, words.llvm)
+    while True:
+        yield cgutils.get_item_pointer(words.context, words.builder, words.type, array, [place])
+        place = words.builder.add(place, place.type(1))
+
+
+def _visit(value: Value, visit: Callable[[ir.Value], Any]) -> None:
+    map_words(value.builder, value.llvm, lambda word: (visit(word), word)[1])
+
+
+@device_function
+def word_count(value: Any) -> Plan:
+    def emit(value: Value) -> ir.Value:
+        words: list[ir.Value] = []
+        _visit(value, words.append)
+        return value.context.get_constant(types.int64, len(words))
+
+    return Plan(types.int64, emit)
+
+
+@device_function
+def write_words(words: Any, first: Any, value: Any) -> Plan:
+    def emit(words: Value, first: Value, value: Value) -> None:
+        pointers = _word_pointers(words, first)
+        _visit(value, lambda word: words.builder.store(word, next(pointers)))
+
+    return Plan(types.none, emit)
+
+
+@device_function
+def read_words(words: Any, first: Any, like: Any) -> Plan:
+    """Past the L1 cache, since another block wrote them."""
+
+    def emit(words: Value, first: Value, like: Value) -> ir.Value:
+        builder, pointers = words.builder, _word_pointers(words, first)
+
+        def read(_: ir.Value) -> ir.Value:
+            address = builder.ptrtoint(next(pointers), I64)
+            return _READ_COHERENTLY(builder, address)
+
+        return map_words(builder, like.llvm, read)
+
+    return Plan(like, emit)
+
+
+_READ_COHERENTLY = Instruction(
+    "load_volatile",
+    "r",
+    {OLDEST_ARCHITECTURE: "ld.volatile.b32 $0, [$1];"},
+    lambda builder, address: builder.load(builder.inttoptr(address, I32.as_pointer())),
+    is_pure=False,
+)

@@ -1,0 +1,1 @@
+"""What vectors and complex numbers can do in registers."""

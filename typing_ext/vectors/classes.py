@@ -1,0 +1,211 @@
+"""The vector and complex types as users name them, and their values on the host."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from ..codegen.define import Plan, declare
+from ..codegen.models import pack
+from ..codegen.registers import Registers
+from ..compat import lowering_registry, types
+from ..compat.extensions import marshal_in_plain_launches
+from ..core import types as ours
+from ..core.errors import DTypeError
+from ..core.formats import BOOL, COMPLEX, E4M3, E5M2, FLOAT16, Format, format_of_dtype, opaque_dtype
+from .construct import ClassType
+
+ELEMENT_TYPES: dict[np.dtype[Any], ours.Packed] = {}  # by the dtype that a view of them has
+
+
+def _rounded(values: Any, format: Format) -> np.ndarray[Any, Any]:
+    """As a constructor in a kernel converts."""
+    given = np.asarray(values)
+    if not format.is_float:
+        if format.dtype.kind in "iu" and given.dtype.kind in "iu":  # NumPy 1 would wrap them.
+            bounds = format.limits
+            if not all(bounds.min <= n <= bounds.max for n in given.ravel().tolist()):
+                raise OverflowError(f"{values!r} is out of bounds for {format}")
+        return np.array(given.tolist(), format.dtype)
+    if given.dtype.kind in "cOSU":
+        raise TypeError(f"the lanes of {format} are real numbers, not {values!r}")
+    exact, limits = given.astype(np.float64), format.limits
+    with np.errstate(all="ignore"):
+        step = np.maximum(np.frexp(exact)[1] - 1, limits.minexp) - limits.nmant
+        nearest = np.ldexp(np.rint(np.ldexp(exact, -step)), step)
+        largest = float(limits.max) if format.bits == 8 else np.inf
+        return np.asarray(np.clip(nearest, -largest, largest), format.dtype)
+
+
+class Constant:
+    """A vector or complex value on the host: a kernel's argument or global. It does not compute."""
+
+    def __init__(self, numba_type: ours.Packed, components: np.ndarray[Any, Any]) -> None:
+        self._numba_type_, self._components = numba_type, components
+
+    def _lanes(self) -> list[Any]:
+        values = self._components.astype(self._numba_type_.format.real.widened.dtype).tolist()
+        if isinstance(self._numba_type_, ours.Vector) and self._numba_type_.format.part:
+            return list(map(complex, values[::2], values[1::2]))
+        return list(values)
+
+    @functools.cached_property
+    def _words(self) -> list[np.generic]:
+        return list(as_words(self._numba_type_, self))
+
+    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
+        key.append(self._numba_type_.name)
+        values += self._words
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._lanes())
+
+    def __getitem__(self, index: int) -> Any:
+        return self._lanes()[index]
+
+    def __len__(self) -> int:
+        return len(self._lanes())
+
+    def __getattr__(self, name: str) -> Any:
+        place = {"x": 0, "y": 1, "z": 2, "w": 3, "real": 0, "imag": 1}.get(name)
+        if place is None or place >= len(self) or (len(name) > 1 and self._numba_type_.count > 1):
+            raise AttributeError(name)
+        return self[place]
+
+    def __repr__(self) -> str:
+        return f"{class_of(self._numba_type_)!r}{tuple(self)}"
+
+
+class _Class:
+    """Call it to make a value, inside a kernel or for one."""
+
+    numba_type: ours.Packed
+
+    def _set_up(self, numba_type: ours.Packed, dtype: np.dtype[Any]) -> None:
+        self.numba_type, self._numba_type_ = numba_type, ClassType(numba_type)
+        self.format, self.count = numba_type.format, numba_type.count
+        self.dtype, self.real_dtype = dtype, self.format.real.dtype.type
+        self.element_dtype = opaque_dtype(numba_type.name.removeprefix("devkit."), dtype.itemsize)
+        ELEMENT_TYPES[self.element_dtype] = numba_type
+
+    def __repr__(self) -> str:
+        return f"devkit.{self.numba_type.name.removeprefix('devkit.')}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return class_of, (self.numba_type,)
+
+    def __getitem__(self, axes: Any) -> Any:
+        """An array type for a signature, as in float32x4[:, ::1]."""
+        return self.numba_type[axes]
+
+    def __call__(self, *given: Any) -> Constant:
+        lanes = [x for item in given for x in (item if isinstance(item, Constant) else [item])]
+        is_number, is_complex = self.count == 1, bool(self.format.part)
+        if len(lanes) == 1 and (
+            is_number or (self.count == 2 and np.iscomplexobj(lanes[0]) and not is_complex)
+        ):
+            lanes = [np.real(lanes[0]), np.imag(lanes[0])]
+        lanes *= self.count if len(lanes) == 1 else 1
+        if len(lanes) != max(self.count, 2):
+            raise TypeError(
+                f"{self!r}() takes {max(self.count, 2)} numbers or one, and got {len(lanes)}"
+            )
+        if is_complex and not is_number:
+            lanes = [part for z in lanes for part in (np.real(z), np.imag(z))]
+        return Constant(self.numba_type, _rounded(lanes, self.format.real))
+
+
+def _fields(dtype: np.dtype[Any], count: int) -> np.dtype[Any]:
+    names = "xyzw"[:count] if count <= 4 else [f"s{i}" for i in range(count)]
+    return np.dtype([(name, dtype) for name in names], align=True)
+
+
+def host_dtype(format: Format) -> np.dtype[Any]:
+    """NumPy has no complex32, and keeps one as two fields."""
+    return _fields(FLOAT16.dtype, 2) if format.part is FLOAT16 else format.dtype
+
+
+class Vector(_Class):
+    """The type with `size` lanes of `real_dtype`."""
+
+    size: int
+
+    def __new__(cls, real_dtype: Any, size: int) -> "Vector":
+        return vector(real_dtype, size)
+
+
+class Complex(_Class):
+    """The complex type whose parts are `real_dtype`: float16, float32 or float64."""
+
+    def __new__(cls, real_dtype: Any) -> "Complex":
+        format = COMPLEX.get(format_of_dtype(real_dtype, "real_dtype"))
+        if format is None:
+            raise DTypeError(f"real_dtype must be float16, float32 or float64, not {real_dtype}")
+        return class_of(ours.Complex(format))  # type: ignore[no-any-return]
+
+
+@functools.cache
+def class_of(numba_type: ours.Packed) -> Any:
+    dtype = host_dtype(numba_type.format)
+    if isinstance(numba_type, ours.Complex):
+        number = object.__new__(Complex)
+        number._set_up(numba_type, dtype)
+        return number
+    made = object.__new__(Vector)
+    made._set_up(numba_type, _fields(dtype, numba_type.count))
+    made.size = numba_type.count
+    return made
+
+
+def vector(dtype: Any, lanes: int) -> Any:
+    """The vector type with 2, 4, 8, 16 or 32 lanes of `dtype`. Works inside kernels too."""
+    if not isinstance(lanes, (int, np.integer)) or lanes not in ours.LANE_COUNTS:
+        raise ValueError(f"lanes must be 2, 4, 8, 16 or 32, not {lanes!r}")
+    return class_of(ours.Vector(format_of_dtype(dtype), int(lanes)))
+
+
+def _vector_in_kernel(dtype: Any, lanes: Any) -> Plan:
+    return Plan(ClassType(ours.Vector(ours.named_format(dtype), ours.lane_count(lanes))))
+
+
+declare(vector, _vector_in_kernel)
+class_of(ours.Complex(COMPLEX[FLOAT16]))  # torch has arrays of it
+
+
+def as_words(numba_type: Any, value: Any) -> np.ndarray[Any, Any]:
+    """The unsigned integers that a value of one of our types is launched as."""
+    format = ours.require_format("", numba_type)
+    if not isinstance(numba_type, ours.Packed):
+        return _rounded([value], format).view(f"u{format.dtype.itemsize}")
+    is_exact = getattr(value, "_numba_type_", None) == numba_type
+    components = (value if is_exact else class_of(numba_type)(value))._components
+    size = 1 if format is BOOL else min(components.nbytes, 8, max(4, format.dtype.itemsize))
+    return components.view(f"u{size}")
+
+
+@lowering_registry.lower_constant(ours.Packed)
+def _constant(context: Any, builder: ir.IRBuilder, numba_type: ours.Packed, value: Constant) -> Any:
+    part, components = numba_type.format.real, value._components
+    numbers = components.view(f"u{components.itemsize}") if part.is_narrow_float else components
+    lanes = Registers(builder, part, len(numbers), [part.llvm(x) for x in numbers.tolist()])
+    return pack(numba_type, lanes.as_complex() if numba_type.format.part else lanes)
+
+
+def is_launched_as_words(numba_type: Any) -> bool:
+    return isinstance(numba_type, ours.Packed) or numba_type in (
+        types.bfloat16,
+        E4M3.scalar,
+        E5M2.scalar,
+    )
+
+
+def _prepare_args(numba_type: Any, value: Any, **_: Any) -> tuple[Any, Any]:
+    if not is_launched_as_words(numba_type):
+        return numba_type, value
+    words = as_words(numba_type, value)
+    return types.UniTuple(format_of_dtype(words.dtype).scalar, len(words)), words.tolist()
+
+
+marshal_in_plain_launches(_prepare_args, is_launched_as_words)

@@ -1,0 +1,162 @@
+"""New vectors from the lanes or bits of others."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from ..codegen.define import Plan, Value, device_function, plan_call
+from ..codegen.models import pack, unpack
+from ..codegen.registers import Registers, batched, concatenate, join, split
+from ..codegen.softfloat import as_bits
+from ..compat import AbstractTemplate, lowering_registry, signature, types, typing_registry
+from ..core.errors import refuse
+from ..core.formats import BOOL, Format
+from ..core.promotion import common_format
+from ..core.types import (
+    LANE_COUNTS,
+    Vector,
+    common_count,
+    count_of,
+    describe,
+    named_format,
+    require_format,
+    scalar_type,
+    shaped_like,
+)
+from .arithmetic import operand
+from .convert import convert
+from .lanes import is_lane, read_lanes
+from .masks import select
+
+
+def _vector_of(what: str, format: Format, count: int) -> Vector:
+    if count not in LANE_COUNTS:
+        raise refuse(f"{what} gives {count} lanes, and a vector has 2, 4, 8, 16 or 32")
+    return Vector(format, count)
+
+
+def plan_pick(what: str, v: Vector, places: Sequence[int]) -> Plan:
+    return Plan(_vector_of(what, v.format, len(places)), lambda v: v.registers().picked(places))
+
+
+@typing_registry.register
+class _Slicing(AbstractTemplate):
+    """Numba gives a constant slice to this key alone, and as a Python value."""
+
+    key = "static_getitem"
+
+    def generic(self, args: Any, keywords: Any) -> Any:
+        v, index = args
+        if not (isinstance(v, Vector) and isinstance(index, slice)):
+            return None
+        places = range(v.count)[index] if index.step != 0 else ()
+        return signature(plan_pick(f"this slice of {v}", v, places).result, *args)
+
+
+@lowering_registry.lower("static_getitem", Vector, types.SliceLiteral)
+def _slice(context: Any, builder: ir.IRBuilder, resolved: Any, args: Any) -> ir.Value:
+    v = unpack(builder, resolved.args[0], args[0])
+    return pack(resolved.return_type, v.picked(range(v.count)[args[1]]))
+
+
+@device_function
+def concat(*pieces: Any) -> Plan:
+    """The lanes of vectors and scalars, one after another."""
+    formats = [(require_format("concat()", t), isinstance(t, Vector)) for t in pieces]
+    if len(pieces) < 2:
+        raise refuse("concat() takes two or more vectors or scalars")
+    format = common_format(
+        *([f for f, is_vector in formats if is_vector == x] for x in (True, False))
+    )
+    result = _vector_of("concat()", format, sum(map(count_of, pieces)))
+    return Plan(
+        result, lambda *values: concatenate(*(operand(v, format, count_of(v.type)) for v in values))
+    )
+
+
+def replace(v: Vector, index: Any, x: Any) -> Plan:
+    require_format("replace()", x)
+    if not isinstance(index, types.Integer) or isinstance(x, Vector):
+        raise refuse(
+            f"replace() takes a lane's index and a scalar, not {describe(index)} and {describe(x)}"
+        )
+
+    def emit(v: Value, index: Value, x: Value) -> Registers:
+        old = v.registers()
+        return select(
+            old.holding(is_lane(index, old.count), BOOL), operand(x, old.format, old.count), old
+        )
+
+    return Plan(v, emit)
+
+
+def reinterpret(v: Registers, format: Format) -> Registers:
+    """The same bits as lanes of another format."""
+    if v.format.part or format.part:
+        parts = reinterpret(v.components() if v.format.part else v, format.real)
+        return parts.as_complex() if format.part else parts
+    builder = v.builder
+    words = [as_bits(builder, word) for word in v.words()]
+    if format.bits > words[0].type.width:
+        words = [join(builder, two) for two in batched(words, 2)]
+    if format.bits < 64 and words[0].type.width == 64:
+        words = [half for word in words for half in split(builder, word, 2)]
+    if format.bits >= 32:
+        words = [builder.bitcast(word, format.llvm) for word in words]
+    return Registers(builder, format, v.count * v.format.bits // format.bits, words)
+
+
+def plan_bitcast(x: Any, dtype: Any) -> Plan:
+    source, named = require_format("bitcast()", x), getattr(dtype, "instance", None)
+    format = named.format if named else named_format(dtype)
+    count, rest = divmod(count_of(x) * source.bits, format.bits)
+    counts = (named.count,) if isinstance(named, Vector) else (1, *LANE_COUNTS)
+    if BOOL in (format, source) or rest or count not in counts:
+        raise refuse(
+            f"the bits of {describe(x)} do not make {named or f'1 to 32 lanes of {format}'}"
+        )
+    result = Vector(format, count) if count > 1 else scalar_type(format)
+    return Plan(result, lambda x, _: reinterpret(x.registers(), format))
+
+
+@device_function
+def bitcast(x: Any, dtype: Any) -> Plan:
+    """The bits of a scalar or vector as lanes of `dtype`: a scalar if they make one."""
+    return plan_bitcast(x, dtype)
+
+
+def plan_map(function: Any, *operands: Any) -> Plan:
+    """Its `emit` takes the operands alone."""
+    count = common_count("map_lanes()", *operands)
+    call = plan_call(function, *(t.lane_type if isinstance(t, Vector) else t for t in operands))
+    if isinstance(call.result, Vector):
+        raise refuse(f"a function over lanes returns a scalar, not {call.result}")
+    format = require_format("the result of a function over lanes", call.result)
+
+    def lanes_of(v: Value) -> list[Value]:
+        if not isinstance(v.type, Vector):
+            return [v] * count
+        return [v.beside(v.type.lane_type, lane) for lane in read_lanes(v.registers())]
+
+    def emit(*values: Value) -> Registers:
+        results = (call.emit(*lane) for lane in zip(*map(lanes_of, values), strict=True))
+        return concatenate(*(unpack(values[0].builder, call.result, r) for r in results))
+
+    return Plan(shaped_like(format, *operands), emit)
+
+
+@device_function
+def map_lanes(function: Any, *operands: Any) -> Plan:
+    """A scalar function on each lane. Operands that are not vectors go to every call."""
+    if not any(isinstance(t, Vector) for t in operands):
+        raise refuse("map_lanes() takes a function, then at least one vector")
+    plan = plan_map(function, *map(types.unliteral, operands))
+    return Plan(plan.result, lambda _, *values: plan.emit(*values))
+
+
+@device_function
+def saturating(v: Any, dtype: Any) -> Plan:
+    """Converted as a store converts."""
+    format = named_format(dtype)
+    return Plan(shaped_like(format, v), lambda v, _: convert(v.registers(), format, saturate=True))

@@ -15,7 +15,6 @@ from typing_ext.codegen.define import inlined, specialised
 from typing_ext.language.epilog import Stage, stage_of
 from typing_ext.memory.access import load, load_along, store
 from typing_ext.memory.atomics import atomic_add, raise_bits
-from typing_ext.memory.operands import note_use
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.functions import FUNCTIONS
@@ -187,7 +186,6 @@ def _bit_weights(v: Any) -> Any:
 def _write_bits(mask: Any, at: Any, bits: Any) -> Any:
     """One for each lane. A byte may hold other threads' too, so a short run adds its change."""
     count, size = at.count, at.count // 8
-    note_use(mask, "assigned")
 
     def whole_bytes(mask: Any, at: Any, bits: Any) -> None:
         for byte in range(size):

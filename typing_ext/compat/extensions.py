@@ -139,6 +139,23 @@ def extend_atomic_add(template: type) -> None:
     when_typing_starts(register)
 
 
+def when_an_atomic_is_typed(action: Callable[[types.Type], None]) -> None:
+    """Call `action` with the array's type, for each use of a function of `cuda.atomic`."""
+
+    def announce(self: Any, original: Any, args: Any, keywords: Any) -> Any:
+        action(args[0] if args else types.none)
+        return original(self, args, keywords)
+
+    def register() -> None:
+        from numba.cuda import cudadecl
+
+        for name, template in vars(cudadecl).items():
+            if name.startswith("Cuda_atomic_"):
+                wrap_method(template, "generic")(announce)
+
+    when_typing_starts(register)
+
+
 @when_typing_starts
 def _allow_arrays_of_bfloat16() -> None:
     """Numba refuses it as the dtype of a shared or local array. In the IR it is a float16."""

@@ -70,6 +70,13 @@ def to_memory(value: Value, format: Format, count: int) -> Registers:
     return convert(stored, UINT8 if format is BOOL else format).repeated(count)
 
 
+def _unwatched(array: Value, index: Value) -> Value:
+    """Return the array under a type that reports no access, if this one is at a position."""
+    if not (isinstance(array.type, OperandArray) and isinstance(index.type, Position)):
+        return array
+    return array.beside(types.Array(array.type.dtype, array.type.ndim, "A"), array.llvm)
+
+
 def _trusted(run: Run, array: Value, at: Value) -> Run:
     is_checked = isinstance(array.type, OperandArray) and getattr(at.type, "is_regular", False)
     return replace(run, is_regular=True, is_invariant=True) if is_checked else run
@@ -103,7 +110,8 @@ def load(array: Any, index: Any, lanes: Any = None, fill: Any = 0) -> Plan:
 
     def emit(array: Value, index: Value, _: Value, fill: Value) -> Registers:
         broadcasts = isinstance(index.type, Position)
-        run = _trusted(run_at(array, coordinates(index), result.count, broadcasts), array, index)
+        run = run_at(_unwatched(array, index), coordinates(index), result.count, broadcasts)
+        run = _trusted(run, array, index)
         filler = to_memory(fill, format, result.count)
         if not broadcasts or run.is_invariant:
             return convert(run.load(filler), result.format)
@@ -128,7 +136,8 @@ def load_along(array: Any, at: Any, axis: Any) -> Plan:
     note_use(array, "along")
 
     def emit(array: Value, at: Value, _: Value) -> Registers:
-        run = _trusted(run_at(array, [coordinates(at)[along]], at.type.count), array, at)
+        run = run_at(_unwatched(array, at), [coordinates(at)[along]], at.type.count)
+        run = _trusted(run, array, at)
         zeros = Registers.zeros(run.builder, run.format, run.count)
         is_last = along % at.type.rank == at.type.rank - 1
         loaded = run.load(zeros) if is_last else _load_splat(run, zeros)
@@ -152,10 +161,10 @@ def store(array: Any, index: Any, v: Any) -> Plan:
     count = count_of(v)
     if isinstance(index, Position):
         count = common_count("store() at a position", Vector(format, index.count), v)
-        note_use(array, "written")
+    note_use(array, "written" if isinstance(index, Position) else "assigned")
 
     def emit(array: Value, index: Value, v: Value) -> None:
-        run = run_at(array, coordinates(index), count)
+        run = run_at(_unwatched(array, index), coordinates(index), count)
         if isinstance(index.type, Position):
             limit = row_length(index)
             is_shorter = run.builder.icmp_unsigned("<", limit, run.length)

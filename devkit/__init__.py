@@ -30,7 +30,8 @@ from .reduce.welford import mean_and_variance, welford, welford_merge
 from .rounding import convert
 from .rows.operations import layer_norm, rms_norm, softmax
 from .rows.swiglu import swiglu
-from .runtime.launch import launch, uses_gpu
+from .runtime.device.target import uses_gpu
+from .runtime.user_launch import launch
 from .tools.autotune import Tuned, autotune
 from .tools.benchmark import Timing, benchmark
 from .tools.findings import Finding

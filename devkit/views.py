@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 
 from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.compat import types
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import COMPLEX, format_of_dtype
 from typing_ext.core.types import Packed
-from typing_ext.vectors.classes import class_of, host_dtype
+from typing_ext.vectors.classes import Complex, Vector, class_of, host_dtype
 
 from .runtime import arrays
-from .runtime.arguments import type_of
-from .runtime.fingerprints import READERS
-from .runtime.hints import ArrayHint
+from .runtime.arrays import ArrayLike, DTypeLike
+from .runtime.arrays.hints import ArrayHint
+from .runtime.arrays.trees import Composite
+from .runtime.launch.signatures import type_of
 
 
 def _lanes_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """What the smallest parts of an element are."""
+    """Return the dtype of the smallest parts of an element."""
     for format in COMPLEX.values():
         if dtype == format.dtype:
             return format.real.dtype
@@ -27,7 +29,13 @@ def _lanes_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return _lanes_dtype(fields.pop()) if len(fields) == 1 else dtype
 
 
-def _reinterpreted(array: arrays.Array, name: str, dtype: np.dtype[Any]) -> arrays.Array:
+def _reinterpreted(
+    array: arrays.Array, name: str, dtype: np.dtype[Any], lanes: np.dtype[Any]
+) -> arrays.Array:
+    if _lanes_dtype(array.dtype) not in (lanes, np.uint8):
+        raise DTypeError(
+            f"a view as {name} needs an array of {lanes} or of bytes, not {array.dtype}"
+        )
     shape, strides, size = array.shape, array.strides, dtype.itemsize
     if size != array.dtype.itemsize:
         if not shape or (array.size and shape[-1] > 1 and strides[-1] != array.dtype.itemsize):
@@ -39,52 +47,64 @@ def _reinterpreted(array: arrays.Array, name: str, dtype: np.dtype[Any]) -> arra
             )
         shape, strides = (*shape[:-1], count), (*strides[:-1], size)
     alignment = min(size, WIDEST_ACCESS)
-    steps = [stride for stride, extent in zip(strides, shape, strict=True) if extent > 1]
-    if array.size and math.gcd(array.address, *steps) % alignment:
+    viewed = replace(array, shape=shape, strides=strides, dtype=dtype)
+    if array.size and math.gcd(array.address, *(step for step, _ in viewed.steps)) % alignment:
         excess = array.address % alignment
         reason = (
             f"it starts {excess} bytes past a multiple" if excess else f"its strides are {strides}"
         )
         raise ValueError(f"a view as {name} must be aligned to {alignment} bytes, and {reason}")
-    return replace(array, shape=shape, strides=strides, dtype=dtype)
+    return viewed
 
 
-class View(ArrayHint):
+class View(ArrayHint, Composite):
     """An argument for any launch. `base` is the array whose memory it shares."""
 
-    def __init__(self, base: Any, name: str, dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, base: ArrayLike, name: str, dtype: np.dtype[Any], lanes: np.dtype[Any]
+    ) -> None:
         super().__init__(base)
-        self.base, self._name, self._dtype = base, name, dtype
-        self.shape = self._array().shape
-
-    def _array(self) -> arrays.Array:
-        return _reinterpreted(super()._array(), self._name, self._dtype)
+        self.base, self._description = base, (name, dtype, lanes)
+        self._array()
 
     @property
-    def _numba_type_(self) -> Any:
+    def _parts(self) -> tuple[Any, ...]:
+        return self._description, self.base
+
+    @classmethod
+    def _of_parts(
+        cls, description: tuple[str, np.dtype[Any], np.dtype[Any]], base: ArrayLike
+    ) -> arrays.Array:
+        """A plan sees a view as an ordinary array."""
+        return _reinterpreted(arrays.require("array", base), *description)
+
+    def _array(self) -> arrays.Array:
+        return self._of_parts(*self._parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array().shape
+
+    @property
+    def _numba_type_(self) -> types.Array:
         return type_of(self._array())
 
-    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
-        key.append(self._name)
-        READERS[type(self.base)](self.base, key, values)
-
     def __repr__(self) -> str:
-        return f"<view of shape {self.shape} as {self._name}>"
+        return f"<view of shape {self.shape} as {self._description[0]}>"
 
 
-def view(array: Any, dtype: Any = None) -> View:
-    """`array` with elements of a vector, complex or scalar type, without a copy.
+def view(array: ArrayLike, dtype: "DTypeLike | Vector | Complex | Packed | None" = None) -> View:
+    """Return `array` with elements of a vector, complex or scalar type, without a copy.
 
     The last axis shrinks or grows to fit. The array must hold that type's lanes, or bytes.
     """
     array = array.base if isinstance(array, View) else array
     given = arrays.require("array", array).dtype
-    named = class_of(dtype) if isinstance(dtype, Packed) else dtype
+    named: Any = dtype
+    named = class_of(named) if isinstance(dtype, Packed) else named
     if hasattr(named, "element_dtype"):
         name, element, lanes = repr(named), named.element_dtype, named.format.real.dtype
     else:
-        format = format_of_dtype(given if dtype is None else arrays.numpy_dtype(dtype))
+        format = format_of_dtype(given if dtype is None else arrays.numpy_dtype(named))
         name, element, lanes = str(format), format.dtype, _lanes_dtype(host_dtype(format))
-    if _lanes_dtype(given) not in (lanes, np.uint8):
-        raise DTypeError(f"a view as {name} needs an array of {lanes} or of bytes, not {given}")
-    return View(array, name, element)
+    return View(array, name, element, lanes)

@@ -17,7 +17,7 @@ def signature(value):
     except (TypeError, ValueError):
         return ""
     kept = [p.replace(annotation=p.empty) for p in parameters if not re.match("self$|_", p.name)]
-    return "" if hasattr(value, "_stages") else str(inspect.Signature(kept))
+    return "" if hasattr(value, "_steps") else str(inspect.Signature(kept))
 
 
 def entry(name, value, level="###"):

@@ -14,8 +14,8 @@ from typing_ext.vectors.arithmetic import operand
 from ..cache.compiled import through_cache
 from ..cache.origins import Uncacheable
 from ..cache.store import Entry
-from ..runtime import checks
-from ..runtime.device.architecture import target_for
+from ..runtime.arrays import checks
+from ..runtime.device.architecture import architecture_for
 from . import compiler
 from .prototypes import prototype
 
@@ -33,7 +33,7 @@ class Code:
 
     def object_codes(self) -> list[Any]:
         """For cuda.core's Linker: the function, and the C++ that it calls."""
-        return [compiler.object_code(file, target_for(self.cc)) for file in self._files()]
+        return [compiler.object_code(file, architecture_for(self.cc)) for file in self._files()]
 
     def _files(self) -> list[Any]:
         return [compiler.linkable(self.name, self.data), *self._needed]
@@ -97,7 +97,7 @@ def compile(
         raise TypeError(f"function must be a function, not {type(function).__name__}")
     checks.require_choice("output", output, ("ltoir", "ptx"))
     name = getattr(function, "__name__", None) if name is None else name
-    declared, target = prototype(name, result, parameters), target_for(cc)
+    declared, target = prototype(name, result, parameters), architecture_for(cc)
 
     def to_entry(compiled: tuple[bytes, list[Any]], _: Any) -> Entry:
         if compiled[1]:

@@ -14,7 +14,7 @@ from typing_ext.core.types import describe
 from typing_ext.language.cpp_abi import Prototype
 from typing_ext.memory.transfer import branch
 
-from ..runtime.device.architecture import target_for
+from ..runtime.device.architecture import architecture_for
 from . import compiler
 from .exported import converted, converts, files_of
 from .prototypes import prototype
@@ -47,7 +47,7 @@ def _check(source: str, name: str, preamble: str, signature: str) -> None:
         f'decltype({ours})>,\n  "Python declares {name} as {signature}");\n'
     )
     compiler.compile_source(
-        f'{source}\n#line 1 "declared"\n{checks}', f"{name}.cu", target_for(None)
+        f'{source}\n#line 1 "declared"\n{checks}', f"{name}.cu", architecture_for(None)
     )
 
 

@@ -1,5 +1,6 @@
 """A C++ kernel, linked and launched."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,35 +9,34 @@ from numba import cuda
 
 from typing_ext.compat import stored
 from typing_ext.language.cpp_abi import VECTOR_TEMPLATE
-from typing_ext.vectors.classes import Constant
 
 from ..cache.compiled import through_cache
 from ..cache.store import Entry
-from ..emulator.errors import EmulatorError
-from ..runtime import gpu
-from ..runtime.device.architecture import target_for
-from ..runtime.device.geometry import Geometry
-from ..runtime.launch import uses_gpu
+from ..runtime.device.architecture import Architecture, architecture_for
+from ..runtime.launch.parameters import Parameters
+from ..runtime.launch.steps import ForeignKernel
 from . import compiler, parameters
 from .exported import Code, files_of
 
 
-class Kernel:
-    """For `devkit.launch`. It compiles again for a GPU of another architecture."""
+class Kernel(ForeignKernel):
+    """A kernel for `devkit.launch`. It compiles again for a GPU of another architecture."""
 
-    def __init__(self, source: str, name: str, link: Sequence[Any], cc: Any) -> None:
+    def __init__(
+        self, source: str, name: str, link: Sequence[Any], cc: tuple[int, int] | None
+    ) -> None:
         declarations = "".join(code.declaration for code in link if isinstance(code, Code))
         text = f"{VECTOR_TEMPLATE}{declarations}#line 1\n{source}\n{parameters.DESCRIBER}"
         self.name, self._source, self._target = (
             name,
             cuda.CUSource(text, "kernel.cu"),
-            target_for(cc),
+            architecture_for(cc),
         )
         linked = (file for code in link for file in files_of("each item of link", code))
         self._files = list({file.data: file for file in linked}.values())
         self._built = self._build(self._target)
         self._parameters = [parameters.Declared(*p) for p in self._built.facts["parameters"]]
-        self._loaded: dict[Any, Any] = {}
+        self._loaded: dict[Architecture, Any] = {}
 
     def __repr__(self) -> str:
         return f"C++ kernel {self.name}"
@@ -50,12 +50,12 @@ class Kernel:
         """After linking, so it shows what was inlined. All that is linked must be LTO-IR or C++."""
         return compiler.link(self.name, self._objects(self._target), self._target, "ptx").decode()
 
-    def _objects(self, target: tuple[Any, ...]) -> list[Any]:
+    def _objects(self, target: Architecture) -> list[Any]:
         symbols = self.name, parameters.describing(self.name)
         own = compiler.compile_source(self._source.data, self._source.name, target, symbols)
         return [own, *(compiler.object_code(file, target) for file in self._files)]
 
-    def _build(self, target: tuple[Any, ...]) -> Entry:
+    def _build(self, target: Architecture) -> Entry:
         def compile_and_link() -> Entry:
             objects = self._objects(target)
             entry, described = (
@@ -79,15 +79,18 @@ class Kernel:
             self._loaded[target] = stored.kernel_of(built.facts["entry"], built.data)
         return self._loaded[target]
 
-    def _launch(self, args: Sequence[Any], geometry: Geometry, stream: int | None) -> Any:
-        call = parameters.pack(self.name, self._parameters, args)
-        if not uses_gpu():
-            raise EmulatorError(f"the CPU emulator cannot run the {self!r}")
-        prepared = gpu.launch(self.name, self._load, call, geometry, stream)
-        pairs = zip(self._parameters, args, strict=True)
-        structs = (arg for declared, arg in pairs if declared.kind == parameters.Kind.OTHER)
-        # The short path would take NumPy's numbers for values, and here they are bytes.
-        return prepared if all(isinstance(arg, Constant) for arg in structs) else None
+    def _values_of(self, args: Sequence[object]) -> tuple[object, ...]:
+        kinds = itertools.chain(
+            (declared.kind for declared in self._parameters), itertools.repeat(None)
+        )
+        pairs = zip(kinds, args, strict=False)
+        return tuple(
+            parameters.as_struct(arg) if kind == parameters.Kind.OTHER else arg
+            for kind, arg in pairs
+        )
+
+    def _parameters_for(self, args: Sequence[object]) -> Parameters:
+        return parameters.lay_out(self.name, self._parameters, args)
 
 
 def kernel(

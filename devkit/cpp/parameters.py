@@ -3,7 +3,8 @@
 import enum
 import numbers
 import re
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from typing_ext.core.errors import DTypeError
 from typing_ext.vectors.classes import Constant
 
 from ..runtime import arrays
-from ..runtime.arguments import Call, Parameter
+from ..runtime.arrays.array import ALIGNMENT, Scalar
+from ..runtime.launch.parameters import Parameters
 
 
 class Kind(enum.IntEnum):
@@ -53,7 +55,7 @@ template <class T> __device__ char variable;
 
 
 def describing(kernel: str) -> str:
-    """The expression whose mangled name `declared_in` reads."""
+    """Return the expression whose mangled name `declared_in` reads."""
     return f"&devkit_describe::variable<decltype(devkit_describe::of(&{kernel}))>"
 
 
@@ -62,9 +64,9 @@ def declared_in(mangled: str) -> list[Declared]:
     return [Declared(n & 15, n >> 4 & 15, n >> 24, n >> 8 & 0xFFFF) for n in codes]
 
 
-def _pointer(name: str, declared: Declared, value: Any) -> Parameter:
+def _add_pointer(parameters: Parameters, name: str, declared: Declared, value: object) -> None:
     if value is None:
-        return "constant", bytes(8)
+        return parameters.add_constant(bytes(8))
     array = arrays.require(name, value)
     if not (array.is_contiguous("C") or array.is_contiguous("F")):
         raise ValueError(f"{name} is not contiguous, and C++ gets only its address")
@@ -76,52 +78,73 @@ def _pointer(name: str, declared: Declared, value: Any) -> Parameter:
             f"{8 * declared.size}-bit {'floats' if declared.target == Kind.FLOAT else 'integers'}"
         )
         raise DTypeError(f"{name} has dtype {array.dtype}, and the kernel points to {target}")
-    if array.address % declared.alignment:
-        raise ValueError(
-            f"{name} is not aligned to the {declared.alignment} bytes that C++ assumes"
-        )
-    if declared.kind == Kind.CONST_POINTER:
-        return "record", replace(array, writable=False)
-    if not array.writable:
+    is_const = declared.kind == Kind.CONST_POINTER
+    if not (is_const or array.writable):
         raise ValueError(f"{name} is read-only, and the kernel's pointer is not const")
-    return "record", array
+
+    def encode(address: int) -> bytes:
+        if address % declared.alignment:
+            raise ValueError(
+                f"{name} is not aligned to the {declared.alignment} bytes that C++ assumes"
+            )
+        return struct.pack("Q", address)
+
+    # A plan knows an address only modulo ALIGNMENT, so each run checks a stricter alignment.
+    if declared.alignment <= ALIGNMENT:
+        encode(array.address)
+    checked = encode if declared.alignment > ALIGNMENT else None
+    parameters.add_address(replace(array, writable=not is_const), encode=checked)
 
 
-def _number(name: str, declared: Declared, value: Any) -> Parameter:
+def _number_encoder(name: str, declared: Declared, kind: type) -> Callable[[Any], bytes]:
     if declared.kind == Kind.FLOAT:
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
-        return "f" if declared.size == 4 else "d", value
-    if not isinstance(value, (numbers.Integral, np.bool_)):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    dtype = np.dtype(f"{'i' if declared.kind == Kind.SIGNED else 'u'}{declared.size}")
-    if not np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max:
-        raise OverflowError(f"{name} is {value}, which does not fit the kernel's {dtype}")
-    return dtype.char, int(value)
+        if not issubclass(kind, numbers.Real):
+            raise TypeError(f"{name} must be a real number, not {kind.__name__}")
+        return struct.Struct("f" if declared.size == 4 else "d").pack
+    if not issubclass(kind, (numbers.Integral, np.bool_)):
+        raise TypeError(f"{name} must be an integer, not {kind.__name__}")
+    is_signed = declared.kind == Kind.SIGNED
+
+    def encode(value: int) -> bytes:
+        try:
+            return int(value).to_bytes(declared.size, "little", signed=is_signed)
+        except OverflowError:
+            dtype = f"{'' if is_signed else 'u'}int{8 * declared.size}"
+            raise OverflowError(
+                f"{name} is {value}, which does not fit the kernel's {dtype}"
+            ) from None
+
+    return encode
 
 
-def _struct(name: str, declared: Declared, value: Any) -> list[Parameter]:
+def as_struct(value: object) -> bytes | None:
+    """Return the bytes of a value that a kernel takes as a struct, or None if it has none."""
     held = value._components if isinstance(value, Constant) else value
-    if not isinstance(held, (np.generic, np.ndarray)) or held.nbytes != declared.size:
-        raise TypeError(f"{name} must be a devkit or NumPy value of {declared.size} bytes")
-    if isinstance(value, Constant):
-        return [(word.dtype.char, word) for word in value._words]
-    return [("constant", held.tobytes())]
+    return held.tobytes() if isinstance(held, (np.generic, np.ndarray)) else None
 
 
-def pack(kernel: str, parameters: Sequence[Declared], args: Sequence[Any]) -> Call:
-    if len(args) != len(parameters):
-        raise TypeError(f"{kernel} takes {len(parameters)} arguments, and got {len(args)}")
-    leaves: list[Parameter] = []
-    for place, (declared, value) in enumerate(zip(parameters, args, strict=True), 1):
+def _struct_encoder(name: str, declared: Declared) -> Callable[[bytes | None], bytes]:
+    def encode(data: bytes | None) -> bytes:
+        if data is None or len(data) != declared.size:
+            raise TypeError(f"{name} must be a devkit or NumPy value of {declared.size} bytes")
+        return data
+
+    return encode
+
+
+def lay_out(kernel: str, declarations: Sequence[Declared], args: Sequence[object]) -> Parameters:
+    """Check the specs of a call's arguments against the kernel's parameters, and lay them out."""
+    if len(args) != len(declarations):
+        raise TypeError(f"{kernel} takes {len(declarations)} arguments, and got {len(args)}")
+    parameters = Parameters()
+    for place, (declared, value) in enumerate(zip(declarations, args, strict=True), 1):
         name = f"argument {place} of {kernel}"
         if declared.kind == Kind.OTHER:
-            padding = -len(Call(leaves, [], []).packed()) % declared.alignment
-            leaves += [("constant", bytes(padding))] * bool(padding) + _struct(
-                name, declared, value
-            )
+            encode = _struct_encoder(name, declared)
+            parameters.add_scalar(value, declared.size, encode, declared.alignment)
+        elif declared.kind <= Kind.CONST_POINTER:
+            _add_pointer(parameters, name, declared, value)
         else:
-            leaves.append(
-                (_number if declared.kind > Kind.CONST_POINTER else _pointer)(name, declared, value)
-            )
-    return Call(leaves, [], [])
+            kind = value.kind if isinstance(value, Scalar) else type(value)
+            parameters.add_scalar(value, declared.size, _number_encoder(name, declared, kind))
+    return parameters

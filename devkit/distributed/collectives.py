@@ -10,15 +10,18 @@ from typing import Any
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import FLOAT32, Format, format_of_dtype
 
-from ..epilogs.apply import apply, plain_target
+from ..epilogs.apply import apply
 from ..epilogs.chain import Epilog, identity, optional_epilog
-from ..epilogs.fusion import check_epilog
+from ..epilogs.fusion import declare_epilog
 from ..memory.sizes import round_up
 from ..mx.argument import Blocks
 from ..mx.formats import BLOCK, ELEMENTS, Element
-from ..runtime import arrays, checks
-from ..runtime.arrays import Array
-from ..runtime.results import Allocation, empty_beside
+from ..runtime import arrays
+from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks
+from ..runtime.arrays.results import Allocation, empty_beside
+from ..runtime.calls import run
+from ..runtime.device.target import Target
+from ..runtime.operations.plan import LaunchPlan, plan_beside
 from . import wire
 from .agreement import agree, on_every_rank
 from .context import DistributedContext, require_context
@@ -32,6 +35,22 @@ def _flat(array: Array) -> Array:
 def _cut(array: Array, axis: int, start: int, end: int) -> Array:
     shape = (*array.shape[:axis], end - start, *array.shape[axis + 1 :])
     return replace(array, address=array.address + start * array.strides[axis], shape=shape)
+
+
+def _plan_result(
+    target: Target,
+    x: Array,
+    epilog: Epilog,
+    out: Array | None,
+    shape: tuple[int, ...],
+    dtype: DTypeLike | None,
+) -> LaunchPlan:
+    """Check the epilog and `out`, or allocate the result. Both may overlap x, which is packed."""
+    checks.require_usable_together({"x": x})
+    plan = plan_beside(target, "x", x)
+    declare_epilog(plan, epilog, FLOAT32, wire.LANES, shape)
+    plan.output(out, shape, dtype, format_of_dtype(x.dtype))
+    return plan
 
 
 @dataclass
@@ -78,17 +97,11 @@ class _Collective:
             "backend": self.backend,
         }
 
-    def choose_target(self, shape: tuple[int, ...], out: Any, dtype: Any) -> None:
-        """x is packed before anything is written, so `out` may overlap it."""
-        written = {} if out is None else {"out": arrays.require("out", out)}
-        checks.require_usable_together([("x", self.source), *written.items()])
-        for name, array in written.items():
-            checks.require_output(name, array, shape)
-        nothing_of_x = {"x": replace(self.source, shape=(0,), strides=(0,))}
-        check_epilog(self.epilog, FLOAT32, wire.LANES, shape, nothing_of_x, written, in_place=())
-        self.target = plain_target(
-            replace(self.source, shape=shape), written.get("out"), dtype, self.format
-        )[0]
+    def choose_target(
+        self, shape: tuple[int, ...], out: ArrayLike | None, dtype: DTypeLike | None
+    ) -> None:
+        arguments = self.source, self.epilog, out
+        self.target = arrays.require("out", run(_plan_result, arguments, (shape, dtype), out))
 
     def flat_source(self) -> Array:
         if not self.source.is_contiguous("C"):
@@ -106,7 +119,7 @@ class _Collective:
         """`unpack(epilog, out)` fills a 1-D array, or one of whole runs; or any, with no epilog."""
         target = self.target
         assert target
-        has_epilog = bool(self.epilog._stages)
+        has_epilog = bool(self.epilog._steps)
         if takes_rows and not has_epilog and target.is_contiguous("C"):
             unpack(identity, _flat(target))
         elif (

@@ -16,7 +16,7 @@ from numba import cuda
 
 from ..memory.driver import checked
 from ..runtime.device import driver
-from ..runtime.launch import uses_gpu
+from ..runtime.device.target import uses_gpu
 from .agreement import agree, on_every_rank
 from .groups import ProcessGroup, as_group
 from .nccl import NCCL

@@ -4,8 +4,7 @@ from typing import Any
 
 from cuda import pathfinder
 
-from ..runtime import staging
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, staging
 from .agreement import from_first_rank
 from .extras import imported
 from .groups import ProcessGroup
@@ -28,9 +27,8 @@ class NCCL(Engine):
 
     def exchange(self, operation: str, sent: Array, received: Array) -> None:
         run = getattr(self.communicator, operation.replace("_", ""))
-        with staging.on_gpu([sent, received], sent.stream) as copies:
-            on_gpu = (copies.get(array, array) for array in (sent, received))
-            run(*(seen_as_bytes(array.address, array.size) for array in on_gpu), stream=sent.stream)
+        with staging.on_gpu({"sent": sent, "received": received}, sent.stream) as on_gpu:
+            run(*(seen_as_bytes(a.address, a.size) for a in on_gpu.values()), stream=sent.stream)
 
     def allocate(self, size: int) -> tuple[int, Any]:
         memory = self._library.mem_alloc(size, self._device)

@@ -10,8 +10,8 @@ import numpy as np
 from typing_ext.core.formats import UINT8
 
 from ..runtime.arrays import Array
+from ..runtime.arrays.results import Allocation, empty_beside, to_host
 from ..runtime.device import driver
-from ..runtime.results import Allocation, empty_beside, to_host
 from .groups import ProcessGroup, TorchProcessGroup
 
 

@@ -12,6 +12,7 @@ from numba import cuda
 
 from typing_ext.codegen.define import inlined
 from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.compat import CUDADispatcher
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import grid_index, unravel
@@ -23,8 +24,10 @@ from ..mx.argument import Blocks
 from ..mx.formats import BLOCK, Element
 from ..mx.scales import decode_scale
 from ..runtime.arrays import Array
-from ..runtime.launch import start
-from ..runtime.tiling import THREADS, Use, cover, is_inside, locate, matrices_of, runs_of
+from ..runtime.calls import run
+from ..runtime.device.target import Target
+from ..runtime.operations.plan import LaunchPlan
+from ..runtime.operations.tiling import THREADS, Use, cover, is_inside, locate, matrices_of, runs_of
 
 LANES = 8  # through an epilog
 _TURNS = 4  # Runs that a thread unpacks, a block's width apart: one is too little work.
@@ -55,6 +58,18 @@ def _grid(packets: Blocks, lanes: int, count: int = 1) -> tuple[int, int]:
     return -(-packets.shape[1] // (lanes * THREADS)), count
 
 
+def _plan_launch(
+    target: Target, args: tuple[object, ...], kernel: CUDADispatcher, grid: tuple[int, int]
+) -> LaunchPlan:
+    plan = LaunchPlan(target)
+    plan.launch(kernel, grid, THREADS, args)
+    return plan
+
+
+def _start(kernel: CUDADispatcher, grid: tuple[int, int], *args: object) -> None:
+    run(_plan_launch, (args,), (kernel, grid))
+
+
 @cuda.jit
 def _pack(x: Any, packets: Any, first: int, size: int) -> None:
     column, shard = cuda.grid(1) * BLOCK, cuda.blockIdx.y
@@ -65,7 +80,7 @@ def _pack(x: Any, packets: Any, first: int, size: int) -> None:
 def pack(flat: Array, packets: Blocks, first: int = 0, count: int = 1, size: int = 0) -> None:
     """Into `count` packets from the `first` on. Shards start `size` apart, a multiple of 32."""
     args = Use(flat, 1).argument("A"), _argument(packets, True), first, size
-    start(_pack, _grid(packets, BLOCK, count), THREADS, args)
+    _start(_pack, _grid(packets, BLOCK, count), *args)
 
 
 @inlined
@@ -101,7 +116,7 @@ def _unpack(packets: Any, epilog: Any, out: Any, size: int) -> None:
 def unpack(packets: Blocks, size: int, epilog: Any, out: Array) -> None:
     """Shards of `size`, in a row. They hold whole runs, and so do any rows that `out` has."""
     args = _argument(packets), epilog, Use(out, 1, is_written=True).argument("A"), size
-    start(_unpack, _grid(packets, LANES * _TURNS, packets.shape[0]), THREADS, args)
+    _start(_unpack, _grid(packets, LANES * _TURNS, packets.shape[0]), *args)
 
 
 @cuda.jit
@@ -119,7 +134,7 @@ def _sum(packets: Any, epilog: Any, out: Any) -> None:
 def add_up(packets: Blocks, epilog: Any, out: Array) -> None:
     """In the order of the ranks. `out` is as for `unpack`."""
     args = _argument(packets), epilog, Use(out, 1, is_written=True).argument("A")
-    start(_sum, _grid(packets, LANES * _TURNS), THREADS, args)
+    _start(_sum, _grid(packets, LANES * _TURNS), *args)
 
 
 @cuda.jit
@@ -133,9 +148,7 @@ def _sum_and_pack(packets: Any, packet: Any) -> None:
 
 
 def add_up_into(packets: Blocks, packet: Blocks) -> None:
-    start(
-        _sum_and_pack, _grid(packets, BLOCK), THREADS, (_argument(packets), _argument(packet, True))
-    )
+    _start(_sum_and_pack, _grid(packets, BLOCK), _argument(packets), _argument(packet, True))
 
 
 @cuda.jit
@@ -146,7 +159,12 @@ def _unpack_one(out: Any, packets: Any, shard: int, plan: Any) -> None:
         store(out, grid_index(out.shape, matrix, row, column), load(packets, (shard, place), LANES))
 
 
+def _plan_unpack_one(target: Target, packets: Blocks, shard: object, out: Array) -> LaunchPlan:
+    plan, args = LaunchPlan(target), (Use(out, LANES, is_written=True), packets, shard)
+    cover(plan, _unpack_one, args, runs_of(matrices_of(out.shape), LANES))
+    return plan
+
+
 def unpack_one(packets: Blocks, shard: int, out: Array) -> None:
-    """Into any view."""
-    args = Use(out, LANES, is_written=True), packets, shard
-    cover(_unpack_one, args, runs_of(matrices_of(out.shape), LANES))
+    """Unpack one shard into any view."""
+    run(_plan_unpack_one, (packets, shard, out), ())

@@ -327,7 +327,9 @@ class Fibers:
     def __init__(self) -> None:
         if sys.platform != "linux":
             raise EmulatorError("the CPU emulator needs Linux (or WSL), for its ucontext calls")
-        self.library = jit.load(_source(), ["emu.run", "emu.launch"], optimise=True)
+        self.library = jit.load(
+            _source(), ["emu.run", "emu.launch"], passes=["always_inliner", "instruction_combine"]
+        )
         self.run = ctypes.CFUNCTYPE(ctypes.c_int64)(self.library["emu.run"])
         launch = (ctypes.c_char * LAUNCH.itemsize).from_address(self.library["emu.launch"])
         self.launch = np.frombuffer(memoryview(launch), LAUNCH)

@@ -52,7 +52,7 @@ def load(
     exports: Sequence[str],
     imports: dict[str, int] | None = None,
     beside: Any = None,
-    optimise: bool = False,
+    passes: Sequence[str] = (),
 ) -> Any:
     """Machine code, as a mapping from each export to its address."""
     module = parse(text)
@@ -65,8 +65,8 @@ def load(
         builder.add_jit_library(beside.name)
     try:
         module.verify()
-        if optimise:
-            transform(module, "always_inliner", "instruction_combine")
+        if passes:
+            transform(module, *passes)
         builder.add_object_img(_machine().emit_object(module))
         return builder.link(_engine(), f"devkit{next(_serial_numbers)}")
     except RuntimeError as error:

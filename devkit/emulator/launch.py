@@ -5,12 +5,12 @@ import functools
 import itertools
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ..runtime import staging
-from ..runtime.arguments import Call, flatten
+from typing_ext.compat import CUDADispatcher, types
+
+from ..runtime.arrays import Array
 from ..runtime.device.geometry import Geometry
 from ..runtime.device.switches import switch
 from .block import Block
@@ -20,22 +20,22 @@ from .races import CELL_BYTES
 
 _program = functools.lru_cache(maxsize=512)(Program)
 _one_launch_at_a_time = threading.Lock()
-_UNWRITTEN = 0xFF  # NaN in every float format, so that reading unwritten shared memory shows
+UNWRITTEN = 0xFF  # This is NaN in every float format, so reading unwritten memory shows.
 _checks_races = switch("DEVKIT_CHECK_RACES", default=True)
 
 
-def _run(program: Program, call: Call, geometry: Geometry) -> None:
+def _run(program: Program, packed: bytearray, arrays: Sequence[Array], geometry: Geometry) -> None:
     variables, is_shared = program.regions(geometry.shared)
     shared = variables[is_shared][["start", "size"]].tolist()
     cells = [np.zeros(size * CELL_BYTES, np.uint8) for _, size in shared if _checks_races()]
     variables["cells"][is_shared] = [array.ctypes.data for array in cells] or 0
-    spans = [(*array.span(), array.writable) for array in call.arrays]
+    spans = [(*array.span(), array.writable) for array in arrays]
     arguments = np.array(
         [(start, end - start, writable, 0) for start, end, writable in spans], REGION
     )
     regions, parameters = (
         np.concatenate([arguments, variables]),
-        np.frombuffer(call.packed(), np.uint8),
+        np.frombuffer(packed, np.uint8),
     )
 
     launch = fibers().launch
@@ -55,20 +55,16 @@ def _run(program: Program, call: Call, geometry: Geometry) -> None:
         for x in range(geometry.grid[0]):
             block_index[0] = z, y, x
             for start, size in shared:
-                ctypes.memset(start, _UNWRITTEN, size)
+                ctypes.memset(start, UNWRITTEN, size)
             block.run()
 
 
-def emulate(
-    kernel: Any, parameters: tuple[Any, ...], args: Sequence[Any], geometry: Geometry
-) -> None:
-    call = flatten(kernel, parameters, args)
+def compiled(kernel: CUDADispatcher, signature: tuple[types.Type, ...]) -> Program:
     with _one_launch_at_a_time:
-        program = _program(kernel, parameters)
-        call.check_operands()
-        with staging.native(call.arrays) as swapped:
-            readable = call.moved(swapped)
-            with staging.on_host(readable.arrays) as copied:
-                _run(program, readable.moved(copied), geometry)
-    for cleanup in call.cleanups:
-        cleanup()
+        return _program(kernel, signature)
+
+
+def run(program: Program, packed: bytearray, arrays: Sequence[Array], geometry: Geometry) -> None:
+    """Run a kernel on its packed parameters. It may touch only the `arrays` among them."""
+    with _one_launch_at_a_time:
+        _run(program, packed, arrays, geometry)

@@ -15,7 +15,7 @@ from typing_ext.vectors.masks import where
 from typing_ext.vectors.pointwise import pointwise
 
 from .. import approx
-from .chain import Epilog, bind
+from .chain import Epilog, Step, bind
 
 _LOG2_E = math.log2(math.e)
 LINEAR = math.sqrt(2 / math.pi)  # GELU's tanh takes LINEAR x + CUBIC x^3
@@ -27,7 +27,7 @@ _LOWEST = -1e30
 def _activation(double: Callable[[float], float] | None = None) -> Callable[[Any], Epilog]:
     def define(single: Any) -> Epilog:
         name = single.__name__
-        activation = bind(Stage(name, pointwise(name, single, double), is_pointwise=True))
+        activation = bind(Step.of(Stage(name, pointwise(name, single, double), is_pointwise=True)))
         activation.__doc__ = single.__doc__
         return activation
 

@@ -1,71 +1,73 @@
 """`apply`: an epilog over a whole array."""
 
 import functools
-from typing import Any
 
 from numba import cuda
 
-from typing_ext.core.formats import Format, format_of_dtype
+from typing_ext.compat import CUDADispatcher
+from typing_ext.core.formats import format_of_dtype
+from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import grid_index
 from typing_ext.memory.regular import edges_of
 
-from ..runtime import arrays, checks
-from ..runtime.arrays import Array
-from ..runtime.replay import Outcome, Results, produce
-from ..runtime.results import Allocation, empty_beside
-from ..runtime.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
-from .chain import require_epilog
-from .fusion import check_fusion
+from ..runtime.arrays import Array, ArrayT, DTypeLike
+from ..runtime.calls import run
+from ..runtime.device.target import Target
+from ..runtime.operations.plan import LaunchPlan
+from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
+from .chain import Epilog, EpilogLike, require_epilog
+from .fusion import declare_epilog
 
 BYTES_A_THREAD = 16
 
 
 @functools.cache
-def _kernel(lanes: int) -> Any:
+def _kernel(lanes: int) -> CUDADispatcher:
     @cuda.jit
-    def apply_epilog(x: Any, epilog: Any, out: Any, plan: Any) -> None:
-        place = locate(x, plan, lanes)
-        if is_inside(x, plan, *place):
+    def apply_epilog(
+        x: DeviceArray, epilog: DeviceEpilog, out: DeviceArray, extents: Index
+    ) -> None:
+        place = locate(x, extents, lanes)
+        if is_inside(x, extents, *place):
             index = grid_index(x.shape, *place)
             store(out, index, epilog(load(x, index, lanes), index, edges_of(x)))
 
     return apply_epilog
 
 
-def plain_target(
-    source: Array, out: Array | None, dtype: Any, natural: Format
-) -> tuple[Array, Results]:
-    """Where a result of the source's shape goes: `out`, or a new array of `dtype` or `natural`."""
-    format = None if dtype is None else format_of_dtype(arrays.numpy_dtype(dtype))
-    if out is None:
-        allocation = Allocation(source.shape, format or natural)
-        return (target := empty_beside(source, allocation)), [(target, allocation)]
-    if format not in (None, stored := format_of_dtype(out.dtype, "the dtype of out")):
-        raise ValueError(f"dtype is {format}, and out has dtype {stored}")
-    return out, []
+def _lanes(x: Array) -> int:
+    return max(2, BYTES_A_THREAD // x.dtype.itemsize)
 
 
-def _apply(x: Any, epilog: Any, out: Any, dtype: Any) -> Outcome:
-    source = arrays.require("x", x)
-    outputs = {} if out is None else {"out": arrays.require("out", out)}
-    given = format_of_dtype(source.dtype, "the dtype of x")
-    lanes = max(2, BYTES_A_THREAD // given.dtype.itemsize)
-    for name, output in outputs.items():
-        checks.require_output(name, output, source.shape)
-    computed = check_fusion(epilog, lanes, {"x": source}, outputs)
+def add_epilog_pass(plan: LaunchPlan, x: Array, epilog: Epilog, out: Array) -> None:
+    """Add the launches that write epilog(x) to `out`."""
+    lanes = _lanes(x)
+    args = Use(x, lanes), epilog, Use(out, lanes, is_written=True)
+    cover(plan, _kernel(lanes), args, runs_of(matrices_of(x.shape), lanes))
+
+
+def plan_apply(
+    target: Target, x: Array, epilog: Epilog, out: Array | None, dtype: DTypeLike | None
+) -> LaunchPlan:
+    plan = LaunchPlan(target)
+    given = format_of_dtype(plan.declare("x", x).dtype, "the dtype of x")
+    computed = declare_epilog(plan, epilog, given, _lanes(x), x.shape)
     natural = max(given, computed, key=lambda f: f.real.is_float + bool(f.part))
-    target, results = plain_target(source, outputs.get("out"), dtype, natural)
-    args = Use(source, lanes), epilog, Use(target, lanes, is_written=True)
-    threads = runs_of(matrices_of(source.shape), lanes)
-    return Outcome(source, results, cover(_kernel(lanes), args, threads))
+    add_epilog_pass(plan, x, epilog, plan.output(out, x.shape, dtype, natural))
+    return plan
 
 
-def apply(x: Any, epilog: Any, out: Any = None, dtype: Any = None) -> Any:
-    """Run `epilog` over `x` in one pass, and return an array of x's kind.
+def apply(
+    x: ArrayT, epilog: EpilogLike, out: ArrayT | None = None, dtype: DTypeLike | None = None
+) -> ArrayT:
+    """Run `epilog` over `x` in one pass, and return `out` or a new array of x's kind.
 
     The result has `dtype`, or out's, or x's; what the epilog turns from integer to float, or to
     complex, stays so. `out` may be `x` itself.
+
+    Raises ValueError, with nothing written, for an operand or `out` of the wrong shape, for
+    arrays on different devices, and for an output that overlaps an input other than element for
+    element.
     """
-    made = produce(_apply, (x,), require_epilog("epilog", epilog), (), (out,), dtype)
-    return made[0] if made else out
+    return run(plan_apply, (x, require_epilog("epilog", epilog), out), (dtype,), out)

@@ -2,40 +2,50 @@
 
 import functools
 import operator
-from typing import Any
 
 from typing_ext.codegen.define import inlined
 from typing_ext.core.formats import format_of_dtype
+from typing_ext.core.hints import DeviceArray, Position, Shape, Vector
 from typing_ext.language.epilog import Stage, stage_of
 from typing_ext.memory.access import load_along
 
 from ..runtime import arrays
-from .chain import Epilog, operand_type
+from ..runtime.arrays import Array, ArrayLike
+from .chain import Epilog, Step
+
+_require_lane_dtype = functools.cache(format_of_dtype)
 
 
 @functools.cache
-def _stage(axis: int) -> Stage:
-    def add_bias(v: Any, at: Any, b: Any) -> Any:
+def _step(axis: int) -> Step:
+    def add_bias(v: Vector, at: Position, b: DeviceArray) -> Vector:
         return v + load_along(b, at, axis)
 
-    return stage_of(inlined(add_bias), "bias", ["b"])
+    stage = stage_of(inlined(add_bias), "bias", ["b"])
+
+    def choose(b: ArrayLike) -> Stage:
+        dtype, shape = arrays.outline("the bias", b)
+        _require_lane_dtype(dtype, "the dtype of the bias")
+        if len(shape) != 1:
+            raise ValueError(f"the bias must be 1-D, and has shape {shape}")
+        return stage
+
+    def check(shape: Shape, b: Array) -> None:
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(
+                f"the bias has axis={axis}, which a result of shape {shape} does not have"
+            )
+        if b.size != shape[axis]:
+            raise ValueError(
+                f"the bias has {b.size} elements, and axis {axis} of the result, "
+                f"of shape {shape}, has {shape[axis]}"
+            )
+
+    return Step(1, choose, check)
 
 
-def _check_length(length: int, axis: int, shape: tuple[int, ...]) -> None:
-    if not -len(shape) <= axis < len(shape):
-        raise ValueError(f"the bias has axis={axis}, which a result of shape {shape} does not have")
-    if length != shape[axis]:
-        raise ValueError(
-            f"the bias has {length} elements, and axis {axis} of the result, "
-            f"of shape {shape}, has {shape[axis]}"
-        )
-
-
-def bias(b: Any, axis: int = -1) -> Epilog:
-    """The stage that adds the 1-D array `b`, which lies along `axis` of the result."""
-    array, axis = arrays.require("the bias", b), operator.index(axis)
-    format_of_dtype(array.dtype, "the dtype of the bias")
-    if len(array.shape) != 1:
-        raise ValueError(f"the bias must be 1-D, and has shape {array.shape}")
-    stage, check = _stage(axis), functools.partial(_check_length, array.shape[0], axis)
-    return Epilog((stage,), ((operand_type(array.dtype, 1, stage.slots[0]), b),), (check,))
+def bias(b: ArrayLike, axis: int = -1) -> Epilog:
+    """Return the stage that adds the 1-D array `b`, which lies along `axis` of the result."""
+    step = _step(operator.index(axis))
+    step.choose(b)
+    return Epilog((step,), b)

@@ -3,102 +3,106 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from typing_ext.codegen.define import inlined
-from typing_ext.compat import CUDADispatcher, typeof
+from typing_ext.compat import CUDADispatcher, types
 from typing_ext.core.formats import format_of_dtype
 from typing_ext.language.epilog import EpilogType, Stage, stage_of
 from typing_ext.memory.operands import PYTHON_FLOAT, OperandArray, Slot
 from typing_ext.vectors.classes import Constant
 
 from ..runtime import arrays
-from ..runtime.arguments import element_type, require_writable_if_written
-from ..runtime.fingerprints import READERS
-from ..runtime.hints import ArrayHint
+from ..runtime.arrays import ArrayLike, tensors
+from ..runtime.arrays.array import Scalar
+from ..runtime.arrays.hints import ArrayHint, Cleanups
+from ..runtime.arrays.trees import Composite
+from ..runtime.device.driver import StreamLike, stream_handle
+from ..runtime.launch.signatures import element_type, type_of
 
-_SAFE_IN_FLOAT32 = 1e38
+Operand = ArrayLike | complex | np.generic | Constant | Scalar
+_NUMBERS = int, float, complex, np.generic, Constant, Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A stage as the host sees it. Arrays can change in place, so each call asks it again.
+
+    `choose(*operands)` refuses unsuitable operands, and returns the stage that suits them.
+    `check(shape, *operands)` refuses those that do not fit a result of that shape.
+    """
+
+    arity: int
+    choose: Callable[..., Stage]
+    check: Callable[..., None] | None = None
+
+    @classmethod
+    def of(cls, stage: Stage) -> "Step":
+        return cls(len(stage.slots), lambda *operands: stage)
 
 
 class _ArrayOperand(ArrayHint):
-    def __init__(self, value: Any, numba_type: OperandArray) -> None:
+    """An operand in a plain Numba launch, which comes here after it has compiled the stages."""
+
+    def __init__(self, value: ArrayLike, slot: Slot) -> None:
         super().__init__(value)
-        self.numba_type = numba_type
+        self.slot = slot
 
-    def to_device(self, retr: list[Any], stream: Any = 0) -> Any:
-        require_writable_if_written(self.numba_type, self._array())
-        return super().to_device(retr, stream)
-
-
-class PythonFloat(tuple[np.float32, np.uint64]):
-    """In the form in which it is launched."""
-
-    @classmethod
-    def of(cls, value: float) -> "PythonFloat":
-        if abs(value) < _SAFE_IN_FLOAT32:  # Silencing the warning takes longer than the rest.
-            single = np.float32(value)
-        else:
-            with np.errstate(over="ignore"):
-                single = np.float32(value)
-        return cls((single, np.float64(value).view(np.uint64)))
-
-
-def _bound(slot: Slot, value: Any) -> tuple[Any, Any]:
-    """An operand's Numba type, and the form in which it is launched."""
-    value = PythonFloat.of(value) if type(value) is float else value
-    if type(value) is PythonFloat:
-        return PYTHON_FLOAT, value
-    if isinstance(value, np.generic) and not isinstance(value, np.complexfloating):
-        value = format_of_dtype(value.dtype, f"the dtype of {slot}").widened.dtype.type(value)
-    if type(value) is int and -(2**63) <= value < 2**63:
-        value = np.int64(value)  # A repeated call takes every Python int for an address.
-    if isinstance(value, (int, complex, np.generic, Constant)):
-        return typeof(value), value
-    array = arrays.describe(value)
-    if array is None:
-        raise TypeError(f"{slot} must be an array or a number, not {type(value).__name__}")
-    return operand_type(array.dtype, len(array.shape), slot), value
+    def to_device(self, retr: Cleanups, stream: StreamLike = 0) -> object:
+        array = self._array()
+        if self.slot.is_written and not array.writable:
+            raise ValueError(f"{self.slot} is written to, but the array is read-only")
+        placed = self._placed(array, retr, stream_handle(stream))
+        if self.slot.is_written:
+            retr.append(functools.partial(tensors.announce_write, array))
+        return placed
 
 
 @functools.lru_cache(maxsize=1024)
-def operand_type(dtype: np.dtype[Any], rank: int, slot: Slot) -> OperandArray:
+def _array_type(dtype: np.dtype[Any], rank: int, slot: Slot) -> OperandArray:
     return OperandArray(element_type(dtype), rank, slot)
 
 
+def _operand_type(slot: Slot, value: Operand) -> types.Type:
+    if isinstance(value, _NUMBERS):
+        is_float = (value.kind if isinstance(value, Scalar) else type(value)) is float
+        return PYTHON_FLOAT if is_float else type_of(value)
+    dtype, shape = arrays.outline(slot.name, value)
+    return _array_type(dtype, len(shape), slot)
+
+
 _epilog_type = functools.lru_cache(maxsize=1024)(EpilogType)
-ShapeCheck = Callable[[tuple[int, ...]], None]
 
 
-class Epilog:
+class Epilog(Composite):
     """Stages with their operands. Chain with `|`; pass to a kernel, `apply` or `mx.quantize`.
+
+    An epilog holds the operands themselves, and each call reads them as they are then.
 
     Inside a kernel, `epilog(v, index)` runs the stages on the lanes at `index`, and
     `epilog(v, index, shape)` also keeps them from the lanes outside `shape`, which become 0.
     """
 
-    def __init__(
-        self,
-        stages: tuple[Stage, ...] = (),
-        operands: tuple[tuple[Any, Any], ...] = (),
-        checks: tuple[ShapeCheck, ...] = (),
-    ) -> None:
-        self._stages, self._operands, self._checks = stages, operands, checks
-        self._numba_type_ = _epilog_type(stages, tuple([t for t, _ in operands]))
+    _parts: tuple[Any, ...] = ()  # This hides the property, which would be slower.
 
-    def __or__(self, other: Any) -> "Epilog":
-        other = require_epilog("what follows |", other)
-        return Epilog(
-            self._stages + other._stages,
-            self._operands + other._operands,
-            self._checks + other._checks,
-        )
+    def __init__(self, steps: tuple[Step, ...] = (), *operands: Operand) -> None:
+        self._parts = steps, *operands
 
-    def __ror__(self, other: Any) -> "Epilog":
+    @classmethod
+    def _of_parts(cls, steps: tuple[Step, ...], *operands: Operand) -> "Epilog":
+        return cls(steps, *operands)
+
+    def __or__(self, other: "EpilogLike") -> "Epilog":
+        first, second = self._parts, require_epilog("what follows |", other)._parts
+        return Epilog(first[0] + second[0], *first[1:], *second[1:])
+
+    def __ror__(self, other: "EpilogLike") -> "Epilog":
         return require_epilog("what precedes |", other) | self
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         """A stage with no operands needs no binding, but allows it."""
         if args:
             raise TypeError(f"{self!r} takes no operands; to run it on an array, use devkit.apply")
@@ -110,77 +114,102 @@ class Epilog:
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def _steps(self) -> tuple[Step, ...]:
+        return self._parts[0]
+
+    def _bound_steps(self) -> Iterator[tuple[Step, tuple[Any, ...]]]:
+        start = 1
+        for step in self._steps:
+            yield step, self._parts[start : (start := start + step.arity)]
+
+    @property
+    def _numba_type_(self) -> EpilogType:
+        stages = tuple(step.choose(*operands) for step, operands in self._bound_steps())
+        slots = (slot for stage in stages for slot in stage.slots)
+        return _epilog_type(stages, tuple(map(_operand_type, slots, self._parts[1:])))
+
+    def _arrays(self) -> list[tuple[Slot, arrays.Array]]:
+        pairs = zip(self._numba_type_, self._parts[1:], strict=True)
+        return [(t.slot, arrays.require("", x)) for t, x in pairs if isinstance(t, OperandArray)]
+
     # A plain Numba launch takes an epilog apart as it does a tuple.
 
     def __len__(self) -> int:
-        return len(self._operands)
+        return len(self._parts) - 1
 
-    def __iter__(self) -> Iterator[Any]:
-        for numba_type, value in self._operands:
-            yield (
-                _ArrayOperand(value, numba_type) if isinstance(numba_type, OperandArray) else value
-            )
-
-    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
-        key.append(self._stages)
-        for _, value in self._operands:
-            READERS[type(value)](value, key, values)
-
-    def _values(self) -> list[Any]:
-        return [value for _, value in self._operands]
-
-    def _has_side_outputs(self) -> bool:
-        return bool(self._operands) and any(
-            "written" in slot.uses for stage in self._stages for slot in stage.slots
-        )
-
-    def _arrays(self) -> list[tuple[Slot, arrays.Array]]:
-        bound = ((t.slot, value) for t, value in self._operands if isinstance(t, OperandArray))
-        return [(slot, arrays.require(slot.name, value)) for slot, value in bound]
+    def __iter__(self) -> Iterator[object]:
+        for numba_type, value in zip(self._numba_type_, self._parts[1:], strict=True):
+            if numba_type == PYTHON_FLOAT:
+                with np.errstate(over="ignore"):
+                    value = np.float32(value), np.float64(value).view(np.uint64)
+            is_array = isinstance(numba_type, OperandArray)
+            yield _ArrayOperand(value, numba_type.slot) if is_array else value
 
 
-def bind(stage: Stage, *operands: Any) -> Epilog:
-    return Epilog((stage,), tuple(map(_bound, stage.slots, operands)))
+def _checked_operand(slot: Slot, value: Operand) -> Operand:
+    """Narrow NumPy floats widen, as the value that a stage sees does."""
+    if isinstance(value, np.generic) and not isinstance(value, np.complexfloating):
+        return format_of_dtype(value.dtype, f"the dtype of {slot}").widened.dtype.type(value)
+    if not (isinstance(value, _NUMBERS) or arrays.is_array(value)):
+        raise TypeError(f"{slot} must be an array or a number, not {type(value).__name__}")
+    _operand_type(slot, value)
+    return value
+
+
+def bind(step: Step, *operands: Operand) -> Epilog:
+    """Return the epilog of one step, refusing at once the operands that it can never take."""
+    return Epilog((step,), *map(_checked_operand, step.choose(*operands).slots, operands))
 
 
 class UnboundStage:
     """A decorated function that has operands. Calling it binds them."""
 
-    def __init__(self, dispatcher: Any, stage: Stage, operands: inspect.Signature) -> None:
+    def __init__(
+        self, dispatcher: CUDADispatcher, stage: Stage, operands: inspect.Signature
+    ) -> None:
         functools.update_wrapper(self, dispatcher.py_func, updated=())
-        self._stage, self._signature = stage, operands
-        self._numba_type_ = dispatcher._numba_type_  # so that one stage can call another
+        self._stage, self._step, self._signature = stage, Step.of(stage), operands
+        self._numba_type_ = dispatcher._numba_type_  # With this, one stage can call another.
 
-    def __call__(self, *args: Any, **keywords: Any) -> Epilog:
-        try:
-            operands = self._signature.bind(*args, **keywords)
-        except TypeError as error:
-            raise TypeError(f"stage {self._stage.name}: {error}") from None
-        operands.apply_defaults()
-        return bind(self._stage, *operands.args)
+    def __call__(self, *args: Operand, **keywords: Operand) -> Epilog:
+        if keywords or len(args) != self._step.arity:
+            try:
+                operands = self._signature.bind(*args, **keywords)
+            except TypeError as error:
+                raise TypeError(f"stage {self._stage.name}: {error}") from None
+            operands.apply_defaults()
+            args = operands.args
+        return bind(self._step, *args)
 
-    def __or__(self, other: Any) -> Epilog:
+    def __or__(self, other: "EpilogLike") -> Epilog:
         return self() | other
 
     def __repr__(self) -> str:
         return f"stage {self._stage.name}{self._signature}"
 
 
-def require_epilog(name: str, value: Any) -> Epilog:
+EpilogLike = Epilog | UnboundStage
+
+
+def require_epilog(name: str, value: EpilogLike) -> Epilog:
+    if isinstance(value, Epilog):
+        return value
     if isinstance(value, UnboundStage):
         return value()
     if inspect.isfunction(value) and value.__module__.startswith("devkit.epilogs."):
         raise TypeError(f"{name} needs its operands, as in {value.__name__}(...)")
-    if not isinstance(value, Epilog):
-        raise TypeError(
-            f"{name} must be an epilog, such as devkit.gelu or a function decorated with "
-            f"@devkit.epilog, not {type(value).__name__}"
-        )
-    return value
+    raise TypeError(
+        f"{name} must be an epilog, such as devkit.gelu or a function decorated with "
+        f"@devkit.epilog, not {type(value).__name__}"
+    )
 
 
 def epilog(function: Callable[..., Any]) -> Any:
-    """Make a stage of `function(v, at, *operands)`. Calling the result binds the operands."""
+    """Make a stage of `function(v, at, *operands)`.
+
+    With no operands, the result is an `Epilog`. Otherwise, calling it binds them and returns one.
+    """
     if isinstance(function, CUDADispatcher):
         function = function.py_func
     if not inspect.isfunction(function):
@@ -190,11 +219,13 @@ def epilog(function: Callable[..., Any]) -> Any:
         raise TypeError(f"stage {function.__name__} must take (v, at), then each operand by name")
     dispatcher, operands = inlined(function), parameters[2:]
     stage = stage_of(dispatcher, function.__name__, [p.name for p in operands])
-    return UnboundStage(dispatcher, stage, inspect.Signature(operands)) if operands else bind(stage)
+    if operands:
+        return UnboundStage(dispatcher, stage, inspect.Signature(operands))
+    return bind(Step.of(stage))
 
 
 identity = Epilog()
 
 
-def optional_epilog(value: Any) -> Epilog:
+def optional_epilog(value: EpilogLike | None) -> Epilog:
     return identity if value is None else require_epilog("epilog", value)

@@ -2,10 +2,10 @@
 
 import numbers
 import operator
-from typing import Any
 
 import numpy as np
 
+from typing_ext.core.hints import Position, Vector
 from typing_ext.language.philox import bits
 from typing_ext.vectors.masks import where
 
@@ -13,12 +13,12 @@ from .chain import Epilog, epilog
 
 
 @epilog
-def drop(v: Any, at: Any, seed: int, threshold: int, gain: float) -> Any:
+def drop(v: Vector, at: Position, seed: int, threshold: int, gain: float) -> Vector:
     return where(bits(seed, at) >= threshold, v * gain, 0)
 
 
 def dropout(p: float, seed: int) -> Epilog:
-    """The stage that zeroes each element with probability `p`, and divides the rest by 1 - p."""
+    """Return the stage that zeroes elements with probability `p`, and divides others by 1 - p."""
     if not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
         raise ValueError(f"p must be a probability from 0 to 1, not {p!r}")
     if not -(2**63) <= operator.index(seed) < 2**64:

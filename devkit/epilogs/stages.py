@@ -7,11 +7,13 @@ import functools
 import math
 import numbers
 import operator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from typing_ext.codegen.define import inlined, specialised
+from typing_ext.compat import types
+from typing_ext.core.hints import DeviceArray, Position, Shape, Vector
 from typing_ext.language.epilog import Stage, stage_of
 from typing_ext.memory.access import load, load_along, store
 from typing_ext.memory.atomics import atomic_add, raise_bits
@@ -21,9 +23,12 @@ from typing_ext.vectors.functions import FUNCTIONS
 from typing_ext.vectors.masks import where
 from typing_ext.vectors.rearrange import bitcast
 
+from ..memory.sizes import ceil_div
 from ..runtime import arrays
+from ..runtime.arrays import Array, ArrayLike
+from ..runtime.arrays.array import Scalar
 from .activations import CUBIC, LINEAR, sigmoid
-from .chain import Epilog, bind, epilog
+from .chain import Epilog, Operand, Step, UnboundStage, bind, epilog
 
 __all__ = [
     "add",
@@ -42,95 +47,98 @@ clamp, erf, exp = (FUNCTIONS[name] for name in ("clamp", "erf", "exp"))
 _FLAT_BEYOND = 1e4  # Every slope below has long reached 0 or 1 there, and nothing overflows yet.
 
 
-def _stage(name: str, function: Any) -> Stage:
-    dispatcher = inlined(function)
-    return stage_of(
-        dispatcher, name, list(function.__code__.co_varnames[2 : function.__code__.co_argcount])
-    )
-
-
 def _checked(
-    chain: Epilog, name: str, array: Any, expected: Any, dtypes: tuple[Any, ...] = ()
-) -> Epilog:
-    """`expected(shape)` is the shape that the array must have beside a result of `shape`."""
-    described = arrays.require(name, array)
-    if dtypes and described.dtype not in dtypes:
-        allowed = " or ".join(np.dtype(dtype).name for dtype in dtypes)
-        raise ValueError(f"{name} must have dtype {allowed}, not {described.dtype}")
+    stage: UnboundStage, name: str, expected: Callable[[Shape], Shape], *dtypes: type
+) -> Step:
+    """Return a step whose array has one of the dtypes, and `expected(shape)` beside a result."""
 
-    def check(shape: tuple[int, ...]) -> None:
-        if described.shape != expected(shape):
+    def choose(array: ArrayLike) -> Stage:
+        if (dtype := arrays.outline(name, array)[0]) not in dtypes:
+            allowed = " or ".join(np.dtype(dtype).name for dtype in dtypes)
+            raise ValueError(f"{name} must have dtype {allowed}, not {dtype}")
+        return stage._stage
+
+    def check(shape: Shape, array: Array) -> None:
+        if array.shape != expected(shape):
             raise ValueError(
-                f"{name} has shape {described.shape}; "
-                f"a result of shape {shape} needs {expected(shape)}"
+                f"{name} has shape {array.shape}; a result of shape {shape} needs {expected(shape)}"
             )
 
-    return Epilog(chain._stages, chain._operands, (check,))
+    return Step(1, choose, check)
 
 
-_BY_NUMBER = _stage("scale", lambda v, at, factor: v * factor)
-_BY_ELEMENTS = _stage("scale", lambda v, at, factor: v * load(factor, at))
-_BY_ONE = _stage("scale", lambda v, at, factor: v * factor.flat[0])
+def _scaling(function: Callable[..., Vector]) -> Stage:
+    return stage_of(inlined(function), "scale", ["factor"])
+
+
+_BY_NUMBER = Step.of(_scaling(lambda v, at, factor: v * factor))
+_BY_ELEMENTS = _scaling(lambda v, at, factor: v * load(factor, at))
+_BY_ONE = _scaling(lambda v, at, factor: v * factor.flat[0])
 
 
 @functools.cache
-def _along(axis: int) -> Stage:
-    return _stage("scale", lambda v, at, factor: v * load_along(factor, at, axis))
+def _by_array(axis: int) -> Step:
+    along = _scaling(lambda v, at, factor: v * load_along(factor, at, axis))
+
+    def choose(factor: ArrayLike) -> Stage:
+        shape = arrays.outline("factor", factor)[1]
+        return _BY_ONE if math.prod(shape) == 1 else along if len(shape) == 1 else _BY_ELEMENTS
+
+    def check(shape: Shape, factor: Array) -> None:
+        if choose(factor) is along and factor.shape != (expected := shape[axis:][:1]):
+            raise ValueError(
+                f"factor has shape {factor.shape}; a result of shape {shape} needs {expected}"
+            )
+
+    return Step(1, choose, check)
 
 
-def by_number(factor: Any) -> Epilog:
-    return bind(_BY_NUMBER, factor)
-
-
-def unchecked_scale(factor: Any, shape: tuple[int, ...], axis: int) -> Epilog:
-    if math.prod(shape) == 1:
-        return bind(_BY_ONE, factor)
-    return bind(_along(axis) if len(shape) == 1 else _BY_ELEMENTS, factor)
-
-
-def scale(factor: Any, axis: int = -1) -> Epilog:
+def scale(factor: Operand, axis: int = -1) -> Epilog:
     """Multiply by a number, or by an array that broadcasts. A 1-D one lies along `axis`."""
-    if isinstance(factor, numbers.Number):
-        return by_number(float(factor) if isinstance(factor, int) else factor)
-    shape, axis = arrays.require("factor", factor).shape, operator.index(axis)
-    chain = unchecked_scale(factor, shape, axis)
-    if len(shape) != 1 or shape == (1,):
-        return chain
-    return _checked(chain, "factor", factor, lambda result: result[axis:][:1])
+    if isinstance(factor, (numbers.Number, np.generic, Scalar)):
+        return bind(_BY_NUMBER, float(factor) if isinstance(factor, int) else factor)
+    return bind(_by_array(operator.index(axis)), factor)
 
 
 @epilog
-def _add(v: Any, at: Any, c: Any, beta: Any) -> Any:
+def _add(v: Vector, at: Position, c: DeviceArray, beta: float) -> Vector:
     return v + load(c, at) * beta
 
 
-def add(c: Any, beta: Any = 1.0) -> Epilog:
+def add(c: ArrayLike, beta: Operand = 1.0) -> Epilog:
     """Add beta times an array that broadcasts: a residual, or a batch of biases."""
-    arrays.require("c", c)
-    return _add(c, beta)  # type: ignore[no-any-return]
+    arrays.outline("c", c)
+    return _add(c, beta)
 
 
 @epilog
-def _save(v: Any, at: Any, saved: Any, factor: Any) -> Any:
+def _save(v: Vector, at: Position, saved: DeviceArray, factor: float | DeviceArray) -> Vector:
     store(saved, at, v * _number(factor))
     return v
 
 
 @specialised
-def _number(factor: Any) -> Any:
+def _number(factor: types.Type) -> Callable[..., float]:
     return (lambda factor: factor.flat[0]) if hasattr(factor, "ndim") else lambda factor: factor
 
 
-def save(array: Any, factor: Any = 1.0) -> Epilog:
-    """Keep the value, times a number or an array of one, in an array of the result's shape."""
-    arrays.require("array", array)
-    if not isinstance(factor, numbers.Number) and arrays.require("factor", factor).size != 1:
+def _saving(array: ArrayLike, factor: Operand) -> Stage:
+    arrays.outline("array", array)
+    if arrays.is_array(factor) and math.prod(arrays.shape_of(factor)) != 1:
         raise ValueError("factor must be a number, or an array of one")
-    return _save(array, factor)  # type: ignore[no-any-return]
+    return _save._stage
+
+
+_SAVE = Step(2, _saving)
+
+
+def save(array: ArrayLike, factor: Operand = 1.0) -> Epilog:
+    """Keep the value, times a number or an array of one, in an array of the result's shape."""
+    return bind(_SAVE, array, factor)
 
 
 @epilog
-def _amax(v: Any, at: Any, amax: Any) -> Any:
+def _amax(v: Vector, at: Position, amax: DeviceArray) -> Vector:
     # Magnitudes order as their bits do, with NaN on top. Most runs need no atomic.
     bits = bitcast(np.float32(where(at.inside, abs(v), 0).max()), np.int32) & 0x7FFFFFFF
     if bits > bitcast(amax[0], np.int32):
@@ -138,60 +146,57 @@ def _amax(v: Any, at: Any, amax: Any) -> Any:
     return v
 
 
-def amax(array: Any) -> Epilog:
+_AMAX = _checked(_amax, "the amax", lambda shape: (1,), np.float32)
+
+
+def amax(array: ArrayLike) -> Epilog:
     """Raise `array`, one float32 that starts at 0, to the largest magnitude. NaN wins."""
-    return _checked(_amax(array), "the amax", array, lambda shape: (1,), (np.float32,))
+    return bind(_AMAX, array)
 
 
 @epilog
-def _row_sums(v: Any, at: Any, sums: Any) -> Any:
+def _row_sums(v: Vector, at: Position, sums: DeviceArray) -> Vector:
     atomic_add(sums, at.batch + (at.row,), where(at.inside, v, 0).sum())  # noqa: RUF005
     return v
 
 
 @epilog
-def _column_sums(v: Any, at: Any, sums: Any) -> Any:
+def _column_sums(v: Vector, at: Position, sums: DeviceArray) -> Vector:
     atomic_add(sums, at.batch + (at.column,), v)  # noqa: RUF005
     return v
 
 
 _SUMMED = np.float32, np.float64, np.complex64, np.complex128
+_ROW_SUMS = _checked(_row_sums, "the row sums", lambda shape: shape[:-1] or (1,), *_SUMMED)
+_COLUMN_SUMS = _checked(_column_sums, "the column sums", lambda s: s[:-2] + s[-1:], *_SUMMED)
 
 
-def row_sums(array: Any) -> Epilog:
+def row_sums(array: ArrayLike) -> Epilog:
     """Add each row's sum to `array`, which has the result's shape less its last axis."""
-    return _checked(
-        _row_sums(array), "the row sums", array, lambda shape: shape[:-1] or (1,), _SUMMED
-    )
+    return bind(_ROW_SUMS, array)
 
 
-def column_sums(array: Any) -> Epilog:
+def column_sums(array: ArrayLike) -> Epilog:
     """Add each column's sum to `array`, which has the result's shape less its axis of rows."""
-    return _checked(
-        _column_sums(array),
-        "the column sums",
-        array,
-        lambda shape: shape[:-2] + shape[-1:],
-        _SUMMED,
-    )
+    return bind(_COLUMN_SUMS, array)
 
 
 @specialised
-def _bit_weights(v: Any) -> Any:
+def _bit_weights(v: types.Type) -> Callable[[], Vector]:
     weights = vector(np.uint32, v.count)(*(1 << lane for lane in range(v.count)))
     return lambda: weights
 
 
 @specialised
-def _write_bits(mask: Any, at: Any, bits: Any) -> Any:
-    """One for each lane. A byte may hold other threads' too, so a short run adds its change."""
+def _write_bits(mask: types.Type, at: types.Type, bits: types.Type) -> Callable[..., None]:
+    """Write a bit for each lane. A short run shares its byte, so it adds its change atomically."""
     count, size = at.count, at.count // 8
 
-    def whole_bytes(mask: Any, at: Any, bits: Any) -> None:
+    def whole_bytes(mask: DeviceArray, at: Position, bits: int) -> None:
         for byte in range(size):
             store(mask, at.index[:-1] + (at.column // 8 + byte,), np.uint8(bits >> 8 * byte))  # noqa: RUF005
 
-    def part_of_a_byte(mask: Any, at: Any, bits: Any) -> None:
+    def part_of_a_byte(mask: DeviceArray, at: Position, bits: int) -> None:
         index, shift = at.index[:-1] + (at.column // 8,), at.column % 8  # noqa: RUF005
         old = load(mask, index, 2).x >> shift & (1 << count) - 1
         atomic_add(mask, index, np.uint8(np.int64(bits) - old << shift))
@@ -200,40 +205,44 @@ def _write_bits(mask: Any, at: Any, bits: Any) -> Any:
 
 
 @epilog
-def _relu_mask(v: Any, at: Any, mask: Any) -> Any:
+def _relu_mask(v: Vector, at: Position, mask: DeviceArray) -> Vector:
     _write_bits(mask, at, where((v >= 0) & at.inside, _bit_weights(v), 0).sum())
     return v
 
 
 @epilog
-def _relu_backward(v: Any, at: Any, mask: Any) -> Any:
+def _relu_backward(v: Vector, at: Position, mask: DeviceArray) -> Vector:
     bytes = load(mask, at.index[:-1] + (at.column // 8,), 4)  # noqa: RUF005
     bits = np.uint32(bitcast(bytes, np.uint32) >> at.column % 8)
     return where(_bit_weights(v) & bits != 0, v, 0)
 
 
-def _mask_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return *shape[:-1], -(-shape[-1] // 8)
+def _mask_shape(shape: Shape) -> Shape:
+    return *shape[:-1], ceil_div(shape[-1], 8)
 
 
-def relu_mask(mask: Any) -> Epilog:
+_RELU_MASK = _checked(_relu_mask, "the mask", _mask_shape, np.uint8)
+_RELU_BACKWARD = _checked(_relu_backward, "the mask", _mask_shape, np.uint8)
+
+
+def relu_mask(mask: ArrayLike) -> Epilog:
     """Note where the value is not negative: column j is bit j % 8 of byte j // 8 of its row."""
-    return _checked(_relu_mask(mask), "the mask", mask, _mask_shape, (np.uint8,))
+    return bind(_RELU_MASK, mask)
 
 
-def relu_backward(mask: Any) -> Epilog:
+def relu_backward(mask: ArrayLike) -> Epilog:
     """Zero the gradient where `relu_mask` noted a negative value."""
-    return _checked(_relu_backward(mask), "the mask", mask, _mask_shape, (np.uint8,))
+    return bind(_RELU_BACKWARD, mask)
 
 
 @inlined
-def _saved(z: Any, at: Any) -> Any:
+def _saved(z: DeviceArray, at: Position) -> Vector:
     return clamp(load(z, at), -_FLAT_BEYOND, _FLAT_BEYOND)
 
 
 @epilog
-def gelu_backward(v: Any, at: Any, z: Any) -> Any:
-    """Times the slope of `gelu` at the saved input `z`."""
+def gelu_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
+    """Multiply by the slope of `gelu` at the saved input `z`."""
     x = _saved(z, at)
     return v * fma(
         x * (1 / math.sqrt(2 * math.pi)), exp(x * x * -0.5), fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
@@ -241,8 +250,8 @@ def gelu_backward(v: Any, at: Any, z: Any) -> Any:
 
 
 @epilog
-def gelu_tanh_backward(v: Any, at: Any, z: Any) -> Any:
-    """Times the slope of `gelu_tanh` at the saved input `z`."""
+def gelu_tanh_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
+    """Multiply by the slope of `gelu_tanh` at the saved input `z`."""
     x = _saved(z, at)
     argument = x * fma(x * x, 2 * CUBIC, 2 * LINEAR)
     return (
@@ -251,7 +260,7 @@ def gelu_tanh_backward(v: Any, at: Any, z: Any) -> Any:
 
 
 @epilog
-def silu_backward(v: Any, at: Any, z: Any) -> Any:
-    """Times the slope of `silu` at the saved input `z`."""
+def silu_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
+    """Multiply by the slope of `silu` at the saved input `z`."""
     x = _saved(z, at)
     return v * sigmoid(x) * fma(x, sigmoid(-x), 1.0)

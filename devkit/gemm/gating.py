@@ -1,18 +1,17 @@
 """Cutting b, and what scales its columns, into the two sides of a gate."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
 from ..epilogs.chain import Epilog
 from ..mx.formats import BLOCK
-from ..runtime import arrays
-from ..runtime.arrays import Array
+from ..runtime.arrays.array import Array, Scalar
 from .operands import Operand
 
-PAIRS = "halves", "interleaved"
+Pairs = Literal["halves", "interleaved"]
 
 
-def _side(array: Array, axis: int, pairs: str, side: int) -> Array:
+def _side(array: Array, axis: int, pairs: Pairs, side: int) -> Array:
     shape, strides = list(array.shape), list(array.strides)
     shape[axis] //= 2
     offset = side * strides[axis] * (shape[axis] if pairs == "halves" else 1)
@@ -22,8 +21,8 @@ def _side(array: Array, axis: int, pairs: str, side: int) -> Array:
     )
 
 
-def can_cut(b: Operand, pairs: str) -> bool:
-    """Otherwise it has to be dequantised first, or its scales laid out in rows."""
+def can_cut(b: Operand, pairs: Pairs) -> bool:
+    """Return whether views can be b's two sides. Otherwise b has to be dequantised first."""
     stored = b.stored
     if isinstance(stored, Array):
         return True
@@ -32,7 +31,7 @@ def can_cut(b: Operand, pairs: str) -> bool:
     )
 
 
-def side_of(b: Operand, pairs: str, side: int) -> Operand:
+def side_of(b: Operand, pairs: Pairs, side: int) -> Operand:
     axis, stored = -2 if b.is_k_major else -1, b.stored
     if isinstance(stored, Array):
         return replace(b, stored=_side(stored, axis, pairs, side))
@@ -42,11 +41,12 @@ def side_of(b: Operand, pairs: str, side: int) -> Operand:
     return replace(b, stored=replace(stored, data=data, scales=scales, shape=tuple(shape)))
 
 
-def side_of_stages(stages: Epilog, pairs: str, side: int) -> Epilog:
-    """Their arrays lie along the product's columns, or broadcast over them."""
+def side_of_stages(stages: Epilog, pairs: Pairs, side: int) -> Epilog:
+    """Cut the stages' arrays, which lie along the product's columns or broadcast over them."""
 
-    def cut(value: Any) -> Any:
-        array = arrays.describe(value)
-        return _side(array, -1, pairs, side) if array and array.shape[-1:] > (1,) else value
+    def cut(value: Array | Scalar) -> Array | Scalar:
+        if isinstance(value, Array) and value.shape[-1:] > (1,):
+            return _side(value, -1, pairs, side)
+        return value
 
-    return Epilog(stages._stages, tuple((kind, cut(value)) for kind, value in stages._operands))
+    return Epilog(stages._steps, *map(cut, stages._parts[1:]))

@@ -6,7 +6,6 @@ half of their common B for both.
 """
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,55 +18,13 @@ from typing_ext.tensor_cores.tiles import PANEL_BYTES
 from typing_ext.threads.shuffles import shuffle
 
 from .. import tile
-from ..runtime.device.geometry import MAX_SHARED_BYTES
 from ..tile.early_start import follow_earlier_kernel
-from ..tile.pipelines import STAGE_BYTES
 from ..tile.tensor_map import TensorMapType
+from .configs import WARPGROUP, HopperConfig
 from .variant import Variant, corner_finder, orienter, step_finder, stored_shape
 from .writers import SCRATCH_BYTES, InPairs, InRuns
 
-_WARPGROUP, _MOST_STAGES = 128, 8
 _BAND_ROWS = 2048  # The tiles that run at one time cover about a square, which spares the L2.
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A tile. The last `deferred` chunks of one are written while the next is being multiplied.
-
-    With `promotes`, each step's FP8 products, which the tensor cores add in about 14 bits, go
-    into float32 sums.
-    """
-
-    rows: int
-    columns: int
-    cluster: int
-    deferred: int = 0
-    promotes: bool = False
-
-    @property
-    def warps(self) -> int:
-        return self.rows // 16
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.warps + _WARPGROUP
-
-    @property
-    def stages(self) -> int:
-        room = MAX_SHARED_BYTES - self.warps * SCRATCH_BYTES - _MOST_STAGES * STAGE_BYTES
-        return min(_MOST_STAGES, room // ((self.rows + self.columns) * PANEL_BYTES))
-
-    @property
-    def scratch_offset(self) -> int:
-        return self.stages * (self.rows + self.columns) * PANEL_BYTES
-
-    @property
-    def pipeline_offset(self) -> int:
-        return self.scratch_offset + self.warps * SCRATCH_BYTES
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.pipeline_offset + self.stages * STAGE_BYTES
 
 
 @specialised
@@ -77,12 +34,12 @@ def _shape_of(out: Any) -> Any:
     )
 
 
-def _tile_maker(variant: Variant, shape: Shape) -> Any:
+def _tile_maker(variant: Variant, config: HopperConfig) -> Any:
     """Gives the first stage's tiles of a and b, as they are stored."""
     a_dtype, b_dtype = (format.dtype for format in variant.formats)
-    depth, b_offset = PANEL_BYTES // a_dtype.itemsize, shape.stages * shape.rows * PANEL_BYTES
-    a_rows, a_columns = stored_shape(variant.is_k_major[0], shape.rows, depth)
-    b_rows, b_columns = stored_shape(variant.is_k_major[1], shape.columns, depth)
+    depth, b_offset = PANEL_BYTES // a_dtype.itemsize, config.stages * config.rows * PANEL_BYTES
+    a_rows, a_columns = stored_shape(variant.is_k_major[0], config.rows, depth)
+    b_rows, b_columns = stored_shape(variant.is_k_major[1], config.columns, depth)
 
     @inlined
     def tiles() -> Any:
@@ -92,9 +49,9 @@ def _tile_maker(variant: Variant, shape: Shape) -> Any:
     return tiles
 
 
-def _locator(variant: Variant, shape: Shape) -> Any:
+def _locator(variant: Variant, config: HopperConfig) -> Any:
     """Gives the index of this block's tile in a cluster's n-th piece of work."""
-    rows, cluster, columns = shape.rows, shape.cluster, variant.result_columns(shape.columns)
+    rows, cluster, columns = config.rows, config.cluster, variant.result_columns(config.columns)
     band = _BAND_ROWS // (rows * cluster)
 
     @inlined
@@ -110,14 +67,14 @@ def _locator(variant: Variant, shape: Shape) -> Any:
     return locate
 
 
-def _producer(variant: Variant, shape: Shape, tiles: Any, locate: Any) -> Any:
+def _producer(variant: Variant, config: HopperConfig, tiles: Any, locate: Any) -> Any:
     a_corner, b_corner = map(corner_finder, variant.is_k_major)
-    find_steps, cluster = step_finder(variant.is_split), shape.cluster
+    find_steps, cluster = step_finder(variant.is_split), config.cluster
     depth, size = (
         PANEL_BYTES // variant.formats[0].dtype.itemsize,
-        (shape.rows + shape.columns) * PANEL_BYTES,
+        (config.rows + config.columns) * PANEL_BYTES,
     )
-    b_axis, beside = int(not variant.is_k_major[1]), shape.columns // 2 * (not variant.is_gated)
+    b_axis, beside = int(not variant.is_k_major[1]), config.columns // 2 * (not variant.is_gated)
 
     @inlined
     def produce(ring: Any, a: Any, b: Any, second: Any, extents: Any, plan: Any, rank: int) -> None:
@@ -141,10 +98,10 @@ def _producer(variant: Variant, shape: Shape, tiles: Any, locate: Any) -> Any:
     return produce
 
 
-def _multiplier(variant: Variant, shape: Shape, tiles: Any) -> tuple[Any, Any]:
+def _multiplier(variant: Variant, config: HopperConfig, tiles: Any) -> tuple[Any, Any]:
     """Gives a warpgroup's step along K, and what follows the last one."""
     as_a, as_b = orienter(not variant.is_k_major[0]), orienter(variant.is_k_major[1])
-    groups, parts = shape.rows // 64, shape.columns // 128
+    groups, parts = config.rows // 64, config.columns // 128
 
     @inlined
     def operands(ring: Any, step: int, group: int) -> Any:
@@ -175,17 +132,17 @@ def _multiplier(variant: Variant, shape: Shape, tiles: Any) -> tuple[Any, Any]:
             for j in unroll(16):
                 sums[0, 16 * part + j] += partial[0, j]
 
-    if shape.promotes:
+    if config.promotes:
         return promoted, inlined(lambda ring, steps, sums: None)
     return overlapped, end_overlapped
 
 
 def _consumer(
-    variant: Variant, shape: Shape, way: InRuns | InPairs, tiles: Any, locate: Any
+    variant: Variant, config: HopperConfig, way: InRuns | InPairs, tiles: Any, locate: Any
 ) -> Any:
-    multiply, end_products = _multiplier(variant, shape, tiles)
-    find_steps, cluster, columns = step_finder(variant.is_split), shape.cluster, shape.columns
-    scratch_offset, deferred, promotes = shape.scratch_offset, shape.deferred, shape.promotes
+    multiply, end_products = _multiplier(variant, config, tiles)
+    find_steps, cluster, columns = step_finder(variant.is_split), config.cluster, config.columns
+    scratch_offset, deferred, promotes = config.scratch_offset, config.deferred, config.promotes
     at_once, fragments = way.chunks - deferred, columns // 8
     write_at_once = way.writer(0, at_once)
     # Numba cannot index a tuple of functions, so the two that may be deferred have names.
@@ -229,22 +186,22 @@ def _consumer(
 
 
 @functools.cache
-def kernel(variant: Variant, shape: Shape, way: InRuns | InPairs) -> Any:
+def kernel(variant: Variant, config: HopperConfig, way: InRuns | InPairs) -> Any:
     """Its `plan` counts the clusters' pieces of work, those down and across a matrix, and steps."""
-    tiles, locate = _tile_maker(variant, shape), _locator(variant, shape)
+    tiles, locate = _tile_maker(variant, config), _locator(variant, config)
     produce, consume = (
-        _producer(variant, shape, tiles, locate),
-        _consumer(variant, shape, way, tiles, locate),
+        _producer(variant, config, tiles, locate),
+        _consumer(variant, config, way, tiles, locate),
     )
     cluster, warps, ring_offset, ring_stages = (
-        shape.cluster,
-        shape.warps,
-        shape.pipeline_offset,
-        shape.stages,
+        config.cluster,
+        config.warps,
+        config.pipeline_offset,
+        config.stages,
     )
-    is_short_of_registers = shape.threads > 2 * _WARPGROUP
+    is_short_of_registers = config.threads > 2 * WARPGROUP
 
-    @cuda.jit(launch_bounds=(shape.threads, 1))
+    @cuda.jit(launch_bounds=(config.threads, 1))
     def matmul_hopper(a: Any, b: Any, second: Any, stages: Any, out: Any, plan: Any) -> None:
         rank, ring = tile.cluster(cluster), tile.pipeline(ring_offset, ring_stages, warps, cluster)
         warp = shuffle(np.int32(cuda.threadIdx.x >> 5), 0)  # which the assembler knows is uniform

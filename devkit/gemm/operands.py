@@ -8,11 +8,13 @@ from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
 
 from ..mx.argument import Blocks
-from ..mx.conversions import blocks_of
-from ..mx.formats import ELEMENTS
+from ..mx.array import MXArray
+from ..mx.per_tensor import FP8Array
 from ..runtime import arrays
-from ..runtime.arrays import Array
-from ..runtime.tiling import Use
+from ..runtime.arrays import Array, ArrayLike
+from ..runtime.operations.tiling import Use
+
+Factor = ArrayLike | MXArray | FP8Array
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Operand:
 
     @property
     def format(self) -> Format | None:
-        """None for MX."""
+        """The format of the elements, or None for MX."""
         return None if isinstance(self.stored, Blocks) else format_of_dtype(self.stored.dtype)
 
     @property
@@ -38,7 +40,7 @@ class Operand:
 
     @property
     def chunk_lanes(self) -> int:
-        """How many elements 16 bytes hold."""
+        """The number of elements that 16 bytes hold."""
         if isinstance(self.stored, Blocks):
             return WIDEST_ACCESS * self.stored.element.packing
         return WIDEST_ACCESS // self.stored.dtype.itemsize
@@ -64,22 +66,19 @@ def _without_repeats(array: Array) -> Array:
     )
 
 
-def operand(name: str, data: Any, scales: Any, kind: Any) -> tuple[Operand, tuple[int, ...]]:
-    """With its shape as given. `kind` is an MXArray's other fields, an FP8 format or None."""
+def operand(name: str, value: Factor) -> tuple[Operand, tuple[int, ...]]:
+    """Return the factor called "a" or "b", and its shape as the caller sees it."""
     k_axis = -1 if name == "a" else -2
-    if scales is not None:
-        format, layout, axis, length = kind
-        shape = list(arrays.shape_of(data))
-        shape[axis] = length
-        if len(shape) < 2 or axis < -2:
+    if isinstance(value, MXArray):
+        blocks = value._blocks()
+        if len(blocks.shape) < 2 or value.axis < -2:
             raise ValueError(
                 f"{name} must be a matrix with its blocks along one of its last two axes"
             )
-        return Operand(
-            name, blocks_of(data, scales, ELEMENTS[format], layout, axis, length), axis == k_axis
-        ), tuple(shape)
-    array = given = arrays.require(name, data)
-    array = replace(array, dtype=ELEMENTS[kind].dtype) if kind else array
+        return Operand(name, blocks, value.axis == k_axis), value.shape
+    array = given = (
+        value._elements() if isinstance(value, FP8Array) else arrays.require(name, value)
+    )
     if not format_of_dtype(array.dtype, f"the dtype of {name}").real.is_float:
         raise DTypeError(f"{name} must hold floats or complex numbers, not {array.dtype}")
     if not array.shape:
@@ -95,7 +94,7 @@ def operand(name: str, data: Any, scales: Any, kind: Any) -> tuple[Operand, tupl
 
 
 def natural_format(a: Operand, b: Operand) -> Format:
-    """The result's. MX and FP8 take that of the other operand, or bfloat16."""
+    """Return the result's format. MX and FP8 take that of the other operand, or bfloat16."""
     wide = {format for format in (a.format, b.format) if format and format.bits > 8}
     if len(wide) > 1:
         raise DTypeError(f"a has dtype {a.format} and b has dtype {b.format}; convert one of them")
@@ -103,7 +102,7 @@ def natural_format(a: Operand, b: Operand) -> Format:
 
 
 def tensor_format(a: Operand, b: Operand) -> Format | None:
-    """The 16-bit type in which tensor cores can multiply them, if there is one."""
+    """Return the 16-bit type in which tensor cores can multiply them, if there is one."""
     natural = natural_format(a, b)
     return natural if natural in (FLOAT16, BFLOAT16) else None
 

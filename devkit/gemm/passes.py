@@ -12,10 +12,12 @@ from typing_ext.memory.access import load, store
 from typing_ext.memory.position import grid_index
 from typing_ext.memory.shifted import load_shifted
 
+from ..epilogs.chain import Epilog
 from ..mx.argument import Blocks
 from ..mx.conversions import write_values
 from ..runtime.arrays import Array
-from ..runtime.tiling import Launches, Use, cover, is_inside, locate, matrices_of, runs_of
+from ..runtime.operations.plan import LaunchPlan
+from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
 from ..tile.early_start import follow_earlier_kernel
 from .finish import run_writer
 
@@ -48,14 +50,14 @@ def _repacker(lanes: int) -> Any:
     return repack
 
 
-def repack(source: Array | Blocks, padded: Array) -> Launches:
+def repack(plan: LaunchPlan, source: Array | Blocks, padded: Array) -> None:
     """Copy or dequantise into an array with longer, aligned rows."""
     if isinstance(source, Blocks):
-        return write_values(source, replace(padded, shape=source.shape))
+        return write_values(plan, source, replace(padded, shape=source.shape))
     lanes = WIDEST_ACCESS // padded.dtype.itemsize
     args = Use(padded, lanes, is_written=True), replace(source, layout="A", writable=False)
     block = _TRANSPOSING_BLOCK if source.strides[-1] > WIDEST_ACCESS else 128
-    return cover(_repacker(lanes), args, runs_of(matrices_of(padded.shape), lanes), block)
+    cover(plan, _repacker(lanes), args, runs_of(matrices_of(padded.shape), lanes), block)
 
 
 @functools.cache
@@ -77,8 +79,10 @@ def _adder(lanes: int) -> Any:
     return add_parts
 
 
-def add_parts(parts: Array, stages: Any, out: Array | Blocks, lanes: int) -> Launches:
-    """In the order of K, and on through the epilog."""
+def add_parts(
+    plan: LaunchPlan, parts: Array, stages: tuple[Epilog, ...], out: Array | Blocks, lanes: int
+) -> None:
+    """Add the parts in the order of K, and pass their sum through the epilog."""
     target = out if isinstance(out, Blocks) else Use(out, lanes, is_written=True)
     threads = runs_of(matrices_of(out.shape), lanes)
-    return cover(_adder(lanes), (target, Use(parts, lanes), stages), threads)
+    cover(plan, _adder(lanes), (target, Use(parts, lanes), stages), threads)

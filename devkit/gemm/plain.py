@@ -6,7 +6,6 @@ from typing import Any
 from numba import cuda
 
 from typing_ext.codegen.define import inlined
-from typing_ext.core.formats import Format
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import moved_by
@@ -15,16 +14,12 @@ from typing_ext.vectors.classes import vector
 from typing_ext.vectors.complex_math import multiply_add
 from typing_ext.vectors.rearrange import concat
 
+from .configs import PlainConfig
 from .finish import run_writer
 from .variant import Variant, corner_finder, step_finder, tile_of_block
 
-COLUMNS, DEPTH, THREADS, LANES = 128, 8, 256, 4
+COLUMNS, DEPTH, LANES = PlainConfig.columns, PlainConfig.depth, PlainConfig.lanes
 _SIDE, _PADDING = 16, 4
-
-
-def rows_of(format: Format) -> int:
-    """A thread's sums take 64 registers."""
-    return 512 // format.dtype.itemsize
 
 
 def _filler(is_k_major: bool, lines: int, dtype: Any) -> Any:
@@ -47,8 +42,8 @@ def _filler(is_k_major: bool, lines: int, dtype: Any) -> Any:
 
 
 @functools.cache
-def kernel(variant: Variant) -> Any:
-    dtype, rows = variant.formats[0].dtype, rows_of(variant.formats[0])
+def kernel(variant: Variant, config: PlainConfig) -> Any:
+    dtype, rows = variant.formats[0].dtype, config.rows
     own, columns, is_gated = rows // _SIDE, variant.result_columns(COLUMNS), variant.is_gated
     fill_a, fill_b = (
         _filler(*pair, dtype) for pair in zip(variant.is_k_major, (rows, COLUMNS // 2), strict=True)
@@ -57,7 +52,7 @@ def kernel(variant: Variant) -> Any:
     beside, a_width, b_width = half * (not is_gated), rows + _PADDING, COLUMNS + _PADDING
     find_steps, write = step_finder(variant.is_split), run_writer(False)
 
-    @cuda.jit(launch_bounds=(THREADS, 2))
+    @cuda.jit(launch_bounds=(config.threads, 2))
     def matmul_plain(a: Any, b: Any, second: Any, stages: Any, out: Any, steps: int) -> None:
         a_tile = as_regular(cuda.shared.array((DEPTH, a_width), dtype))
         b_tile = as_regular(cuda.shared.array((DEPTH, b_width), dtype))

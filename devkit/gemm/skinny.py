@@ -36,12 +36,12 @@ from ..mx.argument import MXType
 from ..mx.elements import decoder
 from ..mx.scales import decode_scale
 from ..tile.early_start import follow_earlier_kernel, prefetch
+from .configs import SkinnyConfig
 from .variant import Variant, step_finder, tile_of_block
 from .writers import SCRATCH_BYTES, scratch_at, scratch_row, scratch_writer
 
-ROWS, COLUMNS = 16, 64
+ROWS, COLUMNS = SkinnyConfig.rows, SkinnyConfig.columns
 _LINES, _FRAGMENTS = COLUMNS // 8, COLUMNS // 16  # a thread's lines of B, and their fragments
-TURN_BYTES = 32 * _LINES * WIDEST_ACCESS  # a warp's
 _SUMS, _WORDS = vector(np.float32, 4), vector(np.uint32, 4)
 
 
@@ -98,11 +98,12 @@ def _put_transposed(offset: int, sums: Any) -> None:
 
 
 @functools.cache
-def kernel(variant: Variant, run: int, warps: int, stages: int, is_whole: bool) -> Any:
+def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> Any:
     """Operands are regular, a `run` of B is 16 bytes, and K is a multiple of a step: 4 runs.
 
     `is_whole`: B's columns fill the tiles.
     """
+    warps, stages = config.warps, config.stages
     dtype, columns = variant.formats[0].dtype, variant.result_columns(COLUMNS)
     beside, find_steps = COLUMNS // 2 * (not variant.is_gated), step_finder(variant.is_split)
     write = scratch_writer(variant.lanes, variant.is_gated, variant.trusts)

@@ -10,12 +10,12 @@ from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import moved_by
 
 from .. import tile
+from .configs import WarpsConfig
 from .variant import Variant, corner_finder, orienter, step_finder, stored_shape, tile_of_block
 from .writers import SCRATCH_BYTES, InRuns
 
-ROWS, COLUMNS, DEPTH, THREADS = 128, 128, 64, 128
+ROWS, COLUMNS, DEPTH = WarpsConfig.rows, WarpsConfig.columns, WarpsConfig.depth
 _TILE_BYTES = ROWS * DEPTH * 2
-SHARED_BYTES = 4 * _TILE_BYTES  # two stages: all that Turing has
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def kernel(variant: Variant) -> Any:
         a_tile = tile.shared(dtype, a_rows, a_columns)[step & 1]
         return a_tile, tile.shared(dtype, b_rows, b_columns, 2 * _TILE_BYTES)[step & 1]
 
-    @cuda.jit(launch_bounds=THREADS)
+    @cuda.jit(launch_bounds=WarpsConfig.threads)
     def matmul_warps(a: Any, b: Any, second: Any, stages: Any, out: Any, steps: int) -> None:
         index, warp = tile_of_block(out.shape, ROWS, columns), cuda.threadIdx.x >> 5
         (first, count), sums = find_steps(out.shape, index, steps), tile.accumulator(32, COLUMNS)

@@ -14,8 +14,12 @@ for _power, _prefix in enumerate("kmgt", 1):
 _WRITTEN = re.compile(r"([0-9]{1,24}(?:\.[0-9]{1,24})?) ?(%|[a-z]{0,3})")
 
 
+def ceil_div(size: int, unit: int) -> int:
+    return -(-size // unit)
+
+
 def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return ceil_div(size, unit) * unit
 
 
 @dataclass(frozen=True)

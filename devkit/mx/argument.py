@@ -7,18 +7,18 @@ from typing import Any
 from typing_ext.compat import types
 from typing_ext.memory.bundle import Bundle
 
-from ..runtime.arguments import type_of
-from ..runtime.arrays import Array
-from ..runtime.fingerprints import READERS
-from ..runtime.hints import ArrayHint
-from ..runtime.tiling import Use, is_small
+from ..runtime.arrays.array import Array, Layout, Shape
+from ..runtime.arrays.hints import ArrayHint
+from ..runtime.arrays.trees import Composite
+from ..runtime.launch.signatures import type_of
+from ..runtime.operations.tiling import Use, is_small
 from .formats import BLOCK, Element
 
 
 class MXType(Bundle):
-    """`rounding` is what a store uses unless told otherwise. `access` adds the two functions."""
+    """A store uses `rounding` unless it is told otherwise. `access` adds the load and the store."""
 
-    def __init__(self, element: Element, layout: str, rounding: str, *parts: Any) -> None:
+    def __init__(self, element: Element, layout: str, rounding: str, *parts: types.Type) -> None:
         self.element, self.layout, self.rounding = element, layout, rounding
         names = "data", "scales", "shape"
         super().__init__(
@@ -31,16 +31,25 @@ _type = functools.lru_cache(maxsize=1024)(MXType)
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """With the blocked axis last. `data` may be longer than `shape` says, if that is padding."""
+class Blocks(Composite):
+    """An MX array with its blocked axis last. `data` is longer than `shape` if it has padding."""
 
     data: Array
     scales: Array
-    shape: tuple[int, ...]
+    shape: Shape
     element: Element
     layout: str
     rounding: str = "rceil"
     is_written: bool = False
+
+    @property
+    def _parts(self) -> tuple[Any, ...]:
+        fields = self.shape, self.element, self.layout, self.rounding, self.is_written
+        return fields, self.data, self.scales
+
+    @classmethod
+    def _of_parts(cls, fields: tuple[Any, ...], data: Array, scales: Array) -> "Blocks":
+        return cls(data, scales, *fields)
 
     @property
     def _numba_type_(self) -> MXType:
@@ -51,15 +60,11 @@ class Blocks:
         )
         return _type(self.element, self.layout, self.rounding, *parts)
 
-    def _parts(self) -> tuple[Any, ...]:
+    def _members(self) -> tuple[Array, Array, Shape]:
         return self.data, self.scales, self.shape
 
-    def _plain_parts(self) -> tuple[Any, ...]:
+    def _plain_parts(self) -> tuple[ArrayHint, ArrayHint, Shape]:
         return ArrayHint(self.data), ArrayHint(self.scales), self.shape
-
-    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
-        key += self.element.name, self.layout, self.rounding
-        READERS[tuple](self._parts(), key, values)
 
     def _uses(self) -> tuple[Use, Use]:
         items = BLOCK // self.element.packing
@@ -68,6 +73,6 @@ class Blocks:
     def is_regular(self) -> bool:
         return is_small(self.shape) and all(map(Use.is_regular, self._uses()))
 
-    def argument(self, layout: str) -> "Blocks":
+    def argument(self, layout: Layout) -> "Blocks":
         data, scales = (use.argument(layout) for use in self._uses())
         return replace(self, data=data, scales=scales)

@@ -1,26 +1,34 @@
 """`MXArray`: elements with their scales."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import format_of_dtype
 
-from ..runtime import arrays, checks
-from ..runtime.arrays import Array
-from ..runtime.fingerprints import READERS
-from ..runtime.results import restrided
+from ..runtime import arrays
+from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks
+from ..runtime.arrays.results import restrided
+from ..runtime.arrays.trees import Composite
+from ..runtime.calls import run
+from ..runtime.device.target import Target
+from ..runtime.operations.plan import LaunchPlan
 from . import conversions, exchange
-from .argument import Blocks
-from .formats import ELEMENTS, LAYOUTS, SCALE_DTYPE
+from .argument import Blocks, MXType
+from .formats import ELEMENTS, LAYOUTS, SCALE_DTYPE, Fields, FormatName, LayoutName
 from .layout import axis_from_the_end
+
+if TYPE_CHECKING:
+    import torch
 
 _BYTE = np.dtype(np.uint8)
 
 
-def as_scale_bytes(name: str, scales: Any) -> Array:
+def as_scale_bytes(name: str, scales: ArrayLike) -> Array:
     array = arrays.require(name, scales)
     if array.dtype not in (_BYTE, SCALE_DTYPE):
         raise DTypeError(f"{name} has dtype {array.dtype}, and must be uint8 or {SCALE_DTYPE}")
@@ -28,7 +36,7 @@ def as_scale_bytes(name: str, scales: Any) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class MXArray:
+class MXArray(Composite):
     """An array in an MX format, in blocks of 32 along `axis`. It wraps arrays without a copy.
 
     `data` holds the elements, as FP8 or as uint8 codes; `scales` holds a byte a block. e2m1 has
@@ -37,8 +45,8 @@ class MXArray:
 
     data: Any
     scales: Any
-    format: str = "e4m3"
-    layout: str = "rows"
+    format: FormatName = "e4m3"
+    layout: LayoutName = "rows"
     axis: int = -1
     length: Any = None
 
@@ -47,60 +55,74 @@ class MXArray:
         checks.require_choice("layout", self.layout, LAYOUTS)
         element, fields = ELEMENTS[self.format], vars(self)
         data = arrays.require("data", exchange.unpacked_dtype(self.data, element))
-        accepted = (_BYTE,) if element.packing > 1 else (element.dtype, _BYTE)
-        if data.dtype not in accepted:
-            needed = " or ".join(map(str, accepted)) + ", with two codes a byte" * (
-                element.packing > 1
-            )
-            raise DTypeError(f"data has dtype {data.dtype}; {self.format} needs {needed}")
-        is_recast = element.is_coded and data.dtype != _BYTE
+        is_recast = element.is_coded and data.dtype == element.dtype and element.packing == 1
         fields["data"] = restrided(replace(data, dtype=_BYTE)) if is_recast else data.owner
         if arrays.require("scales", self.scales).dtype != _BYTE:
             fields["scales"] = restrided(as_scale_bytes("scales", self.scales))
         fields["axis"] = axis = axis_from_the_end("data", data.shape, self.axis)
         most = data.shape[axis] * element.packing
         fields["length"] = most if self.length is None else operator.index(self.length)
-        if not max(most - element.packing, -1) < self.length <= most:
-            raise ValueError(f"length is {self.length}, and data holds {most} along axis {axis}")
         self._blocks()
 
     @classmethod
-    def _of_checked(cls, *fields: Any) -> "MXArray":
-        """Checking again would cost a repeated `quantize` half of its time on the host."""
+    def _of_checked(cls, *fields: object) -> "MXArray":
+        """Skip the checks, which would cost a repeated `quantize` most of its time on the host."""
         made = object.__new__(cls)
-        vars(made).update(zip(cls.__dataclass_fields__, fields, strict=True))
+        vars(made).update(zip(_FIELD_NAMES, fields, strict=False))
         return made
 
-    def _blocks(self) -> Blocks:
-        return conversions.blocks_of(self.data, self.scales, *self._description())
+    @property
+    def _parts(self) -> tuple[Any, ...]:
+        return (self.format, self.layout, self.axis, self.length), self.data, self.scales
 
-    def _description(self) -> tuple[Any, ...]:
-        return ELEMENTS[self.format], self.layout, self.axis, self.length
+    @classmethod
+    def _of_parts(cls, fields: tuple[Any, ...], data: Array, scales: Array) -> "MXArray":
+        return cls._of_checked(data, scales, *fields)
+
+    @property
+    def _fields(self) -> Fields:
+        return Fields(*self._parts[0])
+
+    def _blocks(self) -> Blocks:
+        """Check the arrays as they are now, since they can change in place."""
+        element, data = ELEMENTS[self.format], arrays.require("data", self.data)
+        accepted = (_BYTE,) if element.packing > 1 else (element.dtype, _BYTE)
+        if data.dtype not in accepted:
+            needed = " or ".join(map(str, accepted))
+            needed += ", with two codes a byte" * (element.packing > 1)
+            raise DTypeError(f"data has dtype {data.dtype}; {self.format} needs {needed}")
+        most = data.shape[axis_from_the_end("data", data.shape, self.axis)] * element.packing
+        if not max(most - element.packing, -1) < self.length <= most:
+            raise ValueError(
+                f"length is {self.length}, and data holds {most} along axis {self.axis}"
+            )
+        scales = as_scale_bytes("scales", self.scales)
+        return conversions.blocks_of(data, scales, element, self.layout, self.axis, self.length)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the values."""
-        shape = list(self.data.shape)
+        """The shape of the values."""
+        shape = list(arrays.shape_of(self.data))
         shape[self.axis] = self.length
         return tuple(shape)
 
-    def dequantize(self, dtype: Any = np.float32) -> Any:
-        """The values, as an array of data's kind, with stride 1 along `axis`."""
-        return conversions.dequantize(self.data, self.scales, *self._description(), dtype)
+    def dequantize(self, dtype: DTypeLike = np.float32) -> Any:
+        """Return the values as an array of data's kind, with stride 1 along `axis`."""
+        return run(_plan_dequantize, (self,), (dtype,))
 
-    def with_layout(self, layout: str) -> "MXArray":
-        """The same data, with its scales in that layout."""
+    def with_layout(self, layout: LayoutName) -> "MXArray":
+        """Return the same data, with its scales in that layout."""
         checks.require_choice("layout", layout, LAYOUTS)
         if layout == self.layout:
             return self
-        scales = conversions.relaid_scales(self._blocks(), layout, self.axis)
+        scales = run(_plan_relayout, (self,), (layout,))
         return self._of_checked(self.data, scales, self.format, layout, self.axis, self.length)
 
     def with_axis(self, axis: int) -> "MXArray":
-        """The same memory, with the blocked axis moved there: for a matrix, its transpose."""
+        """Return the same memory with the blocked axis moved there, which transposes a matrix."""
         axis = axis_from_the_end("the array", self.shape, axis)
 
-        def moved(array: Any) -> Any:
+        def moved(array: ArrayLike) -> ArrayLike:
             return restrided(arrays.require("", array).moveaxis(self.axis, axis))
 
         scales = moved(self.scales) if self.layout == "rows" else self.scales
@@ -115,20 +137,21 @@ class MXArray:
         return self.with_axis(-3 - self.axis)
 
     def to_numpy(self) -> tuple[Any, Any]:
-        """Data and scales with ml_dtypes' types: views on the host, copies from a GPU."""
-        return exchange.to_numpy(self)
+        """Return data and scales with ml_dtypes' types: views on the host, copies from a GPU."""
+        return exchange.to_numpy(self.data, self.scales, self.format)
 
     def to_torch(self) -> tuple[Any, Any]:
-        """Data and scales as tensors of torch's FP8, FP4 and e8m0 types, without a copy."""
-        return exchange.to_torch(self)
+        """Return data and scales as tensors of torch's FP8, FP4 and e8m0 types, without a copy."""
+        return exchange.to_torch(self.data, self.scales, self.format)
 
-    def to_torchao(self, dtype: Any = None) -> Any:
-        """A torchao MXTensor on the same memory, which stands for `dtype`, or for bfloat16."""
-        return exchange.to_torchao(self, dtype)
+    def to_torchao(self, dtype: "torch.dtype | None" = None) -> "torch.Tensor":
+        """Return a torchao MXTensor on the same memory, which stands for `dtype` or bfloat16."""
+        rows = self.with_axis(-1)
+        return exchange.to_torchao(rows.data, rows.scales, self._fields, self.shape, dtype)
 
     @classmethod
-    def from_torchao(cls, tensor: Any) -> "MXArray":
-        """On the same memory as a torchao MXTensor."""
+    def from_torchao(cls, tensor: "torch.Tensor") -> "MXArray":
+        """Return an array on the same memory as a torchao MXTensor."""
         return cls(*exchange.fields_of_torchao(tensor))
 
     # As an argument of a kernel.
@@ -142,15 +165,28 @@ class MXArray:
         return self._blocks()
 
     @property
-    def _numba_type_(self) -> Any:
+    def _numba_type_(self) -> MXType:
         return self._argument()._numba_type_
 
-    def _parts(self) -> tuple[Any, ...]:
-        return self._argument()._parts()
+    def _members(self) -> Sequence[object]:
+        return self._argument()._members()
 
-    def _plain_parts(self) -> tuple[Any, ...]:
+    def _plain_parts(self) -> Sequence[object]:
         return self._argument()._plain_parts()
 
-    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
-        key += self.format, self.layout, self.axis
-        READERS[tuple]((self.data, self.scales, self.shape), key, values)
+
+_FIELD_NAMES = tuple(MXArray.__dataclass_fields__)
+
+
+def _plan_dequantize(target: Target, q: MXArray, dtype: DTypeLike) -> LaunchPlan:
+    format = format_of_dtype(arrays.numpy_dtype(dtype))
+    if not format.is_float:
+        raise DTypeError(f"dtype must be a float type, not {format}")
+    blocks = q._blocks()
+    return conversions.plan_values(
+        target, blocks, conversions.values_allocation(blocks, q.axis, format)
+    )
+
+
+def _plan_relayout(target: Target, q: MXArray, layout: LayoutName) -> LaunchPlan:
+    return conversions.plan_scales(target, q._blocks(), layout, q.axis)

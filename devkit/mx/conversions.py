@@ -2,25 +2,24 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
 
 from numba import cuda
 
 from typing_ext.codegen.models import WIDEST_ACCESS
-from typing_ext.core.errors import DTypeError
-from typing_ext.core.formats import FLOAT32, FLOAT64, Format, format_of_dtype
+from typing_ext.compat import CUDADispatcher
+from typing_ext.core.formats import FLOAT32, FLOAT64, Format
+from typing_ext.core.hints import DeviceArray, DeviceMXArray, Index
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import store
 from typing_ext.memory.edges import readable_column
 from typing_ext.memory.position import grid_index
 from typing_ext.vectors.classes import vector
 
-from ..epilogs.chain import identity
-from ..runtime import arrays, checks
-from ..runtime.arrays import Array, moved
-from ..runtime.replay import Outcome, produce
-from ..runtime.results import Allocation, empty_beside
-from ..runtime.tiling import Launches, Use, cover, is_inside, locate, matrices_of, runs_of
+from ..runtime.arrays import Array, checks, moved
+from ..runtime.arrays.results import Allocation
+from ..runtime.device.target import Target
+from ..runtime.operations.plan import LaunchPlan
+from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
 from .access import clear_padding, load, scale_index, with_column
 from .argument import Blocks
 from .formats import BLOCK, Element
@@ -31,11 +30,10 @@ _TURNS = 2
 
 
 def blocks_of(
-    data: Any, scales: Any, element: Element, layout: str, axis: int, length: int
+    codes: Array, scale_bytes: Array, element: Element, layout: str, axis: int, length: int
 ) -> Blocks:
-    """Checked, and with the blocked axis last."""
-    codes, scale_bytes = arrays.require("data", data), arrays.require("scales", scales)
-    checks.require_usable_together([("data", codes), ("scales", scale_bytes)])
+    """Check the scales against the data, and return both with the blocked axis last."""
+    checks.require_usable_together({"data": codes, "scales": scale_bytes})
     codes = replace(codes.moveaxis(axis, -1), dtype=element.stored.dtype)
     shape = *codes.shape[:-1], length
     expected = scales_shape(shape, layout)
@@ -50,13 +48,13 @@ def blocks_of(
 
 
 @functools.cache
-def _dequantizer(lanes: int, precision: Format) -> Any:
+def _dequantizer(lanes: int, precision: Format) -> CUDADispatcher:
     wide, values = precision.dtype, vector(precision.dtype, lanes)
 
     @cuda.jit
-    def dequantize(q: Any, out: Any, plan: Any) -> None:
-        matrix, row, first = locate(out, plan, lanes)
-        if not is_inside(out, plan, matrix, row, first):
+    def dequantize(q: DeviceMXArray, out: DeviceArray, extents: Index) -> None:
+        matrix, row, first = locate(out, extents, lanes)
+        if not is_inside(out, extents, matrix, row, first):
             return
         index, step = grid_index(out.shape, matrix, row, 0), cuda.gridsize(1) * lanes
         held = cuda.local.array(_TURNS, values)
@@ -74,53 +72,38 @@ def values_allocation(q: Blocks, axis: int, format: Format) -> Allocation:
     return with_last_axis_at(axis, (*q.shape[:-1], room_for(q.shape[-1], axis)), q.shape, format)
 
 
-def write_values(q: Blocks, out: Array) -> Launches:
+def write_values(plan: LaunchPlan, q: Blocks, out: Array) -> None:
     lanes = max(4, WIDEST_ACCESS // out.dtype.itemsize)
     kernel = _dequantizer(lanes, FLOAT64 if out.dtype == FLOAT64.dtype else FLOAT32)
     args = q, Use(replace(out, shape=q.shape), lanes, is_written=True)
-    return cover(kernel, args, runs_of(matrices_of(q.shape), lanes * _TURNS))
+    cover(plan, kernel, args, runs_of(matrices_of(q.shape), lanes * _TURNS))
 
 
-def new_values(q: Blocks, allocation: Allocation) -> Outcome:
-    out = empty_beside(q.data, allocation)
-    return Outcome(q.data, [(out, allocation)], write_values(q, out))
-
-
-def _dequantize(
-    data: Any,
-    scales: Any,
-    _: Any,
-    element: Element,
-    layout: str,
-    axis: int,
-    length: int,
-    dtype: Any,
-) -> Outcome:
-    format = format_of_dtype(arrays.numpy_dtype(dtype))
-    if not format.is_float:
-        raise DTypeError(f"dtype must be a float type, not {format}")
-    q = blocks_of(data, scales, element, layout, axis, length)
-    return new_values(q, values_allocation(q, axis, format))
-
-
-def dequantize(data: Any, scales: Any, *options: Any) -> Any:
-    return produce(_dequantize, (data, scales), identity, (), (), *options)[0]
+def plan_values(target: Target, q: Blocks, allocation: Allocation) -> LaunchPlan:
+    """Plan dequantising into a new array."""
+    plan = LaunchPlan(target)
+    plan.declare("data", q.data)
+    write_values(plan, q, plan.result(allocation))
+    return plan
 
 
 @cuda.jit
-def _copy_scales(source: Any, target: Any, plan: Any) -> None:
-    place = locate(source.data, plan, BLOCK)
-    if is_inside(source.data, plan, *place):
+def _copy_scales(source: DeviceMXArray, target: DeviceMXArray, extents: Index) -> None:
+    place = locate(source.data, extents, BLOCK)
+    if is_inside(source.data, extents, *place):
         index = grid_index(source.shape, *place)
         store(target.scales, scale_index(target, index), source.scales[scale_index(source, index)])
-    elif place[0] < plan[2]:
+    elif place[0] < extents[2]:
         clear_padding(target, *place)
 
 
-def relaid_scales(q: Blocks, layout: str, axis: int) -> Any:
-    scales = empty_beside(q.scales, scales_allocation(q.shape, layout, axis))
+def plan_scales(target: Target, q: Blocks, layout: str, axis: int) -> LaunchPlan:
+    """Plan copying the scales into a new array with another layout."""
+    plan = LaunchPlan(target)
+    plan.declare("scales", q.scales)
+    scales = plan.result(scales_allocation(q.shape, layout, axis))
     # Neither's data is touched, so none is copied to the GPU and back.
     source = replace(q, data=replace(scales, shape=(0,), strides=(1,)))
-    target = replace(source, scales=scales, layout=layout, is_written=True)
-    cover(_copy_scales, (source, target), runs_of(covered(q.shape, layout), BLOCK))
-    return scales.owner
+    relaid = replace(source, scales=scales, layout=layout, is_written=True)
+    cover(plan, _copy_scales, (source, relaid), runs_of(covered(q.shape, layout), BLOCK))
+    return plan

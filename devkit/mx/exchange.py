@@ -1,4 +1,4 @@
-"""Between `MXArray` and the types of ml_dtypes, torch and torchao."""
+"""Between the arrays of an `MXArray` and the types of ml_dtypes, torch and torchao."""
 
 import importlib
 import math
@@ -8,35 +8,37 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..runtime import arrays
+from ..runtime.arrays import ArrayLike, moved
+from ..runtime.arrays.array import HostArray, Shape
+from ..runtime.arrays.results import restrided, to_host
 from ..runtime.device import driver
-from ..runtime.results import restrided, to_host
-from .formats import BLOCK, ELEMENTS, SCALE_DTYPE, Element
+from .formats import BLOCK, ELEMENTS, SCALE_DTYPE, Element, Fields
 from .layout import TILE_ROWS, padded_to_tiles
 
 if TYPE_CHECKING:
-    from .array import MXArray
+    import torch
 
 _TORCH_NAMES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e2m1": "float4_e2m1fn_x2"}
 
 
-def unpacked_dtype(data: Any, element: Element) -> Any:
-    """torch's pairs of e2m1, which NumPy has no name for, as bytes."""
+def unpacked_dtype(data: ArrayLike, element: Element) -> ArrayLike:
+    """Return torch's pairs of e2m1, which NumPy has no name for, as bytes."""
     is_pairs = element.packing > 1 and str(getattr(data, "dtype", "")) == "torch.float4_e2m1fn_x2"
-    return data.view(importlib.import_module("torch").uint8) if is_pairs else data
+    return data.view(importlib.import_module("torch").uint8) if is_pairs else data  # type: ignore[union-attr]
 
 
-def to_numpy(q: "MXArray") -> tuple[Any, Any]:
-    element = ELEMENTS[q.format]
-    data, scales = (to_host(arrays.require("", part)) for part in (q.data, q.scales))
-    return data.view(element.dtype if element.packing == 1 else np.uint8), scales.view(SCALE_DTYPE)
+def to_numpy(data: ArrayLike, scales: ArrayLike, format: str) -> tuple[HostArray, HostArray]:
+    element = ELEMENTS[format]
+    codes, powers = (to_host(arrays.require("", part)) for part in (data, scales))
+    return codes.view(element.dtype if element.packing == 1 else np.uint8), powers.view(SCALE_DTYPE)
 
 
-def _bytes_in_torch(part: Any) -> Any:
+def _bytes_in_torch(part: ArrayLike) -> "torch.Tensor":
     import torch
 
     array = arrays.require("", part)
     if array.kind == "torch":
-        return part.view(torch.uint8)
+        return array.owner.view(torch.uint8)
     view = restrided(replace(array, dtype=np.dtype(np.uint8)))
     if array.device is None:
         return torch.from_numpy(view)
@@ -47,11 +49,13 @@ def _bytes_in_torch(part: Any) -> Any:
     return tensor
 
 
-def to_torch(q: "MXArray") -> tuple[Any, Any]:
+def to_torch(
+    data: ArrayLike, scales: ArrayLike, format: str
+) -> "tuple[torch.Tensor, torch.Tensor]":
     import torch
 
-    data = _bytes_in_torch(q.data).view(getattr(torch, _TORCH_NAMES.get(q.format, "uint8")))
-    return data, _bytes_in_torch(q.scales).view(torch.float8_e8m0fnu)
+    codes = _bytes_in_torch(data).view(getattr(torch, _TORCH_NAMES.get(format, "uint8")))
+    return codes, _bytes_in_torch(scales).view(torch.float8_e8m0fnu)
 
 
 def _torchao_formats() -> dict[str, Any]:
@@ -69,28 +73,30 @@ def _require_same_tiles(shape: tuple[int, ...], advice: str) -> None:
         )
 
 
-def to_torchao(q: "MXArray", dtype: Any) -> Any:
+def to_torchao(
+    data: ArrayLike, scales: ArrayLike, q: Fields, shape: Shape, dtype: "torch.dtype | None"
+) -> "torch.Tensor":
+    """`data` and `scales` have the blocked axis last, and `shape` has it where the user does."""
     import torch
     from torchao.prototype.mx_formats.mx_tensor import KernelPreference, MXTensor
 
-    if q.length % BLOCK or (q.axis != -1 and len(q.shape) != 2):
+    if q.length % BLOCK or (q.axis != -1 and len(shape) != 2):
         raise ValueError(
             "torchao needs whole blocks along the last axis, or down one matrix, "
-            f"and this has shape {q.shape} and axis {q.axis}"
+            f"and this has shape {shape} and axis {q.axis}"
         )
-    rows = q.with_axis(-1)
-    data, scales = to_torch(rows)
+    (codes, powers), shape = to_torch(data, scales, q.format), moved(shape, q.axis, -1)
     if q.layout == "tiled":
-        _require_same_tiles(rows.shape, "use with_layout('rows')")
-        _, height, width = padded_to_tiles(rows.shape)
-        scales = scales.view(*rows.shape[:-2], height // 4, width // 8)
-    codes = data.view(torch.uint8) if ELEMENTS[q.format].is_coded else data
+        _require_same_tiles(shape, "use with_layout('rows')")
+        _, height, width = padded_to_tiles(shape)
+        powers = powers.view(*shape[:-2], height // 4, width // 8)
+    codes = codes.view(torch.uint8) if ELEMENTS[q.format].is_coded else codes
     fields = _torchao_formats()[q.format], BLOCK, dtype or torch.bfloat16, KernelPreference.EMULATED
-    tensor = MXTensor(codes, scales, *fields, None, q.layout == "tiled")
+    tensor = MXTensor(codes, powers, *fields, None, q.layout == "tiled")
     return tensor if q.axis == -1 else tensor.t()
 
 
-def fields_of_torchao(tensor: Any) -> tuple[Any, ...]:
+def fields_of_torchao(tensor: "torch.Tensor") -> tuple[Any, ...]:
     module = "torchao.prototype.mx_formats.mx_tensor"
     if not arrays.derives_from(type(tensor), module, "MXTensor"):
         raise TypeError(f"tensor must be a torchao MXTensor, not {type(tensor).__name__}")

@@ -1,20 +1,28 @@
 """MX arrays in safetensors files."""
 
 import json
+import operator
 import os
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numba import cuda
+
+from typing_ext.compat.workarounds import has_gpu
 
 from ..runtime.device import driver
 from . import origins
 from .array import MXArray
 from .formats import ELEMENTS
+
+if TYPE_CHECKING:
+    import safetensors
+    import torch
 
 VERSION = 1
 _KEY = "devkit.mx"
@@ -63,7 +71,9 @@ def _described(metadata: Mapping[str, str] | None) -> dict[str, dict[str, Any]]:
     return described
 
 
-def _read(file: Any, name: str, fields: dict[str, Any], device: int | None) -> MXArray:
+def _read(
+    file: "safetensors.safe_open", name: str, fields: dict[str, Any], device: int | None
+) -> MXArray:
     parts = []
     for key in (f"{name}.data", f"{name}.scales"):
         if (dtype := file.get_slice(key).get_dtype()) != "U8":
@@ -80,16 +90,37 @@ def _read(file: Any, name: str, fields: dict[str, Any], device: int | None) -> M
     return q
 
 
-def load_file(path: "str | os.PathLike[str]", device: int | None = None) -> dict[str, MXArray]:
-    """What `save_file` wrote: in NumPy arrays, or in Numba's on the GPU with that number."""
+def _device_number(device: "int | str | torch.device | None") -> int | None:
+    """Return the number of the GPU that `device` names, or None for the host."""
+    if hasattr(device, "__index__"):
+        return operator.index(device)  # type: ignore[arg-type]
+    named = re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", "cpu" if device is None else str(device))
+    if not named:
+        raise ValueError(
+            f"device must be 'cpu', 'cuda', 'cuda:N' or a GPU's number, not {device!r}"
+        )
+    return None if named[0] == "cpu" else int(named[1] or (has_gpu() and driver.device_of(0)))
+
+
+def load_file(
+    path: "str | os.PathLike[str]", device: "int | str | torch.device | None" = None
+) -> dict[str, MXArray]:
+    """Return what `save_file` wrote, in NumPy arrays, or in Numba's on the GPU that `device` names.
+
+    `device` is "cpu", "cuda", "cuda:1", a torch device or a GPU's number. Raises ValueError for a
+    damaged file.
+    """
     from safetensors import SafetensorError, safe_open
 
-    with open(path, "rb"):  # for Python's own errors, which name the file
+    number = _device_number(device)
+    if number is not None and not (has_gpu() and 0 <= number < len(cuda.gpus)):
+        raise ValueError(f"device is {device!r}, and there is no such GPU")
+    with open(path, "rb"):  # Python's own errors name the file.
         pass
     try:
         with safe_open(path, "numpy") as file:
             described = _described(file.metadata())
-            return {name: _read(file, name, fields, device) for name, fields in described.items()}
+            return {name: _read(file, name, fields, number) for name, fields in described.items()}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from None
     except (ValueError, RecursionError) as error:

@@ -1,21 +1,22 @@
 """The element formats and options of MX."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 import ml_dtypes
 import numpy as np
 
 from typing_ext.core.formats import UINT8, Format, format_of_dtype
 
-from ..runtime import checks
+from ..runtime.arrays import checks
 
 BLOCK = 32
-ROUNDINGS = ("rceil", "floor", "stochastic")
-LAYOUTS = ("rows", "tiled")
+FormatName = Literal["e4m3", "e5m2", "e2m3", "e3m2", "e2m1"]
+RoundingName = Literal["rceil", "floor", "stochastic"]
+LayoutName = Literal["rows", "tiled"]
+ROUNDINGS, LAYOUTS = get_args(RoundingName), get_args(LayoutName)
 SCALE_DTYPE = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
@@ -44,7 +45,7 @@ class Element:
 
     @cached_property
     def packing(self) -> int:
-        """Elements in one item of `stored`, the first in the low bits."""
+        """The number of elements in one item of `stored`, which has the first in its low bits."""
         return 2 if self.limits.bits == 4 else 1
 
     @cached_property
@@ -66,9 +67,9 @@ ELEMENTS = {name: Element(name, np.dtype(dtype)) for name, dtype in _DTYPES.item
 class DType:
     """Asks a row operation for an `MXArray`. The fields are `quantize`'s arguments."""
 
-    format: str = "e4m3"
-    rounding: str = "rceil"
-    layout: str = "rows"
+    format: FormatName = "e4m3"
+    rounding: RoundingName = "rceil"
+    layout: LayoutName = "rows"
 
     def __post_init__(self) -> None:
         checks.require_choice("format", self.format, ELEMENTS)
@@ -76,12 +77,10 @@ class DType:
         checks.require_choice("layout", self.layout, LAYOUTS)
 
 
-_DTYPE_OF = {fields: DType(*fields) for fields in itertools.product(ELEMENTS, ROUNDINGS, LAYOUTS)}
+class Fields(NamedTuple):
+    """What an `MXArray` has beside its two arrays. `axis` counts from the end."""
 
-
-def dtype_of(*fields: Any) -> DType:
-    """Quicker than the constructor, which names a bad field."""
-    try:
-        return _DTYPE_OF[fields]
-    except (KeyError, TypeError):
-        return DType(*fields)
+    format: FormatName
+    layout: LayoutName
+    axis: int
+    length: int

@@ -15,7 +15,7 @@ from typing_ext.memory.position import grid_index
 from typing_ext.memory.regular import as_regular, edges_of, index_into
 from typing_ext.vectors.classes import vector
 
-from ..runtime.tiling import is_inside, locate
+from ..runtime.operations.tiling import is_inside, locate
 from .access import clear_padding, store
 from .formats import BLOCK
 

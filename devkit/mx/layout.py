@@ -1,14 +1,14 @@
 """Where scale bytes lie. A tile holds the scales of 128 rows by 4 blocks, in 512 bytes."""
 
 import operator
-from typing import Any
+from typing import Any, SupportsIndex
 
 from typing_ext.codegen.define import host_and_device
 from typing_ext.core.formats import UINT8, Format
 
 from ..runtime.arrays import moved, row_major_strides
-from ..runtime.results import Allocation
-from ..runtime.tiling import Matrices, matrices_of
+from ..runtime.arrays.results import Allocation
+from ..runtime.operations.tiling import Matrices, matrices_of
 from .formats import BLOCK
 
 TILE_ROWS, TILE_COLUMNS = 128, 4 * BLOCK
@@ -48,12 +48,12 @@ def covered(shape: tuple[int, ...], layout: str) -> Matrices:
     return count, rows, -(-columns // BLOCK) * BLOCK
 
 
-def axis_from_the_end(name: str, shape: tuple[int, ...], axis: Any) -> int:
+def axis_from_the_end(name: str, shape: tuple[int, ...], axis: SupportsIndex) -> int:
     if not shape:
         raise ValueError(f"{name} must have at least one axis")
-    if not (hasattr(axis, "__index__") and -len(shape) <= axis < len(shape)):
+    if not (hasattr(axis, "__index__") and -len(shape) <= operator.index(axis) < len(shape)):
         raise ValueError(f"axis is {axis!r}, and {name} has {len(shape)} axes")
-    return int(axis) % len(shape) - len(shape)
+    return operator.index(axis) % len(shape) - len(shape)
 
 
 def room_for(length: int, axis: int) -> int:

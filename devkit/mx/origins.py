@@ -5,17 +5,17 @@ from e4m3. Not every kind of array takes attributes, so this goes by identity.
 """
 
 import weakref
-from typing import Any
 
+Origin = tuple[str, int | None]
 _known: dict[int, tuple[str, int]] = {}
 
 
-def remember(data: Any, format: str, length: int) -> None:
+def remember(data: object, format: str, length: int) -> None:
     if format != "e4m3":
         _known[id(data)] = format, length
         weakref.finalize(data, _known.pop, id(data), None)
 
 
-def recall(data: Any) -> tuple[str, int | None]:
-    """The format, and the length of the blocked axis if that is known."""
+def recall(data: object) -> Origin:
+    """Return the format, and the length of the blocked axis if that is known."""
     return _known.get(id(data), ("e4m3", None))

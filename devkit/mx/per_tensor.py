@@ -2,15 +2,18 @@
 
 import functools
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import specialised
-from typing_ext.compat import types
+from typing_ext.compat import CUDADispatcher, types
+from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import FLOAT32
+from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index, Position, Vector
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import grid_index
 from typing_ext.memory.regular import edges_of
@@ -18,17 +21,21 @@ from typing_ext.vectors.classes import vector
 from typing_ext.vectors.functions import FUNCTIONS
 from typing_ext.vectors.rearrange import bitcast
 
-from ..epilogs.apply import apply
-from ..epilogs.chain import epilog, identity, optional_epilog
-from ..epilogs.fusion import check_fusion
+from ..epilogs.apply import apply, plan_apply
+from ..epilogs.chain import Epilog, EpilogLike, epilog, identity, optional_epilog
 from ..reduce.block import block_reduce
 from ..reduce.warp import thread_rank
-from ..runtime import arrays, checks
-from ..runtime.replay import Outcome, produce
-from ..runtime.results import Allocation, empty_beside
-from ..runtime.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
+from ..runtime import arrays
+from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks
+from ..runtime.arrays.array import Scalar
+from ..runtime.arrays.results import Allocation
+from ..runtime.arrays.trees import Composite
+from ..runtime.calls import run
+from ..runtime.device.target import Target
+from ..runtime.operations.plan import LaunchPlan
+from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
 from .formats import ELEMENTS
-from .quantize import require_floats
+from .quantize import declare_floats
 
 _FORMATS = [name for name, element in ELEMENTS.items() if not element.is_coded]
 _LANES = 32
@@ -38,12 +45,12 @@ _SMALLEST, _NAN = np.finfo(np.float32).smallest_normal, np.float32("nan")
 
 
 @epilog
-def _times_first(v: Any, at: Any, scale: Any) -> Any:
+def _times_first(v: Vector, at: Position, scale: DeviceArray) -> Vector:
     return v * scale[0]
 
 
 @dataclass(frozen=True, eq=False)
-class FP8Array:
+class FP8Array(Composite):
     """The values are `data` times `scale`. It and `amax` are arrays of one float32."""
 
     data: Any
@@ -51,18 +58,39 @@ class FP8Array:
     amax: Any
     format: str
 
-    def dequantize(self, dtype: Any = np.float32) -> Any:
-        data = replace(arrays.require("data", self.data), dtype=ELEMENTS[self.format].dtype)
-        return apply(data, _times_first(self.scale), dtype=dtype)
+    def dequantize(self, dtype: DTypeLike = np.float32) -> Any:
+        """Return the values as an array of data's kind."""
+        return run(_plan_dequantize, (self,), (dtype,))
+
+    @property
+    def _parts(self) -> tuple[Any, ...]:
+        return self.format, self.data, self.scale
+
+    @classmethod
+    def _of_parts(cls, format: str, data: Array, scale: Array) -> "FP8Array":
+        return cls(data, scale, None, format)
+
+    def _elements(self) -> Array:
+        """Return the data as FP8, which Numba's and CuPy's arrays hold as bytes."""
+        data, dtype = arrays.require("data", self.data), ELEMENTS[self.format].dtype
+        if data.dtype not in (dtype, np.uint8):
+            raise DTypeError(f"data has dtype {data.dtype}; {self.format} needs {dtype} or uint8")
+        return replace(data, dtype=dtype)
+
+
+def _plan_dequantize(target: Target, q: FP8Array, dtype: DTypeLike) -> LaunchPlan:
+    return plan_apply(target, q._elements(), _times_first(q.scale), None, dtype)
 
 
 @specialised
-def _scale(given: Any, number: Any, amax: Any, largest: Any) -> Any:
-    """The array's, or the number if that is not 0, or the one that maps amax to `largest`."""
+def _scale(
+    given: types.Type, number: types.Type, amax: types.Type, largest: types.Type
+) -> Callable[..., np.float32]:
+    """Return the array's scale, or a number that is not 0, or what maps amax to `largest`."""
     if isinstance(given, types.Array):
         return lambda given: given[0]
 
-    def from_numbers(number: Any, amax: Any, largest: Any) -> Any:
+    def from_numbers(number: np.float32, amax: DeviceArray, largest: np.float32) -> np.float32:
         if number:
             return number
         top = bitcast(amax[0], np.float32)
@@ -74,16 +102,23 @@ def _scale(given: Any, number: Any, amax: Any, largest: Any) -> Any:
 
 
 @functools.cache
-def _kernel(format: str, measures: bool, writes: bool) -> Any:
+def _kernel(format: str, measures: bool, writes: bool) -> CUDADispatcher:
     largest = np.float32(ELEMENTS[format].limits.max)
 
     @cuda.jit
     def per_tensor(
-        x: Any, given: Any, epilog: Any, number: Any, data: Any, scale: Any, amax: Any, plan: Any
+        x: DeviceArray,
+        given: DeviceArray | tuple[()],
+        epilog: DeviceEpilog,
+        number: np.float32,
+        data: DeviceArray,
+        scale: DeviceArray,
+        amax: DeviceArray,
+        extents: Index,
     ) -> None:
-        matrix, row, column = place = locate(x, plan, _LANES)
+        matrix, row, column = place = locate(x, extents, _LANES)
         index, v = grid_index(x.shape, *place), _VALUES(0)
-        has_values = is_inside(x, plan, *place)
+        has_values = is_inside(x, extents, *place)
         if has_values:
             v = _VALUES(epilog(load(x, index, _LANES), index, edges_of(x)))
         if writes:
@@ -100,34 +135,47 @@ def _kernel(format: str, measures: bool, writes: bool) -> Any:
     return per_tensor
 
 
-def _quantize(x: Any, scale: Any, stages: Any, number: Any, format: str, is_given: bool) -> Outcome:
-    element, source = ELEMENTS[format], arrays.require("x", x)
-    read, given = {"x": source}, []
+def _plan_quantize(
+    target: Target,
+    x: Array,
+    scale: Array | None,
+    stages: Epilog,
+    number: Scalar,
+    format: str,
+    is_given: bool,
+) -> LaunchPlan:
+    plan = LaunchPlan(target, finish=functools.partial(FP8Array, format=format))
+    declare_floats(plan, x, stages, _LANES)
+    given: Use | tuple[()] = ()
     if scale is not None:
-        read["scale"] = array = arrays.require("scale", scale)
-        if array.dtype != np.float32 or array.size != 1:
-            raise ValueError(f"scale must hold one float32, not {array.size} of {array.dtype}")
-        given = [Use(replace(array, shape=(1,), strides=(4,)), 1)]
-    require_floats(check_fusion(stages, _LANES, read, {}))
-    allocations = [
-        Allocation(source.shape, element.stored_in(source.kind)),
-        *[Allocation((1,), FLOAT32, is_zeroed=z) for z in (False, True)],
-    ]
-    data, divisor, amax = made = [empty_beside(source, allocation) for allocation in allocations]
-    data.dtype, amax.dtype = element.dtype, np.dtype(np.int32)
+        if plan.declare("scale", scale).dtype != np.float32 or scale.size != 1:
+            raise ValueError(f"scale must hold one float32, not {scale.size} of {scale.dtype}")
+        given = Use(replace(scale, shape=(1,), strides=(4,)), 1)
+    data = plan.result(Allocation(x.shape, ELEMENTS[format].stored_in(x.kind)))
+    divisor, amax = (plan.result(Allocation((1,), FLOAT32)) for _ in range(2))
+    plan.zero(amax)
+    data, amax = (
+        replace(data, dtype=ELEMENTS[format].dtype),
+        replace(amax, dtype=np.dtype(np.int32)),
+    )
     outputs = Use(data, _LANES, True), Use(divisor, 1, True), Use(amax, 1, True)
-    args = Use(source, _LANES), given[0] if given else (), stages, number, *outputs
-    count, rows, runs = runs_of(matrices_of(source.shape), _LANES)
-    threads = (count, rows, runs) if source.size else (1, 1, 1)  # One must write the scale.
-    launches = [] if is_given else cover(_kernel(format, True, False), args, threads)
-    launches += cover(_kernel(format, is_given, True), args, threads)
-    return Outcome(source, list(zip(made, allocations, strict=True)), launches)
+    args = Use(x, _LANES), given, stages, number, *outputs
+    threads = (
+        runs_of(matrices_of(x.shape), _LANES) if x.size else (1, 1, 1)
+    )  # One writes the scale.
+    if not is_given:
+        cover(plan, _kernel(format, True, False), args, threads)
+    cover(plan, _kernel(format, is_given, True), args, threads)
+    return plan
 
 
 def quantize_per_tensor(
-    x: Any, format: str = "e4m3", scale: Any = None, epilog: Any = None
+    x: ArrayLike,
+    format: Literal["e4m3", "e5m2"] = "e4m3",
+    scale: float | ArrayLike | None = None,
+    epilog: EpilogLike | None = None,
 ) -> FP8Array:
-    """`x`, after `epilog`, divided by one scale and rounded to FP8, with the amax before that.
+    """Divide `x`, after `epilog`, by one scale and round it to FP8. The amax is taken before that.
 
     `scale` is a number or an array of one float32, and takes one pass. Without it, a first pass
     finds the amax, and the scale maps that to the largest element.
@@ -138,7 +186,6 @@ def quantize_per_tensor(
         if not _SMALLEST <= float(scale) <= float(FLOAT32.limits.max):
             raise ValueError(f"scale must be a positive, normal float32, not {scale}")
         number, scale = np.float32(float(scale)), None
-    elif not is_given and stages._stages:  # A stage may see each element only once.
+    elif not is_given and stages._steps:  # A stage may see each element only once.
         x, stages = apply(x, stages, dtype=np.float32), identity
-    data, divisor, amax = produce(_quantize, (x, scale), stages, (number,), (), format, is_given)
-    return FP8Array(data, divisor, amax, format)
+    return run(_plan_quantize, (x, scale, stages, number), (format, is_given))

@@ -1,25 +1,27 @@
 """`quantize`: a whole array into MX, behind an epilog."""
 
 import operator
-from typing import Any
 
 import numpy as np
 
 from typing_ext.core.errors import DTypeError
-from typing_ext.core.formats import Format, format_of_dtype
+from typing_ext.core.formats import format_of_dtype
 
-from ..epilogs.chain import optional_epilog
-from ..epilogs.fusion import check_fusion
-from ..runtime import arrays
-from ..runtime.arrays import Array
-from ..runtime.replay import Outcome, produce
-from ..runtime.tiling import Launches, Use, cover, runs_of
+from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
+from ..epilogs.fusion import declare_epilog
+from ..memory.sizes import ceil_div
+from ..runtime.arrays import Array, ArrayLike, checks
+from ..runtime.arrays.array import Scalar
+from ..runtime.calls import run
+from ..runtime.device.target import Target
+from ..runtime.operations.plan import LaunchPlan
+from ..runtime.operations.tiling import Use, cover, runs_of
 from . import kernels
 from .argument import Blocks
 from .array import MXArray
-from .formats import BLOCK, ELEMENTS, DType, dtype_of
+from .formats import BLOCK, ELEMENTS, ROUNDINGS, DType, FormatName, LayoutName, RoundingName
 from .layout import axis_from_the_end, covered
-from .target import given_blocks, named_parts, new_blocks, wrapped
+from .target import mx_output
 
 # Sixteen lanes make one 128-bit store, which suits memory best. With an epilog or a narrow format
 # the kernel is short of instruction slots instead, and a whole block halves what indexing takes.
@@ -28,63 +30,88 @@ _LANES_A_BLOCK = 2048  # of threads
 _NO_SEED = np.uint64(0)
 
 
-def require_floats(computed: Format) -> None:
+def declare_floats(plan: LaunchPlan, x: Array, epilog: Epilog, lanes: int) -> None:
+    """Declare `x` and the epilog's operands, and refuse values that are not floats after it."""
+    given = format_of_dtype(plan.declare("x", x).dtype, "the dtype of x")
+    computed = declare_epilog(plan, epilog, given, lanes, x.shape)
     if not computed.is_float:
         raise DTypeError(f"x must hold floats, and its values are {computed}")
 
 
-def _along_rows(x: Array, epilog: Any, seed: Any, q: Blocks, lanes: int) -> Launches:
-    threads = runs_of(covered(q.shape, q.layout), lanes)
-    return cover(
-        kernels.along_rows(lanes),
-        (Use(x, lanes), epilog, seed, q),
-        threads,
-        _LANES_A_BLOCK // lanes,
-    )
-
-
 def _down_columns(
-    x: Array, epilog: Any, seed: Any, axis: int, down: Blocks, across: Blocks | None = None
-) -> Launches:
+    plan: LaunchPlan,
+    x: Array,
+    epilog: Epilog,
+    seed: Scalar | np.uint64,
+    axis: int,
+    down: Blocks,
+    across: Blocks | None = None,
+) -> None:
     given, lanes = format_of_dtype(x.dtype), BLOCK if across else kernels.PANEL_LANES
     kernel = kernels.down_columns(
-        lanes, axis % len(x.shape), given, bool(epilog._stages), bool(across)
+        lanes, axis % len(x.shape), given, bool(epilog._steps), bool(across)
     )
     count, columns, rows = covered(down.shape, down.layout)
-    panels = -(-rows // kernels.PANEL_ROWS), -(-columns // kernels.PANEL_COLUMNS)
-    args = Use(x, lanes), epilog, seed, down, across or ()
-    threads = kernels.PANEL_THREADS
-    return cover(kernel, args, (count, panels[0], panels[1] * threads), (threads, 1, 1))
+    panels = ceil_div(rows, kernels.PANEL_ROWS), ceil_div(columns, kernels.PANEL_COLUMNS)
+    args, threads = (Use(x, lanes), epilog, seed, down, across or ()), kernels.PANEL_THREADS
+    cover(plan, kernel, args, (count, panels[0], panels[1] * threads), (threads, 1, 1))
 
 
-def _quantize(x: Any, epilog: Any, seed: Any, out: Any, dtype: DType, axis: Any) -> Outcome:
-    source = arrays.require("x", x)
-    axis = axis_from_the_end("x", source.shape, axis)
-    given = None if out is None else given_blocks(out, source.shape, dtype, axis)
-    lanes = _LANES_WHEN_BUSY if epilog._stages or ELEMENTS[dtype.format].is_coded else _LANES
-    require_floats(check_fusion(epilog, lanes, {"x": source}, named_parts(given) if given else {}))
-    q, results = (given, []) if given else new_blocks(source, dtype, axis)
-    view = source
-    if not epilog._stages:  # Then no index is seen, and the axes can go in memory's order.
-        view, axis = source.moveaxis(axis, -1), -1
-        if view.shape[-2:-1] > (1,) and 0 < abs(view.strides[-2]) < abs(view.strides[-1]):
-            view, axis = view.moveaxis(-1, -2), -2
+def plan_quantize(
+    target: Target,
+    x: Array,
+    epilog: Epilog,
+    seed: Scalar | np.uint64,
+    out: MXArray | None,
+    format: FormatName,
+    rounding: RoundingName,
+    layout: LayoutName,
+    axis: int,
+) -> LaunchPlan:
+    if isinstance(out, MXArray):
+        format = out.format if format == "e4m3" else format
+        layout, axis = out.layout if layout == "rows" else layout, out.axis if axis == -1 else axis
+    plan, dtype = LaunchPlan(target), DType(format, rounding, layout)
+    lanes = _LANES_WHEN_BUSY if epilog._steps or ELEMENTS[format].is_coded else _LANES
+    declare_floats(plan, x, epilog, lanes)
+    axis = axis_from_the_end("x", x.shape, axis)
+    q = mx_output(plan, out, x.shape, dtype, axis)
+    if not epilog._steps:  # Then no index is seen, and the axes can go in memory's order.
+        x, axis = x.moveaxis(axis, -1), -1
+        if x.shape[-2:-1] > (1,) and 0 < abs(x.strides[-2]) < abs(x.strides[-1]):
+            x, axis = x.moveaxis(-1, -2), -2
     if axis == -1:
-        return Outcome(source, results, _along_rows(view, epilog, seed, q, lanes))
-    return Outcome(source, results, _down_columns(view, epilog, seed, axis, q))
+        args, threads = (Use(x, lanes), epilog, seed, q), runs_of(covered(q.shape, q.layout), lanes)
+        cover(plan, kernels.along_rows(lanes), args, threads, _LANES_A_BLOCK // lanes)
+    else:
+        _down_columns(plan, x, epilog, seed, axis, q)
+    return plan
 
 
-def _quantize_both(x: Any, epilog: Any, seed: Any, dtype: DType) -> Outcome:
-    source = arrays.require("x", x)
-    if len(source.shape) < 2:
-        raise ValueError(f"x must have at least two axes, and has shape {source.shape}")
-    require_floats(check_fusion(epilog, BLOCK, {"x": source}, {}))
-    (across, first), (down, second) = (new_blocks(source, dtype, axis) for axis in (-1, -2))
-    return Outcome(source, first + second, _down_columns(source, epilog, seed, -2, down, across))
+def _plan_both_axes(
+    target: Target,
+    x: Array,
+    epilog: Epilog,
+    seed: Scalar,
+    format: FormatName,
+    rounding: RoundingName,
+    layout: LayoutName,
+) -> LaunchPlan:
+    plan, dtype = LaunchPlan(target), DType(format, rounding, layout)
+    declare_floats(plan, x, epilog, BLOCK)
+    if len(x.shape) < 2:
+        raise ValueError(f"x must have at least two axes, and has shape {x.shape}")
+    across, first = mx_output(plan, None, x.shape, dtype, -1), plan.finish
+    down, second = mx_output(plan, None, x.shape, dtype, -2), plan.finish
+    assert first and second
+    plan.finish = lambda *made: (first(*made[:2]), second(*made[2:]))
+    _down_columns(plan, x, epilog, seed, -2, down, across)
+    return plan
 
 
-def _seed_for(rounding: str, seed: Any) -> np.uint64:
+def _seed_for(rounding: str, seed: int | None) -> np.uint64:
     if (rounding == "stochastic") != (seed is not None):
+        checks.require_choice("rounding", rounding, ROUNDINGS)
         raise ValueError("give a seed exactly when rounding is 'stochastic'")
     if seed is None:
         return _NO_SEED
@@ -94,40 +121,32 @@ def _seed_for(rounding: str, seed: Any) -> np.uint64:
 
 
 def quantize(
-    x: Any,
-    format: str = "e4m3",
-    rounding: str = "rceil",
-    layout: str = "rows",
+    x: ArrayLike,
+    format: FormatName = "e4m3",
+    rounding: RoundingName = "rceil",
+    layout: LayoutName = "rows",
     axis: int = -1,
-    epilog: Any = None,
+    epilog: EpilogLike | None = None,
     seed: int | None = None,
     out: MXArray | None = None,
 ) -> MXArray:
-    """`x`, after `epilog` if one is given, in blocks of 32 along `axis`. One pass.
+    """Quantise `x`, after `epilog` if one is given, in blocks of 32 along `axis`, in one pass.
 
-    `out` supplies the format, layout and axis that are left at their defaults.
+    `seed` is for the rounding "stochastic". `out` gets the result, and supplies the format, layout
+    and axis that are left at their defaults. Raises ValueError as `apply` does.
     """
-    if isinstance(out, MXArray):
-        format = out.format if format == "e4m3" else format
-        layout, axis = out.layout if layout == "rows" else layout, out.axis if axis == -1 else axis
-    dtype, numbers = dtype_of(format, rounding, layout), (_seed_for(rounding, seed),)
-    made = produce(_quantize, (x,), optional_epilog(epilog), numbers, (out,), dtype, axis)
-    if out is not None:
-        return out
-    shape = arrays.shape_of(x)
-    return wrapped(made[0], made[1], dtype, axis % len(shape) - len(shape), shape[axis])
+    arguments = x, optional_epilog(epilog), _seed_for(rounding, seed), out
+    return run(plan_quantize, arguments, (format, rounding, layout, axis), out)
 
 
 def quantize_both_axes(
-    x: Any,
-    format: str = "e4m3",
-    rounding: str = "rceil",
-    layout: str = "rows",
-    epilog: Any = None,
+    x: ArrayLike,
+    format: FormatName = "e4m3",
+    rounding: RoundingName = "rceil",
+    layout: LayoutName = "rows",
+    epilog: EpilogLike | None = None,
     seed: int | None = None,
 ) -> tuple[MXArray, MXArray]:
-    """What `quantize` gives for axis -1 and for axis -2, from one read of `x`."""
-    dtype, numbers = dtype_of(format, rounding, layout), (_seed_for(rounding, seed),)
-    made = produce(_quantize_both, (x,), optional_epilog(epilog), numbers, (), dtype)
-    *_, rows, columns = arrays.shape_of(x)
-    return wrapped(made[0], made[1], dtype, -1, columns), wrapped(made[2], made[3], dtype, -2, rows)
+    """Return what `quantize` gives for axis -1 and for axis -2, from one read of `x`."""
+    arguments = x, optional_epilog(epilog), _seed_for(rounding, seed)
+    return run(_plan_both_axes, arguments, (format, rounding, layout))

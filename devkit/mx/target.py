@@ -1,64 +1,92 @@
-"""The MX array that a host operation writes: a new one, or the caller's."""
+"""Where a host operation's result goes, if that may be an MX array: a new one, or the caller's."""
 
+import functools
 from dataclasses import replace
-from typing import Any
+from typing import TypeAlias
 
-from ..runtime import arrays, checks
-from ..runtime.arrays import Array, moved
-from ..runtime.replay import Results
-from ..runtime.results import empty_beside, fill_bytes
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import Format
+
+from ..memory.sizes import ceil_div
+from ..runtime import arrays
+from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks, moved
+from ..runtime.arrays.array import Shape
+from ..runtime.calls import run
+from ..runtime.device.target import Target
+from ..runtime.operations.overlaps import Role
+from ..runtime.operations.plan import LaunchPlan, plan_beside
 from . import origins
 from .argument import Blocks
 from .array import MXArray
-from .formats import ELEMENTS, DType
+from .formats import ELEMENTS, DType, Fields, FormatName, LayoutName
 from .layout import axis_from_the_end, room_for, scales_allocation, with_last_axis_at
 
-
-def new_blocks(
-    like: Array, dtype: DType, axis: int, zeroes_scales: bool = False
-) -> tuple[Blocks, Results]:
-    element, shape = ELEMENTS[dtype.format], moved(like.shape, axis, -1)
-    *leading, length = shape
-    room = room_for(length, axis)
-    whole, shown = ((*leading, -(-n // element.packing)) for n in (room, length))
-    allocations = [
-        with_last_axis_at(axis, whole, shown, element.stored_in(like.kind)),
-        scales_allocation(shape, dtype.layout, axis)._replace(is_zeroed=zeroes_scales),
-    ]
-    data, scales = made = [empty_beside(like, allocation) for allocation in allocations]
-    data.dtype = element.stored.dtype
-    blocks = Blocks(data, scales, shape, element, dtype.layout, dtype.rounding, is_written=True)
-    return blocks, list(zip(made, allocations, strict=True))
+ResultType: TypeAlias = DTypeLike | DType | None
 
 
-def given_blocks(out: Any, shape: tuple[int, ...], dtype: DType, axis: int) -> Blocks:
-    """`out`, checked against the result."""
+def mx_dtype(out: object, dtype: ResultType) -> DType | None:
+    """Return what `out` or `dtype` asks for, if that is MX."""
+    if dtype is DType or (isinstance(dtype, str) and dtype.lower().startswith("mx")):
+        raise DTypeError('for an MX result, dtype is an instance such as mx.DType("e4m3")')
+    if dtype is None and isinstance(out, MXArray):
+        return DType(out.format, layout=out.layout)
+    if isinstance(dtype, DType) and dtype.rounding == "stochastic":
+        raise ValueError("dtype has rounding 'stochastic', which only mx.quantize takes")
+    return dtype if isinstance(dtype, DType) else None
+
+
+def _wrapped(fields: Fields, data: ArrayLike, scales: ArrayLike) -> MXArray:
+    origins.remember(data, fields.format, fields.length)
+    return MXArray._of_checked(data, scales, *fields)
+
+
+def mx_output(plan: LaunchPlan, out: object, shape: Shape, dtype: DType, axis: int = -1) -> Blocks:
+    """Return the blocks of `out`, or of a new MX array that becomes the plan's value."""
+    if out is not None:
+        return _given_output(plan, out, shape, dtype, axis)
+    element, (*leading, length) = ELEMENTS[dtype.format], moved(shape, axis, -1)
+    whole, shown = (
+        (*leading, ceil_div(n, element.packing)) for n in (room_for(length, axis), length)
+    )
+    data = plan.result(with_last_axis_at(axis, whole, shown, element.stored_in(plan.like.kind)))
+    scales = plan.result(scales_allocation((*leading, length), dtype.layout, axis))
+    plan.finish = functools.partial(_wrapped, Fields(dtype.format, dtype.layout, axis, length))
+    data = replace(data, dtype=element.stored.dtype)
+    return Blocks(data, scales, (*leading, length), element, dtype.layout, dtype.rounding, True)
+
+
+def _given_output(plan: LaunchPlan, out: object, shape: Shape, dtype: DType, axis: int) -> Blocks:
     if not isinstance(out, MXArray):
-        raise TypeError(f"out must be an MXArray, not {type(out).__name__}")
+        raise TypeError(f"out must be an MXArray, not {arrays.class_name(out)}")
     asked = {"shape": shape, "format": dtype.format, "layout": dtype.layout, "axis": axis}
     for name, value in asked.items():
         if getattr(out, name) != value:
             raise ValueError(f"out has {name} {getattr(out, name)!r}, and the result {value!r}")
-    blocks = replace(out._blocks(), rounding=dtype.rounding, is_written=True)
-    for name, array in named_parts(blocks).items():
-        checks.require_output(name, array, array.shape)
-    return blocks
+    blocks = out._blocks()
+    for name, array in (("out.data", blocks.data), ("out.scales", blocks.scales)):
+        checks.require_output(name, plan.declare(name, array, Role.OUTPUT), array.shape)
+    return replace(blocks, rounding=dtype.rounding, is_written=True)
 
 
-def named_parts(out: Blocks) -> dict[str, Array]:
-    return {"out.data": out.data, "out.scales": out.scales}
+def any_output(
+    plan: LaunchPlan, out: object, shape: Shape, dtype: ResultType, natural: Format
+) -> Array | Blocks:
+    """Return MX blocks if `out` or `dtype` asks for them, and otherwise as `plan.output` does."""
+    if mx := mx_dtype(out, dtype):
+        return mx_output(plan, out, shape, mx)
+    return plan.output(out, shape, dtype, natural)  # type: ignore[arg-type]
 
 
-def wrapped(data: Any, scales: Any, dtype: DType, axis: int, length: int) -> MXArray:
-    origins.remember(data, dtype.format, length)
-    return MXArray._of_checked(data, scales, dtype.format, dtype.layout, axis, length)
+def _plan_zeros(target: Target, x: Array, dtype: DType, axis: int) -> LaunchPlan:
+    plan = plan_beside(target, "x", x)
+    blocks = mx_output(plan, None, x.shape, dtype, axis_from_the_end("x", x.shape, axis))
+    plan.zero(blocks.data)
+    plan.zero(blocks.scales)
+    return plan
 
 
-def zeros_like(x: Any, format: str = "e4m3", layout: str = "rows", axis: int = -1) -> MXArray:
-    """An `MXArray` of zeros with x's shape, kind and device, for a kernel to store into."""
-    like, dtype = arrays.require("x", x), DType(format, layout=layout)
-    axis = axis_from_the_end("x", like.shape, axis)
-    blocks, _ = new_blocks(like, dtype, axis)
-    for array in (blocks.data, blocks.scales):
-        fill_bytes(array, 0)
-    return wrapped(blocks.data.owner, blocks.scales.owner, dtype, axis, like.shape[axis])
+def zeros_like(
+    x: ArrayLike, format: FormatName = "e4m3", layout: LayoutName = "rows", axis: int = -1
+) -> MXArray:
+    """Return an `MXArray` of zeros with x's shape, kind and device, for a kernel to store into."""
+    return run(_plan_zeros, (x,), (DType(format, layout=layout), axis))

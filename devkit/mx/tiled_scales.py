@@ -5,25 +5,29 @@ batch come in the order that they have in memory.
 """
 
 import operator
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
 
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import FLOAT32, UINT8, format_of_dtype
+from typing_ext.core.hints import Position, Vector
 
 from ..epilogs.apply import apply
-from ..epilogs.chain import epilog, identity
-from ..runtime import arrays, checks
-from ..runtime.arrays import Array, moved, row_major_strides
+from ..epilogs.chain import epilog
+from ..runtime import arrays
+from ..runtime.arrays import Array, ArrayLike, ArrayT, checks, moved, row_major_strides
+from ..runtime.arrays.results import Allocation, full_beside, restrided, to_host
+from ..runtime.calls import run
 from ..runtime.device import driver
-from ..runtime.replay import Outcome, produce
-from ..runtime.results import Allocation, empty_beside, fill_bytes, restrided, to_host
+from ..runtime.device.target import Target
+from ..runtime.operations.plan import LaunchPlan
 from . import conversions, origins
 from .array import as_scale_bytes
-from .formats import ELEMENTS, SCALE_DTYPE, Element
+from .formats import ELEMENTS, SCALE_DTYPE, Element, FormatName
 from .layout import tiled_offset, tiled_size
 from .scales import invert_scale
 
@@ -31,8 +35,20 @@ _BIAS = 127
 _BY_DTYPE = {element.dtype: element for element in ELEMENTS.values() if element.packing == 1}
 
 
-def _geometry(x: Any) -> tuple[Array, Element | None, int, tuple[int, ...], list[int]]:
-    """x, what devkit knows it to hold, the blocked axis, the values' shape and the batch order."""
+Indices = int | Sequence[int] | ArrayLike
+
+
+class _Geometry(NamedTuple):
+    """`element` is what devkit knows x to hold, and `batch` has the axes in memory's order."""
+
+    array: Array
+    element: Element | None
+    axis: int
+    shape: tuple[int, ...]
+    batch: list[int]
+
+
+def _geometry(x: ArrayLike, origin: origins.Origin) -> _Geometry:
     array = arrays.require("x", x)
     if not array.shape:
         raise ValueError("x must have at least one axis")
@@ -40,23 +56,23 @@ def _geometry(x: Any) -> tuple[Array, Element | None, int, tuple[int, ...], list
     # Equal strides come with an extent of 1, which is then the axis that was made contiguous.
     is_down = len(array.shape) > 1 and (down < along or (down == along and array.shape[-1] > 1))
     axis, shape = -2 if is_down else -1, list(array.shape)
-    format, length = origins.recall(x)
+    format, length = origin
     shape[axis] = shape[axis] if length is None else length
     batch = list(range(len(shape) - 2))
     if all(array.strides[:-2]):
         batch.sort(key=lambda a: -abs(array.strides[a]))
     element = ELEMENTS[format] if array.dtype == np.uint8 else _BY_DTYPE.get(array.dtype)
-    return array, element, axis, tuple(shape), batch
+    return _Geometry(array, element, axis, tuple(shape), batch)
 
 
-def create_mxfp8_scale(x: Any, exponent: int, stream: Any = None) -> Any:
-    """Tiled scales for `x` that all mean 2^exponent, ready on x's stream and on `stream`."""
-    array, _, axis, shape, _ = _geometry(x)
+def create_mxfp8_scale(x: ArrayT, exponent: int, stream: driver.StreamLike | None = None) -> ArrayT:
+    """Return tiled scales for `x` that all mean 2^exponent, ready on x's stream and on `stream`."""
+    array, _, axis, shape, _ = _geometry(x, origins.recall(x))
     if not (hasattr(exponent, "__index__") and -_BIAS <= exponent <= _BIAS + 1):
         raise ValueError(f"exponent must be an integer in [-127, 128], not {exponent!r}")
     handle = None if stream is None else driver.stream_handle(stream)
-    scale = empty_beside(array, Allocation((tiled_size(moved(shape, axis, -1)),), UINT8))
-    fill_bytes(scale, operator.index(exponent) + _BIAS)
+    allocation = Allocation((tiled_size(moved(shape, axis, -1)),), UINT8)
+    scale = full_beside(array, allocation, operator.index(exponent) + _BIAS)
     if array.device is not None and handle not in (None, array.stream):
         with driver.on_device(array.device):
             driver.order_after(int(handle or 0), array.stream)
@@ -64,12 +80,12 @@ def create_mxfp8_scale(x: Any, exponent: int, stream: Any = None) -> Any:
 
 
 @epilog
-def _inverted(v: Any, at: Any) -> Any:
+def _inverted(v: Vector, at: Position) -> Vector:
     return invert_scale(v)
 
 
-def invert_mxfp8_scale(scale: Any) -> Any:
-    """A new array with the reciprocal of each scale. NaN stays NaN."""
+def invert_mxfp8_scale(scale: ArrayT) -> ArrayT:
+    """Return a new array with the reciprocal of each scale. NaN stays NaN."""
     scale_bytes = as_scale_bytes("scale", scale)
     if arrays.require("scale", scale).dtype != SCALE_DTYPE:
         return apply(scale, _inverted)
@@ -84,7 +100,7 @@ def _as_int64(axis: int, index: Any, extent: int) -> Any:
         array = array or arrays.require("index", np.asarray(index))
         if array.dtype.kind not in "iu":
             raise DTypeError(f"index must hold integers, and has {array.dtype} for axis {axis}")
-        index = to_host(array) if array.kind == "numba" else array.owner
+        index = to_host(array) if array.kind in ("numba", "numpy") else array.owner
         index = index.long() if array.kind == "torch" else index.astype(np.int64)
         lowest, highest = (int(index.min()), int(index.max())) if array.size else (0, -1)
     if lowest < 0 or highest >= extent:
@@ -95,9 +111,9 @@ def _as_int64(axis: int, index: Any, extent: int) -> Any:
     return index
 
 
-def get_mxfp8_scale_offset(x: Any, index: Any) -> Any:
-    """Where in the tiled scales that of `x[index]` lies. Index arrays broadcast."""
-    _, _, axis, shape, batch = _geometry(x)
+def get_mxfp8_scale_offset(x: ArrayLike, index: Indices | Sequence[Indices]) -> Any:
+    """Return where in the tiled scales that of `x[index]` lies. Index arrays broadcast."""
+    _, _, axis, shape, batch = _geometry(x, origins.recall(x))
     index = index if isinstance(index, tuple | list) else (index,)
     if len(index) != len(shape):
         raise ValueError(f"index has {len(index)} entries, and x has {len(shape)} axes")
@@ -115,9 +131,10 @@ def get_mxfp8_scale_offset(x: Any, index: Any) -> Any:
     return offset
 
 
-def _apply_scale(x: Any, scale: Any, _: Any, format: Any, origin: Any) -> Outcome:
-    """`origin` is only there to keep arrays of different origins from sharing a replay."""
-    array, element, axis, shape, batch = _geometry(x)
+def _plan_scaling(
+    target: Target, x: Array, scale: Array, format: str | None, origin: origins.Origin
+) -> LaunchPlan:
+    array, element, axis, shape, batch = _geometry(x, origin)
     if format is not None:
         checks.require_choice("format", format, ELEMENTS)
         if ELEMENTS[format] != element and (array.dtype != np.uint8 or format == "e2m1"):
@@ -144,16 +161,16 @@ def _apply_scale(x: Any, scale: Any, _: Any, format: Any, origin: Any) -> Outcom
         )
         view = shape, _permuted(strides, np.argsort(batch).tolist())
         allocation = allocation._replace(view=view)
-    return conversions.new_values(q, allocation)
+    return conversions.plan_values(target, q, allocation)
 
 
 def _permuted(items: tuple[int, ...], batch: list[int]) -> tuple[int, ...]:
     return *(items[axis] for axis in batch), *items[-2:]
 
 
-def apply_mxfp8_scale(x: Any, scale: Any, format: str | None = None) -> Any:
-    """`x` times its tiled scales, as float32.
+def apply_mxfp8_scale(x: ArrayT, scale: ArrayLike, format: FormatName | None = None) -> ArrayT:
+    """Return `x` times its tiled scales, as float32.
 
     A uint8 `x` holds codes: of `format`, or of the format that devkit made it in, or of e4m3.
     """
-    return produce(_apply_scale, (x, scale), identity, (), (), format, origins.recall(x))[0]
+    return run(_plan_scaling, (x, scale), (format, origins.recall(x)))

@@ -19,7 +19,7 @@ from ..epilogs.chain import Epilog, identity
 from ..memory.sizes import round_up
 from ..runtime import arrays
 from ..runtime.arrays import Array
-from ..runtime.results import Allocation, empty_beside, restrided
+from ..runtime.arrays.results import Allocation, full_beside, restrided
 from .enums import MatmulEpilog
 
 
@@ -59,7 +59,7 @@ class Parts:
         self.outputs: dict[str, Any] = {}
 
     def _zeros(self, shape: tuple[int, ...], format: Format) -> Array:
-        return empty_beside(self._like, Allocation(shape, format, is_zeroed=True))
+        return full_beside(self._like, Allocation(shape, format), 0)
 
     def _new_aux(self, name: str, rows: int, used: int, format: Format) -> Any:
         whole = self._zeros((*self._batch, self._columns, rows), format)

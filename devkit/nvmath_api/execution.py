@@ -18,14 +18,16 @@ from ..epilogs.apply import apply
 from ..epilogs.chain import epilog, identity
 from ..gemm.job import Settings
 from ..gemm.matmul import multiply
+from ..gemm.planning import Product
+from ..gemm.scaling import Scaling
 from ..memory.driver import checked
 from ..mx.array import MXArray
 from ..mx.formats import DType
 from ..runtime import arrays
 from ..runtime.arrays import Array
+from ..runtime.arrays.results import copy_beside, restrided
 from ..runtime.device import driver
-from ..runtime.launch import uses_gpu
-from ..runtime.results import copy_beside, restrided
+from ..runtime.device.target import uses_gpu
 from . import epilogs
 from .enums import ComputeType, MatmulEpilog
 from .epilogs import Parts, transposed
@@ -132,24 +134,32 @@ def _factor(problem: Problem, name: str, is_transposed: bool) -> tuple[Any, Any]
     return MXArray(value, scale, "e4m3" if format is E4M3 else "e5m2", "tiled", axis), None
 
 
+@dataclass(frozen=True)
+class _Allocator:
+    """Takes workspace from a memory manager of nvmath-python's or a resource of cuda.core's."""
+
+    manager: Any
+
+    def __call__(self, size: int, like: Array) -> tuple[int, object]:
+        stream, manager = Stream.from_handle(like.stream or int(api.CU_STREAM_LEGACY)), self.manager
+        if hasattr(manager, "allocate"):
+            buffer = manager.allocate(size, stream=stream)
+            return int(buffer.handle), buffer
+        is_ordered = hasattr(manager, "memalloc_async")
+        memory = manager.memalloc_async(size, stream) if is_ordered else manager.memalloc(size)
+        return memory.device_ptr, memory
+
+
 def _settings(options: MatmulOptions, like: Array) -> Settings:
-    amount, allocator = options._amount(), options.allocator
+    amount = options._amount()
     limit = amount.bytes if not amount.share else None
     if amount.share and uses_gpu():
         device = cuda.get_current_device().id if like.device is None else like.device
         limit = amount.of(checked(api.cuDeviceTotalMem, device))
-
-    def allocate(size: int, like: Array) -> tuple[int, Any]:
-        stream = Stream.from_handle(like.stream or int(api.CU_STREAM_LEGACY))
-        if hasattr(allocator, "allocate"):
-            buffer = allocator.allocate(size, stream=stream)
-            return int(buffer.handle), buffer
-        is_ordered = hasattr(allocator, "memalloc_async")
-        memory = allocator.memalloc_async(size, stream) if is_ordered else allocator.memalloc(size)
-        return memory.device_ptr, memory
-
-    chosen = None if allocator is None else allocate
-    return Settings(bool(options.fast_accumulation), limit, options.sm_count_target or None, chosen)
+    allocator = None if options.allocator is None else _Allocator(options.allocator)
+    return Settings(
+        bool(options.fast_accumulation), limit, options.sm_count_target or None, allocator
+    )
 
 
 def _sum_over_k(problem: Problem, name: str, settings: Settings) -> Any:
@@ -161,15 +171,8 @@ def _sum_over_k(problem: Problem, name: str, settings: Settings) -> Any:
     ones = copy_beside(
         like, np.ones(matrix.shape[-2], (FLOAT16 if format.bits == 8 else format).dtype)
     )
-    return multiply(
-        ones,
-        matrix,
-        {"epilog": None, "b_scale": scale},
-        None,
-        format.widened.dtype,
-        settings,
-        False,
-    )
+    product = Product(ones, matrix, identity, scaling=Scaling.of(1, None, scale, None, 0))
+    return multiply(product, (format.widened.dtype, "halves", settings))
 
 
 def _without_axes(result: Any, problem: Problem) -> Any:
@@ -211,11 +214,11 @@ def run(problem: Problem, tune: bool = False) -> Any:
     out = c if options.inplace else None
     if problem.scales.c is not None:
         c = apply(c, stages.scale(problem.scales.c), dtype=np.float32)
-    arguments = {"epilog": chain, "a_scale": a_scale, "b_scale": b_scale, "c": c}
-    arguments |= {"alpha": 1 if problem.alpha is None else problem.alpha, "beta": problem.beta or 0}
+    alpha = 1 if problem.alpha is None else problem.alpha
+    product = Product(a, b, chain, out, Scaling.of(alpha, a_scale, b_scale, c, problem.beta or 0))
     is_mx = options.block_scaling and format.bits == 8
     dtype = DType("e4m3" if format is E4M3 else "e5m2", layout="tiled") if is_mx else format.dtype
-    result = multiply(a, b, arguments, out, dtype, settings, tune)
+    result = multiply(product, (dtype, "halves", settings), tune)
     if is_mx:
         result, parts.outputs["d_out_scale"] = result.data, result.scales
     parts.finish(lambda name: _sum_over_k(problem, name, settings))

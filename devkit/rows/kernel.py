@@ -23,7 +23,7 @@ from ..mx.access import clear_padding, with_column
 from ..mx.formats import BLOCK
 from ..mx.layout import TILE_COLUMNS
 from ..reduce.block import block_reduce
-from ..runtime.tiling import is_inside, locate
+from ..runtime.operations.tiling import is_inside, locate
 from ..tile.early_start import follow_earlier_kernel, prefetch
 from .recipes import MEAN, Recipe
 
@@ -88,7 +88,12 @@ def _clear_row_padding(out: Any, matrix: int, row: int, filled: int, length: int
 def row_kernel(recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: bool) -> Any:
     lanes, turns, is_long, is_skewed = sharing
     real, values = precision.dtype.type, vector(precision.dtype, lanes)
-    is_centred, (_, shift, weigh, factor_for) = bool(recipe.centre), recipe
+    is_centred, shift, weigh, factor_for = (
+        bool(recipe.centre),
+        recipe.shift,
+        recipe.weigh,
+        recipe.factor,
+    )
     of_lanes, operation, neutral, is_mean = recipe.centre or MEAN
     together = BLOCK if ends_in_mx else lanes  # Threads that share a block leave together.
 

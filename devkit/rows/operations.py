@@ -6,17 +6,20 @@ from typing import Any
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import Format, format_of_dtype
 
-from ..epilogs.apply import plain_target
-from ..epilogs.chain import optional_epilog
-from ..epilogs.fusion import check_fusion
+from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
+from ..epilogs.fusion import declare_epilog
+from ..memory.sizes import ceil_div, round_up
+from ..mx.argument import Blocks
 from ..mx.array import MXArray
-from ..mx.formats import DType
 from ..mx.layout import covered
-from ..mx.target import given_blocks, named_parts, new_blocks, wrapped
-from ..runtime import arrays, checks
-from ..runtime.arrays import Array
-from ..runtime.replay import Outcome, produce
-from ..runtime.tiling import THREADS, Use, cover, matrices_of
+from ..mx.target import ResultType, any_output, mx_dtype
+from ..runtime.arrays import Array, ArrayLike, checks
+from ..runtime.arrays.array import Shape
+from ..runtime.calls import run
+from ..runtime.device.target import Target
+from ..runtime.operations.overlaps import Role
+from ..runtime.operations.plan import LaunchPlan
+from ..runtime.operations.tiling import THREADS, Use, cover, matrices_of
 from .kernel import MOST_THREADS, WARP, Sharing, row_kernel
 from .recipes import LAYER_NORM, RMS_NORM, SOFTMAX, Recipe
 
@@ -24,146 +27,132 @@ _BYTES_HELD = 256  # by a thread: half the registers that the largest block allo
 _FEWEST_THREADS = 4  # a row: they hold an MX block, or fill two sectors
 
 
-def mx_dtype(out: Any, dtype: Any) -> DType | None:
-    """What `out` or `dtype` asks for, if that is MX."""
-    if dtype is DType or (isinstance(dtype, str) and dtype.lower().startswith("mx")):
-        raise DTypeError('for an MX result, dtype is an instance such as mx.DType("e4m3")')
-    if dtype is None and isinstance(out, MXArray):
-        return DType(out.format, layout=out.layout)
-    if isinstance(dtype, DType) and dtype.rounding == "stochastic":
-        raise ValueError("dtype has rounding 'stochastic', which only mx.quantize takes")
-    return dtype if isinstance(dtype, DType) else None
-
-
-def _floats(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
-    array = arrays.require(name, value)
+def _require_floats(name: str, array: Array) -> None:
     if not format_of_dtype(array.dtype, f"the dtype of {name}").is_float:
         raise DTypeError(f"{name} must hold floats, not {array.dtype}")
-    if shape not in (None, array.shape):
-        raise ValueError(f"{name} has shape {array.shape}, and must have shape {shape}")
-    return array
 
 
 def _share_rows(
     x: Array, lanes: int, precision: Format, may_skew: bool
 ) -> tuple[Sharing, tuple[int, int, int]]:
-    """With the block."""
+    """Return how threads share a row, and the shape of their block."""
     is_skewed = may_skew and not Use(x, lanes).is_regular()
-    runs = max(-(-x.shape[-1] // lanes) + is_skewed, _FEWEST_THREADS)
+    runs = max(ceil_div(x.shape[-1], lanes) + is_skewed, _FEWEST_THREADS)
     most_turns = _BYTES_HELD // (lanes * precision.dtype.itemsize)
     turns = min(most_turns, 1 << (runs // _FEWEST_THREADS).bit_length() - 1)
-    threads = -(-runs // turns)
+    threads = ceil_div(runs, turns)
     sharing = Sharing(lanes, turns, threads > MOST_THREADS, is_skewed)
     if threads > WARP:
-        return sharing, (min(-(-threads // WARP) * WARP, MOST_THREADS), 1, 1)
+        return sharing, (min(round_up(threads, WARP), MOST_THREADS), 1, 1)
     width = 1 << (threads - 1).bit_length()
     return sharing, (width, THREADS // width, 1)
 
 
-def _normalize(
-    x: Any,
-    residual: Any,
-    weight: Any,
-    bias: Any,
-    epilog: Any,
-    residual_out: Any,
-    out: Any,
+def plan_rows(
+    target: Target,
+    x: Array,
+    residual: Array | None,
+    weight: Array | None,
+    bias: Array | None,
+    epilog: Epilog,
+    residual_out: Array | None,
+    out: Array | MXArray | None,
     recipe: Recipe,
-    eps: float,
-    dtype: Any,
-) -> Outcome:
-    source = _floats("x", x)
-    if not (shape := source.shape):
+    eps: float | None,
+    dtype: ResultType,
+) -> LaunchPlan:
+    plan, is_mx = LaunchPlan(target), bool(mx_dtype(out, dtype))
+    _require_floats("x", plan.declare("x", x))
+    if not (shape := x.shape):
         raise ValueError("x must have at least one axis")
+    if residual is None and residual_out is not None:
+        raise ValueError("residual_out needs a residual")
+    given = format_of_dtype(x.dtype)
+    precision, lanes = given.widened, 16 if is_mx else 8  # Both make 128-bit stores.
+    eps = float(precision.limits.eps) if eps is None else eps
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps must be finite and not negative, not {eps}")
-    optional = {
-        "residual": (residual, shape),
-        "weight": (weight, shape[-1:]),
-        "bias": (bias, shape[-1:]),
-    }
-    read = {"x": source} | {n: _floats(n, *a) for n, a in optional.items() if a[0] is not None}
-    mx, written = mx_dtype(out, dtype), {}
-    if residual_out is not None:
-        if residual is None:
-            raise ValueError("residual_out needs a residual")
-        written["residual_out"] = _floats("residual_out", residual_out)
-    if out is not None and not mx:
-        written["out"] = _floats("out", out)
-    for name, array in written.items():
-        checks.require_output(name, array, shape)
-    blocks = given_blocks(out, shape, mx, -1) if mx and out is not None else None
-    lanes = 16 if mx else 8  # 128-bit stores, of FP8 or of 16-bit floats
-    check_fusion(epilog, lanes, read, written | (named_parts(blocks) if blocks else {}))
 
-    given = format_of_dtype(source.dtype)
-    target: Any
-    if mx:
-        target, results = (blocks, []) if blocks else new_blocks(source, mx, -1)
-    else:
-        array, results = plain_target(source, written.get("out"), dtype, given)
-        target = Use(array, lanes, is_written=True)
+    def optional(
+        name: str, array: Array | None, expected: Shape, role: Role = Role.INPUT
+    ) -> Use | tuple[()]:
+        if array is None:
+            return ()
+        _require_floats(name, plan.declare(name, array, role))
+        if role.is_written:
+            checks.require_output(name, array, expected)
+        elif array.shape != expected:
+            raise ValueError(f"{name} has shape {array.shape}, and must have shape {expected}")
+        return Use(array, lanes, role.is_written)
+
+    inputs = (
+        optional("residual", residual, shape),
+        optional("weight", weight, shape[-1:]),
+        optional("bias", bias, shape[-1:]),
+    )
+    sums = optional("residual_out", residual_out, shape, Role.OUTPUT)
+    declare_epilog(plan, epilog, given, lanes, shape)
+    result: Array | Blocks | Use = any_output(plan, out, shape, dtype, given)
+    count, rows, columns = (
+        covered(shape, result.layout) if isinstance(result, Blocks) else matrices_of(shape)
+    )
+    if isinstance(result, Array):
+        if out is not None:
+            _require_floats("out", result)
+        result = Use(result, lanes, is_written=True)
     # Blocks and stages both need columns that are multiples of the lanes.
-    sharing, block = _share_rows(source, lanes, given.widened, not (mx or epilog._stages))
-    kernel = row_kernel(recipe, given.widened, sharing, bool(mx))
-    inputs = [Use(read[name], lanes) if name in read else () for name in ("x", *optional)]
-    sums = Use(written["residual_out"], lanes, True) if "residual_out" in written else ()
-    count, rows, columns = covered(shape, mx.layout) if mx else matrices_of(shape)
-    args = *inputs, epilog, sums, target, given.widened.dtype.type(eps)
-    return Outcome(source, results, cover(kernel, args, (count, rows, min(columns, 1)), block))
-
-
-def _run(
-    recipe: Recipe,
-    inputs: tuple[Any, ...],
-    epilog: Any,
-    sums: Any,
-    out: Any,
-    eps: float,
-    dtype: Any,
-) -> Any:
-    made = produce(_normalize, inputs, optional_epilog(epilog), (), (sums, out), recipe, eps, dtype)
-    if out is not None:
-        return out
-    if isinstance(dtype, DType):
-        return wrapped(made[0], made[1], dtype, -1, arrays.shape_of(inputs[0])[-1])
-    return made[0]
+    sharing, block = _share_rows(x, lanes, precision, not (is_mx or epilog._steps))
+    args = Use(x, lanes), *inputs, epilog, sums, result, precision.dtype.type(eps)
+    kernel = row_kernel(recipe, precision, sharing, is_mx)
+    cover(plan, kernel, args, (count, rows, min(columns, 1)), block)
+    return plan
 
 
 def rms_norm(
-    x: Any,
-    weight: Any = None,
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
     *,
-    eps: float = 1e-6,
-    residual: Any = None,
-    residual_out: Any = None,
-    epilog: Any = None,
-    out: Any = None,
-    dtype: Any = None,
+    eps: float | None = 1e-6,
+    residual: ArrayLike | None = None,
+    residual_out: ArrayLike | None = None,
+    epilog: EpilogLike | None = None,
+    out: ArrayLike | MXArray | None = None,
+    dtype: ResultType = None,
 ) -> Any:
-    """epilog(h / sqrt(mean(h^2) + eps) * weight) for each row of h = x + residual, in one pass.
+    """Return epilog(h / sqrt(mean(h^2) + eps) * weight) for each row of h = x + residual.
 
-    `residual_out` gets h. The result has `dtype`, or out's, or x's; for an `mx.DType` it is MX.
+    It takes one pass. `residual_out` gets h. `eps=None` means the machine epsilon of the type that
+    the sums run in, as in torch. The result has `dtype`, or out's, or x's; for an `mx.DType` it is
+    an `MXArray`. Raises ValueError as `apply` does.
     """
-    return _run(RMS_NORM, (x, residual, weight, None), epilog, residual_out, out, eps, dtype)
+    arguments = x, residual, weight, None, optional_epilog(epilog), residual_out, out
+    return run(plan_rows, arguments, (RMS_NORM, eps, dtype), out)
 
 
 def layer_norm(
-    x: Any,
-    weight: Any = None,
-    bias: Any = None,
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     *,
-    eps: float = 1e-5,
-    residual: Any = None,
-    residual_out: Any = None,
-    epilog: Any = None,
-    out: Any = None,
-    dtype: Any = None,
+    eps: float | None = 1e-5,
+    residual: ArrayLike | None = None,
+    residual_out: ArrayLike | None = None,
+    epilog: EpilogLike | None = None,
+    out: ArrayLike | MXArray | None = None,
+    dtype: ResultType = None,
 ) -> Any:
-    """As `rms_norm`, for epilog((h - mean(h)) / sqrt(var(h) + eps) * weight + bias)."""
-    return _run(LAYER_NORM, (x, residual, weight, bias), epilog, residual_out, out, eps, dtype)
+    """Return epilog((h - mean(h)) / sqrt(var(h) + eps) * weight + bias), as `rms_norm` does."""
+    arguments = x, residual, weight, bias, optional_epilog(epilog), residual_out, out
+    return run(plan_rows, arguments, (LAYER_NORM, eps, dtype), out)
 
 
-def softmax(x: Any, *, epilog: Any = None, out: Any = None, dtype: Any = None) -> Any:
-    """As `rms_norm`, for epilog(exp(x) / sum(exp(x)))."""
-    return _run(SOFTMAX, (x, None, None, None), epilog, None, out, 0.0, dtype)
+def softmax(
+    x: ArrayLike,
+    *,
+    epilog: EpilogLike | None = None,
+    out: ArrayLike | MXArray | None = None,
+    dtype: ResultType = None,
+) -> Any:
+    """Return epilog(exp(x) / sum(exp(x))) for each row. `out` and `dtype` are as for `rms_norm`."""
+    arguments = x, None, None, None, optional_epilog(epilog), None, out
+    return run(plan_rows, arguments, (SOFTMAX, 0.0, dtype), out)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from typing_ext.codegen.define import inlined, specialised
@@ -22,7 +23,8 @@ class Centre(NamedTuple):
     is_mean: bool
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Recipe:
     """The result is `shift(v, centre)` times `factor(sum of weigh(shifted), length, eps)`."""
 
     centre: Centre | None

@@ -1,1 +1,1 @@
-"""The host side of a launch: arrays of every kind, arguments, and the two back ends."""
+"""The host path: read a call's arguments, plan its launches, and run the plan."""

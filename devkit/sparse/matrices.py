@@ -2,19 +2,22 @@
 
 import copy
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import format_of_dtype
 
-from ..runtime import arrays, checks
-from ..runtime.arrays import Array
-from ..runtime.results import copy_beside, to_host
+from ..runtime import arrays
+from ..runtime.arrays import Array, ArrayLike, checks
+from ..runtime.arrays.array import HostArray
+from ..runtime.arrays.results import copy_beside, to_host
+from ..runtime.arrays.trees import Composite
 
 
-def _array(name: str, value: Any, rank: int, is_index: bool = False) -> Array:
+def _array(name: str, value: ArrayLike, rank: int, is_index: bool = False) -> Array:
     array = arrays.require(name, value)
     if len(array.shape) != rank:
         raise ValueError(f"{name} must be {rank}-D, and has shape {array.shape}")
@@ -24,22 +27,33 @@ def _array(name: str, value: Any, rank: int, is_index: bool = False) -> Array:
     return array
 
 
-class Matrix:
-    """`_parts` are the arrays, values first. They describe the matrix before `.T`."""
+AnyMatrix = TypeVar("AnyMatrix", bound="Matrix")
 
-    _parts: tuple[Any, ...]
 
-    def __init__(self, shape: Any) -> None:
+class ForeignMatrix(Protocol):
+    """A sparse matrix of SciPy, CuPy or torch."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+
+class Matrix(Composite):
+    """`_arrays` has the values first. They describe the matrix as it was before `.T`."""
+
+    _arrays: tuple[Any, ...]
+    index: str | None = None
+
+    def __init__(self, shape: Sequence[int]) -> None:
         if len(shape) != 2 or min(map(operator.index, shape)) < 0:
             raise ValueError(f"shape must be two extents, not {shape!r}")
         self.shape, self._is_transposed = (int(shape[0]), int(shape[1])), False
 
     @property
     def data(self) -> Any:
-        return self._parts[0]
+        return self._arrays[0]
 
     @property
-    def T(self) -> Any:
+    def T(self: AnyMatrix) -> AnyMatrix:
         """The transpose, on the same arrays. Complex values are not conjugated."""
         transposed = copy.copy(self)
         transposed.shape, transposed._is_transposed = self.shape[::-1], not self._is_transposed
@@ -47,6 +61,21 @@ class Matrix:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} matrix of shape {self.shape} and {self.data.dtype}"
+
+    @property
+    def _parts(self) -> tuple[Any, ...]:
+        return (self.shape, self._is_transposed, self.index), *self._arrays
+
+    @classmethod
+    def _of_parts(cls, description: tuple[Any, ...], *held: Array) -> "Matrix":
+        made = object.__new__(cls)
+        (made.shape, made._is_transposed, made.index), made._arrays = description, held
+        made._check()
+        return made
+
+    def _check(self) -> list[Array]:
+        """Describe the arrays, and refuse them if they do not fit each other."""
+        raise NotImplementedError
 
 
 class DIA(Matrix):
@@ -56,39 +85,56 @@ class DIA(Matrix):
     is data[d, i]. Places outside the matrix are never used, and those past `data` are zero.
     """
 
-    def __init__(self, data: Any, offsets: Any, shape: Any, index: str = "column") -> None:
+    def __init__(
+        self,
+        data: ArrayLike,
+        offsets: Sequence[int] | ArrayLike,
+        shape: Sequence[int],
+        index: Literal["column", "row"] = "column",
+    ) -> None:
         super().__init__(shape)
         checks.require_choice("index", index, ("column", "row"))
-        values = _array("data", data, 2)
-        if arrays.describe(offsets) is None:
-            offsets = np.array(offsets, None if len(offsets) else np.int64)
-        listed = to_host(_array("offsets", offsets, 1, is_index=True)).tolist()
-        if len(listed) != values.shape[0]:
-            raise ValueError(f"data has {values.shape[0]} diagonals, and offsets {len(listed)}")
-        reach = max(self.shape)
+        if not arrays.is_array(offsets):
+            offsets = np.array(offsets, None if np.size(offsets) else np.int64)  # type: ignore[arg-type]
+        self._arrays = data, offsets
+        values, distances = self._check()
+        listed, reach = to_host(distances).tolist(), max(self.shape)
         clipped = np.array([min(max(offset, -reach), reach) for offset in listed], np.int64)
         self.offsets, self.index = tuple(listed), index
-        self._parts = data, copy_beside(values, clipped)
+        self._arrays = data, copy_beside(values, clipped)
+
+    def _check(self) -> list[Array]:
+        values, offsets = _array("data", self.data, 2), _array("offsets", self._arrays[1], 1, True)
+        if offsets.size != values.shape[0]:
+            raise ValueError(f"data has {values.shape[0]} diagonals, and offsets {offsets.size}")
+        return [values, offsets]
 
 
 class CSR(Matrix):
     """Compressed rows: row i has data[p] in column indices[p], for p in indptr[i]:indptr[i + 1]."""
 
-    def __init__(self, data: Any, indices: Any, indptr: Any, shape: Any) -> None:
+    def __init__(
+        self, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: Sequence[int]
+    ) -> None:
         super().__init__(shape)
-        values, columns = _array("data", data, 1), _array("indices", indices, 1, is_index=True)
-        starts = _array("indptr", indptr, 1, is_index=True)
-        checks.require_usable_together([("data", values), ("indices", columns), ("indptr", starts)])
-        if columns.shape != values.shape:
-            raise ValueError(f"data has {values.size} elements, and indices {columns.size}")
-        if starts.size != self.shape[0] + 1:
-            raise ValueError(f"indptr needs {self.shape[0] + 1} elements, and has {starts.size}")
+        self._arrays = data, indices, indptr
+        values, columns, starts = self._check()
         if values.device is None:
             _check_structure(columns.as_numpy(), starts.as_numpy(), self.shape[1])
-        self._parts = data, indices, indptr
+
+    def _check(self) -> list[Array]:
+        (data, indices, indptr), rows = self._arrays, self.shape[self._is_transposed]
+        values, columns = _array("data", data, 1), _array("indices", indices, 1, is_index=True)
+        starts = _array("indptr", indptr, 1, is_index=True)
+        checks.require_usable_together({"data": values, "indices": columns, "indptr": starts})
+        if columns.shape != values.shape:
+            raise ValueError(f"data has {values.size} elements, and indices {columns.size}")
+        if starts.size != rows + 1:
+            raise ValueError(f"indptr needs {rows + 1} elements, and has {starts.size}")
+        return [values, columns, starts]
 
 
-def _check_structure(indices: Any, indptr: Any, width: int) -> None:
+def _check_structure(indices: HostArray, indptr: HostArray, width: int) -> None:
     if indptr[0] < 0 or indptr[-1] > len(indices) or (indptr[1:] < indptr[:-1]).any():
         raise ValueError(f"indptr must rise, and stay within the {len(indices)} elements of data")
     used = indices[indptr[0] : indptr[-1]]
@@ -107,21 +153,21 @@ def _wrapped(a: Any) -> Matrix:
     if format == "csr":
         return CSR(a.data, a.indices, a.indptr, a.shape)
     if format == "csc":
-        return CSR(a.data, a.indices, a.indptr, a.shape[::-1]).T  # type: ignore[no-any-return]
+        return CSR(a.data, a.indices, a.indptr, a.shape[::-1]).T
     raise TypeError(
         "a must be a DIA or CSR matrix of devkit, SciPy, CuPy or torch, or a CSC one of SciPy or "
         f"CuPy, not {type(a).__name__}"
     )
 
 
-def matrix(a: Any, like: Any = None) -> Any:
-    """A `DIA` or `CSR` on the arrays of SciPy's, CuPy's or torch's matrix, or on copies of them.
+def matrix(a: Matrix | ForeignMatrix, like: ArrayLike | None = None) -> Matrix:
+    """Return a `DIA` or `CSR` on the arrays of SciPy's, CuPy's or torch's matrix.
 
-    Those are made if `like` is given, of its kind and on its device.
+    If `like` is given, it holds copies of them, of that array's kind and on its device.
     """
     wrapped = _wrapped(a)
     if like is not None:
         wrapped, beside = copy.copy(wrapped), arrays.require("like", like)
-        on_host = (to_host(arrays.require("", part)) for part in wrapped._parts)
-        wrapped._parts = tuple(copy_beside(beside, part) for part in on_host)
+        on_host = (to_host(arrays.require("", part)) for part in wrapped._arrays)
+        wrapped._arrays = tuple(copy_beside(beside, part) for part in on_host)
     return wrapped

@@ -1,30 +1,31 @@
 """`matmul`: the checks, and the choice of a kernel."""
 
 from dataclasses import replace
-from typing import Any
 
+from typing_ext.compat import CUDADispatcher
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import COMPLEX, FLOAT16, FLOAT32, Format, format_of_dtype
 from typing_ext.core.promotion import promote
 
-from ..epilogs.apply import apply, plain_target
-from ..epilogs.chain import optional_epilog
-from ..epilogs.fusion import check_epilog
-from ..runtime import arrays, checks
-from ..runtime.arrays import Array
-from ..runtime.launch import start
-from ..runtime.replay import Outcome, produce
-from ..runtime.results import Allocation, empty_beside
-from ..runtime.tiling import Launches
+from ..epilogs.apply import add_epilog_pass
+from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
+from ..epilogs.fusion import declare_epilog
+from ..memory.sizes import ceil_div
+from ..runtime import arrays
+from ..runtime.arrays import Array, ArrayT, DTypeLike
+from ..runtime.calls import run
+from ..runtime.device.target import Target
+from ..runtime.operations.overlaps import Role
+from ..runtime.operations.plan import LaunchPlan
 from . import compressed, diagonal
 from .arithmetic import THREADS, Arithmetic
-from .matrices import DIA, matrix
-from .prologs import entering
+from .matrices import ForeignMatrix, Matrix, matrix
+from .prologs import Prolog, entering
 
 _BYTES_A_THREAD, _MOST_LANES = 32, 16
 
 
-def _compute_format(given: Any, natural: Format) -> Format:
+def _compute_format(given: DTypeLike | None, natural: Format) -> Format:
     if given is None:
         return promote(natural, FLOAT32) if not natural.real.is_float else natural.widened
     format = format_of_dtype(arrays.numpy_dtype(given), "compute")
@@ -37,15 +38,18 @@ def _compute_format(given: Any, natural: Format) -> Format:
     return format
 
 
-def _launch(kernel: Any, threads: int, read: list[Array], *rest: Any) -> Launches:
+def _launch(
+    plan: LaunchPlan, kernel: CUDADispatcher, threads: int, read: list[Array], *rest: Array | Epilog
+) -> None:
     """One kernel serves every layout."""
-    args = tuple(replace(array, layout="A", writable=False) for array in read)
-    args += tuple(replace(x, layout="A") if isinstance(x, Array) else x for x in rest)
-    return [(start(kernel, -(-threads // THREADS), THREADS, args), args)] if threads else []
+    args = [replace(array, layout="A", writable=False) for array in read]
+    written = [replace(x, layout="A") if isinstance(x, Array) else x for x in rest]
+    if threads:
+        plan.launch(kernel, ceil_div(threads, THREADS), THREADS, [*args, *written])
 
 
 def _levels(data: Array, indptr: Array) -> int:
-    """log2 of the threads that share a row: each takes up to six elements of an average one."""
+    """Return log2 of the threads that share a row. Each takes up to six elements of a mean one."""
     return min(5, (data.size // indptr.size // 6).bit_length())
 
 
@@ -53,96 +57,77 @@ def _as_matrix(array: Array) -> Array:
     return array if len(array.shape) == 2 else array.with_axes_added([-1])
 
 
-def _multiply(
-    x: Any,
-    data: Any,
-    structure: Any,
-    indptr: Any,
-    epilog: Any,
-    out: Any,
-    shape: tuple[int, int],
-    index: str | None,
-    is_transposed: bool,
-    prologs: tuple[Any, Any],
-    dtype: Any,
-    compute: Any,
-) -> Outcome:
-    """`index` is None for compressed rows."""
-    parts = {"x": x, "a.data": data, "a's structure": structure, "a.indptr": indptr}
-    read = {
-        name: arrays.require(name, part)
-        for name, part in parts.items()
-        if part is not None or name == "x"
-    }
-    source, values, *_ = inputs = list(read.values())
-    if len(source.shape) not in (1, 2) or source.shape[0] != shape[1]:
+def _plan(
+    target: Target,
+    a: Matrix,
+    x: Array,
+    epilog: Epilog,
+    out: Array | None,
+    matrix_prolog: Prolog,
+    vector_prolog: Prolog,
+    dtype: DTypeLike | None,
+    compute: DTypeLike | None,
+) -> LaunchPlan:
+    plan, names = LaunchPlan(target), ("x", "a.data", "a's structure", "a.indptr")
+    inputs = [
+        plan.declare(*pair, Role.SOURCE) for pair in zip(names, (x, *a._arrays), strict=False)
+    ]
+    if len(x.shape) not in (1, 2) or x.shape[0] != a.shape[1]:
         raise ValueError(
-            f"x has shape {source.shape}; a has shape {shape}, so x needs {shape[1]} rows"
+            f"x has shape {x.shape}; a has shape {a.shape}, so x needs {a.shape[1]} rows"
         )
-    stored = format_of_dtype(values.dtype), format_of_dtype(source.dtype, "the dtype of x")
-    natural, result_shape = promote(*stored), (shape[0], *source.shape[1:])
+    stored = format_of_dtype(a.data.dtype), format_of_dtype(x.dtype, "the dtype of x")
+    natural, shape = promote(*stored), (a.shape[0], *x.shape[1:])
     computed = _compute_format(compute, natural)
-    names = "matrix_prolog", "vector_prolog"
-    arithmetic = Arithmetic(
-        computed, *(entering(*p, computed) for p in zip(names, prologs, strict=True))
-    )
+    of_matrix = entering("matrix_prolog", matrix_prolog, computed)
+    arithmetic = Arithmetic(computed, of_matrix, entering("vector_prolog", vector_prolog, computed))
 
-    is_vector = len(source.shape) == 1
+    is_vector = len(x.shape) == 1
     lanes = min(_MOST_LANES, _BYTES_A_THREAD // max(format.dtype.itemsize for format in stored))
-    lanes = max(2, lanes // 2) if not is_vector else lanes if index else 2
-    written = {} if out is None else {"out": arrays.require("out", out)}
-    for name, array in written.items():
-        checks.require_output(name, array, result_shape)
-    result = check_epilog(epilog, computed, lanes, result_shape, read, written, in_place=())
+    lanes = max(2, lanes // 2) if not is_vector else lanes if a.index else 2
+    result = declare_epilog(plan, epilog, computed, lanes, shape)
     if natural.bits == 8 or not natural.real.is_float or (result.part and not natural.part):
         natural = result
-    target, results = plain_target(
-        replace(source, shape=result_shape), written.get("out"), dtype, natural
-    )
+    out = plan.output(out, shape, dtype, natural)
 
-    runs = -(-result_shape[-1] // lanes) * (1 if is_vector else shape[0])
-    if index:
-        way = -1 if is_transposed else 1, (index == "column") != is_transposed
-        if is_vector:
-            kernel = diagonal.times_vector(arithmetic, *way, lanes)
-        else:
-            kernel = diagonal.times_matrix(arithmetic, *way, lanes)
-    elif is_transposed:
-        totals = empty_beside(source, Allocation(result_shape, computed, is_zeroed=True))
-        wide, levels = _as_matrix(source), _levels(values, inputs[-1])
-        threads = wide.shape[0] * -(-wide.shape[1] // lanes) << levels
+    runs = ceil_div(shape[-1], lanes) * (1 if is_vector else shape[0])
+    if a.index:
+        way = -1 if a._is_transposed else 1, (a.index == "column") != a._is_transposed
+        kernel_for = diagonal.times_vector if is_vector else diagonal.times_matrix
+        _launch(plan, kernel_for(arithmetic, *way, lanes), runs, inputs, epilog, out)
+    elif a._is_transposed:
+        plan.zero(totals := plan.workspace(shape, computed))
+        wide, levels = _as_matrix(x), _levels(a.data, inputs[-1])
+        threads = wide.shape[0] * ceil_div(wide.shape[1], lanes) << levels if totals.size else 0
         kernel = compressed.scatter(arithmetic, lanes, levels)
-        _launch(kernel, threads, [wide, *inputs[1:]], _as_matrix(totals))
-        apply(totals, epilog, target)
-        return Outcome(source, results, [])
+        _launch(plan, kernel, threads, [wide, *inputs[1:]], _as_matrix(totals))
+        add_epilog_pass(plan, totals, epilog, out)
     elif is_vector:
-        levels = _levels(values, inputs[-1])
-        kernel, runs = compressed.times_vector(arithmetic, levels), runs << levels
+        levels = _levels(a.data, inputs[-1])
+        _launch(
+            plan, compressed.times_vector(arithmetic, levels), runs << levels, inputs, epilog, out
+        )
     else:
-        kernel = compressed.times_matrix(arithmetic, lanes)
-    return Outcome(source, results, _launch(kernel, runs, inputs, epilog, target))
+        _launch(plan, compressed.times_matrix(arithmetic, lanes), runs, inputs, epilog, out)
+    return plan
 
 
 def matmul(
-    a: Any,
-    x: Any,
+    a: Matrix | ForeignMatrix,
+    x: ArrayT,
     *,
-    matrix_prolog: Any = None,
-    vector_prolog: Any = None,
-    epilog: Any = None,
-    out: Any = None,
-    dtype: Any = None,
-    compute: Any = None,
-) -> Any:
-    """epilog(a @ x) for a sparse `a` and a 1-D or 2-D `x`, as an array of x's kind.
+    matrix_prolog: Prolog = None,
+    vector_prolog: Prolog = None,
+    epilog: EpilogLike | None = None,
+    out: ArrayT | None = None,
+    dtype: DTypeLike | None = None,
+    compute: DTypeLike | None = None,
+) -> ArrayT:
+    """Return epilog(a @ x) for a sparse `a` and a 1-D or 2-D `x`, as an array of x's kind.
 
     A prolog maps each stored element of `a`, or each element of `x`, first. It is a Python
     function of one number, or C++ source or LTO-IR that defines a C function of the argument's
     name. Sums run in `compute`: by default float32, or wider if an operand is.
     """
-    a = matrix(a)
-    index = a.index if isinstance(a, DIA) else None
-    inputs, prologs = (x, *a._parts, None)[:4], (matrix_prolog, vector_prolog)
-    options = a.shape, index, a._is_transposed, prologs, dtype, compute
-    made = produce(_multiply, inputs, optional_epilog(epilog), (), (out,), *options)
-    return made[0] if made else out
+    arguments = matrix(a), x, optional_epilog(epilog), out
+    return run(_plan, arguments, (matrix_prolog, vector_prolog, dtype, compute), out)

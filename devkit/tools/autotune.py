@@ -17,11 +17,12 @@ from ..cache import store
 from ..cache.identity import Identity
 from ..cache.origins import Uncacheable, environment
 from ..emulator.errors import EmulatorError
-from ..runtime import arrays, gpu
-from ..runtime.arrays import arrays_in
+from ..runtime import arrays
+from ..runtime.arrays.array import common_device
+from ..runtime.arrays.trees import arrays_in
 from ..runtime.device import driver
 from ..runtime.device.switches import switch
-from ..runtime.launch import uses_gpu
+from ..runtime.device.target import uses_gpu
 from .benchmark import benchmark
 from .snapshot import Snapshot
 
@@ -47,7 +48,7 @@ def shape_class(value: Any) -> Any:
         return array.dtype, tuple(map(_size_class, array.shape)), is_dense
     if hasattr(value, "__index__"):
         return _size_class(abs(int(value)))
-    return getattr(value, "_stages", type(value)), tuple(map(shape_class, arrays_in(value)))
+    return getattr(value, "_steps", type(value)), tuple(map(shape_class, arrays_in(value)))
 
 
 def _shown(config: Config) -> str:
@@ -88,9 +89,7 @@ class Tuned:
         if config := self._chosen.get((case, may_tune)):
             return dict(config)
         with _one_search_at_a_time:
-            config = self._chosen.get((case, may_tune)) or (
-                self._stored(case) if may_tune else None
-            )
+            config = self._found(case) if may_tune else self._chosen.get((case, False))
             if config is None:
                 if case[0] is not None and driver.is_capturing(self._stream(args, keywords)):
                     return dict(self._configs[0])
@@ -109,7 +108,7 @@ class Tuned:
     def _case(self, args: Any, keywords: Any) -> tuple[int | None, Any]:
         device = None
         if uses_gpu():
-            device = gpu.common_device(list(arrays_in((args, keywords))))
+            device = common_device(arrays_in((args, keywords)))
             device = cuda.get_current_device().id if device is None else device
         if self._key:
             return device, self._key(*args, **keywords)
@@ -134,7 +133,10 @@ class Tuned:
                 return Identity(subject, is_exact=False).digest
         return None
 
-    def _stored(self, case: Any) -> Config | None:
+    def _found(self, case: Any) -> Config | None:
+        """Return the result of an earlier search, in this process or another."""
+        if config := self._chosen.get((case, True)):
+            return config
         entry = (key := self._entry_key(case)) and store.read(key)
         return self._configs[entry.facts["place"]] if entry else None
 

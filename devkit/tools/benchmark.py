@@ -12,9 +12,9 @@ from cuda.bindings import driver as api
 from numba import cuda
 
 from ..memory.driver import checked
-from ..runtime import arrays
+from ..runtime.arrays import reading
 from ..runtime.device import driver
-from ..runtime.launch import uses_gpu
+from ..runtime.device.target import uses_gpu
 
 _MOST_REPEATS = 100_000
 _HOST_SECONDS_HIDDEN = 200e-6  # by the work that goes in front of each call
@@ -47,7 +47,9 @@ def _on_gpu(
 ) -> list[float]:
     context = cuda.current_context()
     handle = (
-        arrays.current_stream(context.device.id) if stream is None else driver.stream_handle(stream)
+        reading.current_stream(context.device.id)
+        if stream is None
+        else driver.stream_handle(stream)
     )
     size = 2 * context.device.L2_CACHE_SIZE
     fills = -(-int(_HOST_SECONDS_HIDDEN * _FILLED_BYTES_A_SECOND) // size) if flush_l2 else 0

@@ -18,7 +18,7 @@ from .. import __version__
 from ..cache import store
 from ..epilogs.activations import relu
 from ..epilogs.apply import apply
-from ..runtime.launch import uses_gpu
+from ..runtime.device.target import uses_gpu
 
 _NEEDED = "numba-cuda", "numba", "llvmlite", "numpy", "ml_dtypes", "cuda-core", "cuda-bindings"
 _OPTIONAL = "torch", "cupy-cuda13x", "cupy-cuda12x", "scipy"

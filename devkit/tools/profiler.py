@@ -2,14 +2,15 @@
 
 import json
 import operator
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
 
-from ..runtime.fingerprints import READERS
-from ..runtime.launch import uses_gpu
+from ..runtime.arrays.trees import Composite
+from ..runtime.device.target import uses_gpu
 from . import tables
 from .regions import EVENT, STRIPES, TOTALS, ProfilerType
 
@@ -25,7 +26,7 @@ class Region(NamedTuple):
     most: int
 
 
-class Profiler:
+class Profiler(Composite):
     """An argument for a kernel, which marks regions with `begin(name)` and `end(span)`.
 
     It adds up over launches, and keeps the first `events` passes for the trace. With `enabled`
@@ -120,17 +121,20 @@ class Profiler:
         notes = {"format": 1, "dropped_events": int(taken) - len(events)}
         return {"traceEvents": trace, "displayTimeUnit": "ns", "otherData": notes}
 
-    def save_trace(self, path: Any) -> None:
+    def save_trace(self, path: "str | os.PathLike[str]") -> None:
         """As a JSON file that Perfetto opens."""
         Path(path).write_text(json.dumps(self.trace()))
 
     # As an argument of a kernel.
 
+    @property
     def _parts(self) -> tuple[Any, ...]:
-        return self._arrays
+        return self._numba_type_, *self._arrays
 
-    _plain_parts = _parts
+    @classmethod
+    def _of_parts(cls, numba_type: ProfilerType, *arrays: object) -> "Profiler":
+        made = cls(*numba_type.regions, enabled=False)
+        made._numba_type_, made._arrays = numba_type, arrays
+        return made
 
-    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
-        key.append(self._names)
-        READERS[tuple](self._arrays, key, values)
+    _plain_parts = Composite._members

@@ -14,9 +14,9 @@ from typing import Any
 
 from typing_ext.compat import assembly
 
-from ..runtime.arguments import parameter_types
-from ..runtime.device.architecture import occupancy, target_for
+from ..runtime.device.architecture import architecture_for, occupancy
 from ..runtime.device.geometry import Geometry
+from ..runtime.launch.signatures import signature_of
 from . import findings, tables
 from .findings import Finding
 from .instructions import KINDS, Instruction, instructions
@@ -120,7 +120,7 @@ def summary(
     `cc` defaults to the current GPU's compute capability, or to (9, 0). `block` and `shared` are
     a launch's, for the occupancy; `block` defaults to the kernel's launch bounds, or to 256.
     """
-    target, parameters = target_for(cc), parameter_types(kernel, args)
+    target, parameters = architecture_for(cc), signature_of(kernel, args)
     threads, built = _threads(kernel, block, shared), assembly.assemble(kernel, parameters, target)
     registers = _figure(r"(?i)used (\d+) registers", built.report)
     if not registers:

@@ -7,6 +7,8 @@ from unittest import mock
 
 import devkit as dk
 from devkit.gemm import choice
+from devkit.gemm.configs import WarpsConfig
+from devkit.runtime.calls import forget_plans
 from samples.timing import median_seconds
 
 from .mx_in_torch import compiled, torchao_mx
@@ -69,8 +71,9 @@ def matmul_elsewhere():
         "16 x 8192 x 8192": pair(*operands(16, 8192, 8192)),
         "float32, 4096^3": pair(*(wide := [t.float() for t in operands(*SHAPES[0])])),
     }
-    with mock.patch.object(choice, "_guesses", lambda *_: [("warps",)]):
+    with mock.patch.object(choice, "choose", lambda *_: WarpsConfig()):
         cases["mma.sync, 2048 x 4096 x 4096"] = pair(*operands(2048, 4096, 4096))
+    forget_plans()
     seconds, ratios = {}, []
     for case, calls in cases.items():
         times = median_seconds(calls, repeats=4)

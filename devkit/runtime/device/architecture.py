@@ -1,7 +1,5 @@
 """The architecture to compile for, and how many blocks fit on one of its multiprocessors."""
 
-from typing import Any
-
 from numba import cuda
 
 from typing_ext.codegen.asm import OLDEST_ARCHITECTURE
@@ -9,6 +7,7 @@ from typing_ext.compat.workarounds import ASSUMED_CAPABILITY, has_gpu
 
 from ...memory.sizes import round_up
 
+Architecture = tuple[int, int, str]
 # A multiprocessor's warps, blocks and KiB of shared memory.
 _LIMITS = {
     (7, 5): (32, 16, 64),
@@ -24,8 +23,11 @@ _LIMITS = {
 _SCHEDULERS, _REGISTERS_A_SCHEDULER = 4, 16384
 
 
-def target_for(cc: Any) -> tuple[Any, ...]:
-    """None means the current GPU's. Hopper and later get their own instructions, as in a launch."""
+def architecture_for(cc: tuple[int, int] | None) -> Architecture:
+    """Return what to compile for. None means the current GPU.
+
+    Hopper and later get the suffix "a" for their own instructions, as they do in a launch.
+    """
     if cc is None:
         cc = cuda.get_current_device().compute_capability if has_gpu() else ASSUMED_CAPABILITY
     is_pair = isinstance(cc, (tuple, list)) and len(cc) >= 2 and all(type(n) is int for n in cc[:2])
@@ -33,7 +35,7 @@ def target_for(cc: Any) -> tuple[Any, ...]:
         raise ValueError(f"cc must be a compute capability such as (9, 0), not {cc!r}")
     if 10 * cc[0] + cc[1] < OLDEST_ARCHITECTURE:
         raise ValueError(f"cc must be (7, 5) or later, not {cc!r}")
-    return (*cc, "a" if cc[0] >= 9 else "")[:3]
+    return cc[0], cc[1], str([*cc, "a" if cc[0] >= 9 else ""][2])
 
 
 def _limits(cc: tuple[int, int]) -> tuple[int, int, int]:
@@ -41,14 +43,14 @@ def _limits(cc: tuple[int, int]) -> tuple[int, int, int]:
 
 
 def most_shared_bytes(cc: tuple[int, int]) -> int:
-    """For one block."""
+    """Return the most shared memory that one block may have."""
     return 1024 * (_limits(cc)[2] - (cc >= (8, 0)))
 
 
 def occupancy(
     cc: tuple[int, int], threads: int, registers: int, shared: int
 ) -> tuple[float, int, str]:
-    """The share of a multiprocessor's warps that can run, their blocks, and what limits those."""
+    """Return the share of a multiprocessor's warps that can run, their blocks, and the limit."""
     most_warps, most_blocks, kib = _limits(cc)
     warps = -(-threads // 32)
     held = _REGISTERS_A_SCHEDULER // round_up(32 * registers, 256) * _SCHEDULERS

@@ -1,9 +1,11 @@
 """The driver calls around a launch."""
 
 import contextlib
+import ctypes
+import functools
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol
 
 from cuda.bindings import driver as api
 from numba import cuda
@@ -11,9 +13,30 @@ from numba import cuda
 from ...memory.driver import checked
 
 
+class _NumbaStream(Protocol):
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+
+class _TorchStream(Protocol):
+    cuda_stream: int
+
+
+class _CuPyStream(Protocol):
+    ptr: int
+
+
+StreamLike = int | _NumbaStream | _TorchStream | _CuPyStream
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Return the driver's C functions, which are quicker to call than cuda.bindings."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def device_of(address: int) -> int:
-    """The GPU that holds an address; for an empty array, the current one."""
-    current = cuda.get_current_device().id  # also gives this thread a context
+    """Return the GPU that holds an address, or the current GPU for a null one."""
+    current = cuda.get_current_device().id  # This also gives the thread a context.
     if not address:
         return int(current)
     attribute = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -21,8 +44,8 @@ def device_of(address: int) -> int:
 
 
 @contextlib.contextmanager
-def on_device(device: int | None) -> Iterator[Any]:
-    """Numba's context for a device, current for the block. None means the current device."""
+def on_device(device: int | None) -> Iterator[cuda.driver.Context]:
+    """Make Numba's context for a device current for the block. None means the current device."""
     context = cuda.current_context()
     if device is None or context.device.id == device:
         yield context
@@ -31,25 +54,22 @@ def on_device(device: int | None) -> Iterator[Any]:
             yield cuda.current_context()
 
 
-def torch_on_stream(stream: int, device: int) -> Any:
-    """A context in which torch's current stream is that one."""
+def torch_on_stream(stream: int, device: int) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `stream` is torch's current stream."""
     streams = sys.modules["torch"].cuda
-    return streams.stream(
-        streams.ExternalStream(stream, device) if stream else streams.default_stream(device)
-    )
+    chosen = streams.ExternalStream(stream, device) if stream else streams.default_stream(device)
+    return streams.stream(chosen)
 
 
-def stream_handle(stream: Any) -> int:
-    """Of a Numba, CuPy, torch or cuda.core stream, or of an integer."""
-    if isinstance(stream, int):
-        return stream
+def stream_handle(stream: StreamLike) -> int:
+    """Return the driver's handle for a Numba, CuPy, torch or cuda.core stream."""
+    if hasattr(stream, "__index__") or isinstance(stream, api.CUstream):
+        return int(stream)  # type: ignore[arg-type]
     for name in ("cuda_stream", "ptr"):
         if hasattr(stream, name):
             return int(getattr(stream, name))
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    if isinstance(stream, api.CUstream):
-        return int(stream)
     raise TypeError(f"stream must be a CUDA stream or its handle, not {type(stream).__name__}")
 
 
@@ -64,7 +84,7 @@ def order_after(stream: int, earlier: int) -> None:
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
-    """Between any two addresses, after the stream's work. Blocks."""
+    """Copy between any two addresses after the stream's work, and wait for the copy."""
     checked(api.cuMemcpyAsync, target, source, size, stream)
     synchronize(stream)
 
@@ -74,6 +94,6 @@ def synchronize(stream: int) -> None:
 
 
 def is_capturing(stream: int) -> bool:
-    """Whether work on it goes into a graph."""
-    status, capture = api.cuStreamIsCapturing(stream)
+    """Return whether work on the stream goes into a graph. The default stream's never does."""
+    status, capture = api.cuStreamIsCapturing(stream) if stream else (0, 0)
     return not status and bool(capture)

@@ -2,21 +2,21 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import SupportsIndex
 
 Dim3 = tuple[int, ...]
+Extents = SupportsIndex | Sequence[SupportsIndex]
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 MAX_SHARED_BYTES = 227 * 1024
 
 
-def _dim3(name: str, given: Any, least: int, limits: Dim3) -> Dim3:
+def _dim3(name: str, given: Extents, least: int, limits: Dim3) -> Dim3:
     try:
-        extents = [
-            operator.index(n) for n in (given if isinstance(given, (tuple, list)) else [given])
-        ]
+        extents = list(map(operator.index, given if isinstance(given, Sequence) else [given]))
     except TypeError:
         shown = "an array" if getattr(given, "shape", None) else repr(given)
         raise TypeError(f"{name} must be an integer or a tuple of integers, not {shown}") from None
@@ -29,7 +29,7 @@ def _dim3(name: str, given: Any, least: int, limits: Dim3) -> Dim3:
 
 @dataclass(frozen=True)
 class Geometry:
-    """`is_early`: it may start before the last kernel has ended, and waits for that itself."""
+    """With `is_early`, the kernel may start before the last one ends, and itself waits for it."""
 
     grid: Dim3
     block: Dim3
@@ -37,7 +37,9 @@ class Geometry:
     is_early: bool = False
 
     @classmethod
-    def checked(cls, grid: Any, block: Any, shared: Any, is_early: bool = False) -> "Geometry":
+    def checked(
+        cls, grid: Extents, block: Extents, shared: int, is_early: bool = False
+    ) -> "Geometry":
         geometry = cls(
             _dim3("grid", grid, 0, MAX_GRID),
             _dim3("block", block, 1, MAX_BLOCK),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 def switch(name: str, default: bool) -> Callable[[], bool]:
-    """Gives a function that reads it."""
+    """Return a function that reads the variable as it is now."""
     key = os.environ.encodekey(name)
 
     def read() -> bool:

@@ -8,7 +8,8 @@ from numba import cuda
 from numpy.testing import assert_array_equal
 
 import devkit as dk
-from devkit.runtime import tiling
+from devkit.runtime.calls import forget_plans
+from devkit.runtime.operations import tiling
 
 from .test_chain import keep, scaled, times
 
@@ -38,10 +39,10 @@ def test_a_bias_along_any_axis(rng, axis):
 
 def test_more_rows_and_matrices_than_one_grid_holds(rng, monkeypatch):
     monkeypatch.setattr(tiling, "MAX_GRID", (2**31 - 1, 2, 2))
-    tiling._launches.cache_clear()
+    forget_plans()
     x, other = rng.normal(size=(2, 5, 11, 256))
     assert_array_equal(dk.apply(x, times(other)), x * other)
-    tiling._launches.cache_clear()
+    forget_plans()
 
 
 def test_result_dtypes():

@@ -4,7 +4,7 @@ from numba import cuda
 from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
-from devkit.runtime.arguments import type_of
+from devkit.runtime.launch.signatures import type_of
 
 
 @dk.epilog

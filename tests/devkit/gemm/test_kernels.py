@@ -149,7 +149,7 @@ def test_k_is_split_where_tiles_are_few(rng, force, monkeypatch, kernel):
 
     force(kernel)
     parts, add_parts = [], passes.add_parts
-    monkeypatch.setattr(passes, "add_parts", lambda *a: parts.append(a[0].shape) or add_parts(*a))
+    monkeypatch.setattr(passes, "add_parts", lambda *a: parts.append(a[1].shape) or add_parts(*a))
     a, b, other = small(rng, (5, 1088)), small(rng, (1088, 30), order="F"), small(rng, (5, 30))
     expected = exact(a) @ exact(b) + other + marks(other.shape)
     assert_array_equal(dk.matmul(a, b, marked(other), dtype=np.float32), expected)

@@ -7,7 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
 from devkit.cache import store
-from devkit.gemm import choice, job
+from devkit.gemm import choice
+from devkit.gemm.configs import SkinnyConfig, WarpsConfig
+from devkit.runtime import calls
+from devkit.runtime.operations import executor
 
 from .test_kernels import exact, small
 
@@ -66,7 +69,9 @@ def test_float32_can_be_forced(rng, monkeypatch, kernels):
 def test_tuning_is_stored_and_writes_its_outputs_once(rng, cache_folder, monkeypatch, kernels):
     from devkit.gemm.matmul import _trial
 
-    monkeypatch.setattr(_trial, "_configs", [{"method": m} for m in [("skinny", 8, 2), ("warps",)]])
+    monkeypatch.setattr(
+        _trial, "_configs", [{"config": c} for c in (SkinnyConfig(8), WarpsConfig())]
+    )
     monkeypatch.setattr(_trial, "_chosen", {})
     a, sums = small(rng, (40, 40)), np.zeros(40, np.float32)
     c = np.ones((40, 40), np.float32)
@@ -79,14 +84,14 @@ def test_tuning_is_stored_and_writes_its_outputs_once(rng, cache_folder, monkeyp
 
 @pytest.mark.parametrize("limit", [None, 0, 40000, "1 MiB"])
 def test_workspace_stays_under_the_limit(rng, monkeypatch, limit):
-    sizes, allocate = [], job.empty_beside
+    sizes, execute = [], calls.execute
     monkeypatch.setattr(
-        job, "empty_beside", lambda x, a: sizes.append(a.shape[0]) or allocate(x, a)
+        calls, "execute", lambda p, x: sizes.append(p.workspace_bytes) or execute(p, x)
     )
     monkeypatch.setattr(choice, "_FEWEST_PRODUCTS_WORTH_A_COPY", 0)
     a, b = small(rng, (70, 2049)), small(rng, (2049, 60))
     assert_array_equal(dk.matmul(a, b, dtype=np.float32, memory_limit=limit), exact(a) @ exact(b))
-    assert bool(sizes) == (limit != 0) and sum(sizes) <= (
+    assert any(sizes) == (limit != 0) and sum(sizes) <= (
         limit if isinstance(limit, int) else 1 << 20
     )
 
@@ -120,10 +125,10 @@ SQUARE = np.ones((6, 6), np.float16)
         ((A, B), {"sm_count": 0}, "sm_count must be"),
     ],
 )
-def test_refusals_come_before_any_launch(kernels, args, options, message):
+def test_refusals_come_before_any_launch(monkeypatch, args, options, message):
+    monkeypatch.setattr(executor, "_session", lambda *_: pytest.fail("the plan started"))
     with pytest.raises((ValueError, TypeError), match=message):
         dk.matmul(*args, **options)
-    assert not kernels
 
 
 def on_gpu(torch, rng, shape, dtype, is_transposed):

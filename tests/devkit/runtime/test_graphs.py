@@ -1,6 +1,8 @@
 """Host operations inside CUDA graphs."""
 
 import contextlib
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -58,3 +60,20 @@ def test_a_graph_keeps_its_workspace_from_numba(has_allocator):
         dk.memory.install()
     stream = cuda.stream()
     replay_among_new_arrays(lambda shape: cuda.to_device(np.ones(shape, "f2"), stream), int(stream))
+
+
+def test_a_graph_keeps_a_result_that_the_caller_drops_until_it_is_destroyed():
+    stream = cuda.stream()
+    x, out = (cuda.to_device(np.full(64, -3, "f4"), stream) for _ in range(2))
+    with captured(int(stream)) as graph:
+        between = dk.apply(x, dk.stages.scale(-1.0))
+        dk.apply(between, dk.relu, out=out)
+    between = weakref.ref(between)
+    checked(driver.cuGraphLaunch, graph[0], int(stream))
+    assert between() is not None and (out.copy_to_host() == 3).all()
+    checked(driver.cuGraphExecDestroy, graph[0])
+    deadline = time.monotonic() + 20  # The driver reports the graph's end from another thread.
+    while between() is not None and time.monotonic() < deadline:
+        dk.apply(np.ones(2), dk.relu)
+        cuda.synchronize()
+    assert between() is None

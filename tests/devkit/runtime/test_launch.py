@@ -11,7 +11,11 @@ from numba import cuda
 from numpy.testing import assert_array_equal
 
 import devkit as dk
-from devkit.runtime import arrays, checks, gpu
+from devkit.epilogs.apply import plan_apply
+from devkit.runtime import arrays
+from devkit.runtime.calls import plan_of
+from devkit.runtime.device.target import EMULATOR
+from devkit.runtime.user_launch import plan_launch
 from tests.lanewise import run_once
 from tests.processes import FORBID_THE_DRIVER, output_of, python
 
@@ -123,11 +127,11 @@ def test_bad_launches(error, message, call):
 
 
 def test_arrays_on_two_gpus_are_refused():
-    first, second = (replace(arrays.of_numpy(np.ones(2)), device=n) for n in (0, 1))
+    first, second = (replace(arrays.require("", np.ones(2)), device=n) for n in (0, 1))
     with pytest.raises(ValueError, match="different devices: GPU 0 and GPU 1"):
-        gpu.common_device([first, second])
+        plan_of(plan_launch, ((first, second),), (put, 1, 1, 0, None), EMULATOR)
     with pytest.raises(ValueError, match="x is on GPU 0 and out is on GPU 1"):
-        checks.require_usable_together([("x", first), ("out", second)])
+        plan_of(plan_apply, (first, dk.relu, second), (None,), EMULATOR)
 
 
 APPLY_TWICE = "import devkit as dk, numpy as np\nfor _ in 1, 2: dk.apply(np.ones(2), dk.relu)"

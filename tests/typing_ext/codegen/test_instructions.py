@@ -11,8 +11,8 @@ from numba import cuda
 
 import devkit as dk
 from devkit.memory.driver import checked
-from devkit.runtime.arguments import flatten, parameter_types
 from tests.lanewise import FP8, HALVES, assert_same, every_value
+from typing_ext.compat.kernels import address_of
 
 ARCHITECTURES = [(7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
 ROWS = 14
@@ -45,8 +45,10 @@ def run_as(cc, kernel, args):
     function = checked(
         driver.cuModuleGetFunction, module, re.search(r"\.entry (\w+)", ptx)[1].encode()
     )
-    call = flatten(kernel, parameter_types(kernel, on_device), on_device)
-    values = tuple(value for _, value, _ in call.parameters())
+    fields = (
+        (0, 0, a.size, a.dtype.itemsize, address_of(a), *a.shape, *a.strides) for a in on_device
+    )
+    values = sum(fields, ())
     parameters = values, (ctypes.c_longlong,) * len(values)
     checked(driver.cuLaunchKernel, function, 128, 1, 1, 128, 1, 1, 0, 0, parameters, 0)
     return on_device[-1].copy_to_host()

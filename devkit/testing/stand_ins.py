@@ -12,7 +12,7 @@ from numba import cuda
 
 from typing_ext.compat import CUDADispatcher
 
-from ..runtime.launch import launch
+from ..runtime.user_launch import launch
 
 _FORALL_BLOCK = 128
 

@@ -1,28 +1,29 @@
 """Encoding tensor maps, for boxes one swizzled panel wide."""
 
+import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from cuda.bindings import driver as api
 
 from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.tensor_cores.kernel_notes import DESCRIPTOR_BYTES
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
-from ..memory.driver import checked
-from .arrays import Array
+from ...memory.driver import checked
+from ..arrays import Array
 
 _KINDS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 
 
 def _steps(array: Array) -> tuple[int, ...]:
-    """Strides before the last. That of an axis of one element is never used."""
+    """Return the strides before the last. That of an axis of one element is never used."""
     pairs = zip(array.shape[:-1], array.strides, strict=False)
     return tuple(stride if extent > 1 else WIDEST_ACCESS for extent, stride in pairs)
 
 
 def obstacle(array: Array) -> str | None:
-    """What the copy engine asks of an array, and this one lacks."""
+    """Return what the copy engine asks of an array and this one lacks, if there is anything."""
     if not 2 <= len(array.shape) <= 5 or not 0 < min(array.shape) <= max(array.shape) < 2**31:
         return "has 2 to 5 axes of 1 to 2^31 - 1 elements"
     if array.dtype.itemsize not in _KINDS or not array.dtype.isnative:
@@ -38,7 +39,7 @@ def obstacle(array: Array) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def _encode(
     shape: tuple[int, ...], steps: tuple[int, ...], size: int, rows: int, address: int
-) -> tuple[int, Any]:
+) -> bytes:
     box = [PANEL_BYTES // size, rows, 1, 1, 1][: len(shape)]
     encoded = checked(
         api.cuTensorMapEncodeTiled,
@@ -54,9 +55,9 @@ def _encode(
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return encoded.getPtr(), encoded
+    return ctypes.string_at(encoded.getPtr(), DESCRIPTOR_BYTES)
 
 
-def encoder(array: Array, rows: int) -> Callable[[int], tuple[int, Any]]:
-    """From the address of an array like this one to that of its descriptor, and the owner."""
+def encoder(array: Array, rows: int) -> Callable[[int], bytes]:
+    """Return a function from the address of an array like this one to its descriptor."""
     return functools.partial(_encode, array.shape, _steps(array), array.dtype.itemsize, rows)

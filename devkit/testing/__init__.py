@@ -6,7 +6,7 @@ With `pytest_plugins = ["devkit.testing"]` in conftest.py, tests can ask for `de
 import sys
 from collections.abc import Iterator
 
-from .emulator.stand_ins import emulated
+from .stand_ins import emulated
 
 __all__ = ["devkit_emulator", "emulated"]
 

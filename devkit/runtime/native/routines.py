@@ -1,0 +1,303 @@
+"""The native path itself. `compiler` turns these functions into machine code.
+
+A call is read into a key, which finds a `Recording` of an earlier call like it. Whatever is out
+of the ordinary is a miss, which has no effect, and leaves the call to the Python executor.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..arrays.array import ALIGNMENT
+from ..device import driver
+from .compiler import CFunction, call_c, set_word, stack, word
+
+_python = functools.partial(CFunction, lambda: ctypes.pythonapi)
+_cuda = functools.partial(CFunction, lambda: driver.library(), returns_int=True)
+retain, release, class_of = _python("Py_IncRef"), _python("Py_DecRef"), _python("PyObject_Type")
+call = _python("PyObject_CallFunctionObjArgs", fixed=1)  # A 0 ends its arguments.
+call_with_tuple, dict_item = _python("PyObject_CallObject"), _python("PyDict_GetItem")
+new_tuple, set_item = _python("PyTuple_New"), _python("PyTuple_SetItem")
+length, item = _python("PyTuple_Size"), _python("PyTuple_GetItem")
+list_length, list_item = _python("PyList_Size"), _python("PyList_GetItem")
+new_bytes, data_of = _python("PyBytes_FromStringAndSize"), _python("PyBytes_AsString")
+size_of, get_attribute = _python("PyBytes_Size"), _python("PyObject_GetAttr")
+new_integer, integer = _python("PyLong_FromSsize_t"), _python("PyLong_AsSsize_t")
+has_error, clear_error = _python("PyErr_Occurred"), _python("PyErr_Clear")
+error_matches = _python("PyErr_ExceptionMatches", returns_int=True)
+drop_gil, take_gil = _python("PyEval_SaveThread"), _python("PyEval_RestoreThread")
+copy_bytes = CFunction(lambda: ctypes, "memmove")
+context_id, pointer_attribute = _cuda("cuCtxGetId"), _cuda("cuPointerGetAttribute")
+capture_status = _cuda("cuStreamIsCapturing")
+DEVICE_ORDINAL, DLPACK_COMPLEX = 9, 5
+TRUE, NONE, EXCEPTION, REQUIRES_GRAD = True, None, Exception, "requires_grad"
+
+NOTHING, NUMBER, TUPLE, COMPOSITE, DESCRIBED, TENSOR = range(6)
+
+
+class Reader(NamedTuple):
+    """How to read the values of one class.
+
+    A COMPOSITE's `describe` gives its `_parts`, and a DESCRIBED leaf's gives its address and then
+    any facts for the key. A TENSOR is read through DLPack's C table, and `describe` is `is_neg`.
+    """
+
+    method: int
+    describe: Callable[..., object] | None = None
+    is_conj: Callable[..., object] | None = None
+    dlpack_table: int = 0
+
+
+class Recording(NamedTuple):
+    """A plan as tables of words. A source is the number of a leaf, or of an allocation after them.
+
+    The last source is the call's own copy of `image`, which holds the launches' parameters.
+    """
+
+    image: bytes
+    hazards: bytes  # Two sources, a range of distances where they overlap, and one that is safe.
+    allocations: bytes  # A function, the tuple of its arguments, and a function for the address.
+    patches: bytes  # A position in the image, a source, an offset, an encoder and `is_scalar`.
+    calls: bytes  # A function of the driver, and the position of its four arguments in the image.
+    announcements: bytes  # A function, and the leaf that it tells about its write.
+    results: int
+    finish: Callable[..., object] | None
+    fail: Callable[[int], None]
+    uncaptured_stream: int  # If this stream is capturing, the allocations need the executor.
+    kept: object  # This owns the objects whose addresses are in the tables.
+
+
+METHOD, DESCRIBE, IS_CONJ, DLPACK_TABLE = range(4)
+IMAGE, HAZARDS, ALLOCATIONS, PATCHES, CALLS, ANNOUNCEMENTS, RESULTS, FINISH, FAIL, STREAM = range(
+    10
+)
+READERS: dict[type, Reader] = {}
+AMBIENT: list[Callable[[], object]] = []  # What these return is part of every key.
+
+# A call's state is five lists on the stack, each a count and then its items, and one flag.
+CAPACITY, MOST_FOR_A_VALUE = 1024, 160
+WORDS, FACTS, OWNED, LEAVES, SOURCES, HAS_STARTED = range(0, 48 * CAPACITY, 8 * CAPACITY)
+
+
+def push(items: int, value: int) -> int:
+    set_word(items, 0, word(items, 0) + 1)
+    set_word(items, word(items, 0), value)
+    return value
+
+
+def own(state: int, new: int) -> int:
+    """Have a new reference released when the call ends. Null stays null."""
+    return push(state + OWNED, new)
+
+
+def add_leaf(state: int, value: int, address: int) -> int:
+    push(state + WORDS, (address & ALIGNMENT - 1) - (address == 0))
+    push(state + SOURCES, address - (address & ALIGNMENT - 1))
+    return push(state + LEAVES, value)
+
+
+def read_tensor(state: int, tensor: int, reader: int) -> int:
+    """A DLTensor's words are its data, device, rank and dtype, shape, strides and offset."""
+    table = integer(item(reader, DLPACK_TABLE))
+    found = stack(7)
+    if call_c(word(table, 5), tensor, found) or word(found, 2) & 0xFFFFFFFF > 64:
+        return 0
+    device = push(state + WORDS, word(found, 1))
+    for axis in range(push(state + WORDS, word(found, 2)) & 0xFFFFFFFF):
+        push(state + WORDS, word(word(found, 3), axis))
+        push(state + WORDS, word(word(found, 4), axis))
+    if call_c(word(table, 6), device & 0xFFFFFFFF, device >> 32, found + 48):
+        return 0
+    push(state + WORDS, word(found, 6))
+    if not push(state + WORDS, own(state, get_attribute(tensor, id(REQUIRES_GRAD)))):
+        return 0
+    for flag in range(DESCRIBE, IS_CONJ + (word(found, 2) >> 32 & 0xFF == DLPACK_COMPLEX)):
+        is_lazy = own(state, call(item(reader, flag), tensor, 0))
+        if not is_lazy or is_lazy == id(TRUE):
+            return 0
+    return add_leaf(state, tensor, word(found, 0) + word(found, 5))
+
+
+def read_items(state: int, items: int, first: int) -> int:
+    for i in range(first, push(state + WORDS, length(items))):
+        if not read(state, item(items, i)):
+            return 0
+    return 1
+
+
+def read(state: int, value: int) -> int:
+    """Add a value to the key, and its leaves to the state. Return 0 for a miss."""
+    reader = dict_item(id(READERS), push(state + WORDS, own(state, class_of(value))))
+    used = word(state + WORDS, 0) + word(state + FACTS, 0) + word(state + OWNED, 0)
+    if not reader or used > CAPACITY - MOST_FOR_A_VALUE:
+        return 0
+    method = integer(item(reader, METHOD))
+    if method == TENSOR:
+        return read_tensor(state, value, reader)
+    if method == NOTHING:
+        return 1
+    if method == NUMBER:
+        return add_leaf(state, value, 0)
+    if method == TUPLE:
+        return read_items(state, value, 0)
+    found = own(state, call(item(reader, DESCRIBE), value, 0))
+    if not found:
+        return 0
+    if method == COMPOSITE:
+        push(state + FACTS, item(found, 0))
+        return read_items(state, found, 1)
+    for i in range(1, length(found)):
+        push(state + FACTS, item(found, i))
+    address = integer(item(found, 0))
+    push(state + WORDS, 0)  # The driver writes the number of the array's GPU here.
+    device = state + WORDS + 8 * word(state + WORDS, 0)
+    if has_error() or (address and pointer_attribute(device, DEVICE_ORDINAL, address)):
+        return 0
+    return add_leaf(state, value, address)
+
+
+def make_key(state: int, args: int) -> int:
+    """`args` points to the operation, the arguments and the options."""
+    for start in range(WORDS, HAS_STARTED + 1, 8 * CAPACITY):
+        set_word(state + start, 0, 0)
+    push(state + WORDS, 0)
+    if context_id(0, state + WORDS + 8) or not read_items(state, word(args, 1), 0):
+        return 0
+    push(state + FACTS, word(args, 0))
+    push(state + FACTS, word(args, 2))
+    for i in range(list_length(id(AMBIENT))):
+        if not push(state + FACTS, own(state, call(list_item(id(AMBIENT), i), 0))):
+            return 0
+    if not push(
+        state + FACTS, own(state, new_bytes(state + WORDS + 8, 8 * word(state + WORDS, 0)))
+    ):
+        return 0
+    return tuple_of(state, state + FACTS + 8, word(state + FACTS, 0))
+
+
+def tuple_of(state: int, objects: int, count: int) -> int:
+    made = own(state, new_tuple(count))
+    for i in range(count * (made != 0)):
+        retain(word(objects, i))
+        set_item(made, i, word(objects, i))
+    return made
+
+
+def first_row(recording: int, table: int) -> int:
+    return data_of(item(recording, table))
+
+
+def end_of_rows(recording: int, table: int) -> int:
+    return first_row(recording, table) + size_of(item(recording, table))
+
+
+def is_safe(state: int, recording: int) -> int:
+    """Return whether the arrays overlap as they did in the recorded call, and nothing captures."""
+    sources = state + SOURCES + 8
+    for row in range(first_row(recording, HAZARDS), end_of_rows(recording, HAZARDS), 40):
+        distance = word(sources, word(row, 0)) - word(sources, word(row, 1))
+        if word(row, 2) < distance and distance < word(row, 3) and distance != word(row, 4):
+            return 0
+    stream = integer(item(recording, STREAM))
+    status = stack(1)
+    return not stream or not (capture_status(stream, status) or word(status, 0) & 0xFFFFFFFF)
+
+
+def allocate(state: int, recording: int) -> int:
+    for row in range(first_row(recording, ALLOCATIONS), end_of_rows(recording, ALLOCATIONS), 24):
+        made = push(state + LEAVES, own(state, call_with_tuple(word(row, 0), word(row, 1))))
+        if not made:
+            return 0
+        address = own(state, call(word(row, 2), made, 0))
+        if not address:
+            return 0
+        push(state + SOURCES, integer(address))
+    return 1
+
+
+def patch(state: int, recording: int, image: int) -> int:
+    for row in range(first_row(recording, PATCHES), end_of_rows(recording, PATCHES), 40):
+        address = word(state + SOURCES + 8, word(row, 1)) + word(row, 2)
+        if word(row, 3):
+            if word(row, 4):
+                data = call(word(row, 3), word(state + LEAVES + 8, word(row, 1)), 0)
+            else:
+                number = new_integer(address)
+                data = call(word(row, 3), number, 0)
+                release(number)
+            if not data:
+                return 0
+            copy_bytes(image + word(row, 0), data_of(data), size_of(data))
+            release(data)
+        else:
+            set_word(image + word(row, 0), 0, address)
+    return 1
+
+
+def start(state: int, recording: int, image: int) -> int:
+    """A launch may block, so other threads run meanwhile. If the first fails, that is a miss."""
+    for row in range(first_row(recording, CALLS), end_of_rows(recording, CALLS), 16):
+        args = image + word(row, 1)
+        thread = drop_gil()
+        status = call_c(word(row, 0), word(args, 0), word(args, 1), word(args, 2), word(args, 3))
+        take_gil(thread)
+        if status:
+            if word(state + HAS_STARTED, 0):
+                own(state, call(item(recording, FAIL), own(state, new_integer(status)), 0))
+            return 0
+        set_word(state + HAS_STARTED, 0, 1)
+    for row in range(
+        first_row(recording, ANNOUNCEMENTS), end_of_rows(recording, ANNOUNCEMENTS), 16
+    ):
+        if not own(state, call(word(row, 0), word(state + LEAVES + 8, word(row, 1)), 0)):
+            return 0
+    return 1
+
+
+def replay(state: int, recording: int) -> int:
+    """Return the value of the call."""
+    retain(own(state, recording))  # Another thread may clear the cache.
+    results = state + LEAVES + 8 + 8 * word(state + LEAVES, 0)
+    size = size_of(item(recording, IMAGE))
+    image = copy_bytes(stack(size >> 3), first_row(recording, IMAGE), size)
+    if not (is_safe(state, recording) and allocate(state, recording)):
+        return 0
+    push(state + SOURCES, image)
+    if not (patch(state, recording, image) and start(state, recording, image)):
+        return 0
+    count = integer(item(recording, RESULTS))
+    if item(recording, FINISH) != id(NONE):
+        return own(state, call_with_tuple(item(recording, FINISH), tuple_of(state, results, count)))
+    if count:
+        return word(results, 0)
+    return id(NONE)
+
+
+def finish(state: int, value: int, missed: int) -> int:
+    """Release what the call owns. An error before anything has started is only a miss."""
+    if not (value or word(state + HAS_STARTED, 0)) and (
+        not has_error() or error_matches(id(EXCEPTION))
+    ):
+        clear_error()
+        value = missed
+    retain(value)
+    for i in range(word(state + OWNED, 0)):
+        release(word(state + OWNED + 8, i))
+    return value
+
+
+def key(context: int, args: int, count: int) -> int:
+    """This builtin and `repeat` get a tuple of the cache and the value for a miss as `context`."""
+    state = stack(5 * CAPACITY + 1)
+    return finish(state, make_key(state, args), item(context, 1))
+
+
+def repeat(context: int, args: int, count: int) -> int:
+    state = stack(5 * CAPACITY + 1)
+    value = make_key(state, args)
+    if value:
+        value = dict_item(item(context, 0), value)
+    if value:
+        value = replay(state, value)
+    return finish(state, value, item(context, 1))

@@ -1,0 +1,1 @@
+"""Launch plans, the executor that runs them, and their cache."""

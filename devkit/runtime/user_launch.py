@@ -1,0 +1,79 @@
+"""`launch`: the operation whose plan is one launch of the user's kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from typing_ext.compat import CUDADispatcher, types
+from typing_ext.memory.bundle import Parts
+
+from .arrays.hints import Cleanups
+from .calls import MISSED, Arguments, native, run, run_in_python
+from .device.driver import StreamLike, stream_handle
+from .device.geometry import Extents
+from .device.target import Target
+from .launch.parameters import Converted
+from .launch.signatures import signature_of
+from .launch.steps import ForeignKernel
+from .operations.plan import LaunchPlan
+
+
+def plan_launch(
+    target: Target,
+    args: Arguments,
+    kernel: CUDADispatcher | ForeignKernel,
+    grid: Extents,
+    block: Extents,
+    shared: int,
+    stream: int | None,
+) -> LaunchPlan:
+    plan = LaunchPlan(target, stream)
+    plan.launch(kernel, grid, block, args, shared, is_users=True)
+    return plan
+
+
+def _converted(
+    prepare: Sequence[Callable[..., tuple[types.Type, object]]], declared: types.Type, value: object
+) -> Converted:
+    """Pass an argument, and then each item of a tuple, through the kernel's extensions."""
+    launched = declared
+    for extension in prepare:
+        launched, value = extension(launched, value)
+    if isinstance(launched, types.BaseTuple) and not isinstance(launched, Parts):
+        value = tuple(_converted(prepare, *pair) for pair in zip(launched, value, strict=True))  # type: ignore[call-overload]
+    return Converted(declared, launched, value)
+
+
+def launch(
+    kernel: CUDADispatcher | ForeignKernel,
+    grid: Extents,
+    block: Extents,
+    *args: object,
+    stream: StreamLike | None = None,
+    shared: int = 0,
+) -> None:
+    """Launch a `@cuda.jit` or C++ kernel on the GPU or, without one, on the CPU emulator.
+
+    `grid` and `block` are one to three extents, and a grid with no blocks does nothing. NumPy
+    arguments are copied in and written back, and make the call block. With no `stream`, the
+    launch is ordered on the stream of its device arrays. `shared` is the number of bytes of
+    dynamic shared memory.
+
+    Raises TypeError for an argument that a kernel cannot take, and ValueError for a geometry out
+    of range or arrays on two GPUs.
+    """
+    handle = None if stream is None else stream_handle(stream)
+    options = kernel, grid, block, shared, handle
+    if native.repeat(plan_launch, (args,), options) is not MISSED:
+        return
+    cleanups: Cleanups = []
+    if isinstance(kernel, ForeignKernel):
+        return run(plan_launch, (kernel._values_of(args),), options)
+    if extensions := getattr(kernel, "extensions", None):
+        prepare = [
+            functools.partial(extension.prepare_args, stream=handle or 0, retr=cleanups)
+            for extension in reversed(extensions)
+        ]
+        args = tuple(map(functools.partial(_converted, prepare), signature_of(kernel, args), args))
+    run_in_python(plan_launch, (args,), options)
+    for cleanup in cleanups:
+        cleanup()

@@ -61,7 +61,7 @@ def plan_matmul(
 ) -> LaunchPlan:
     job = checked_job(target, product, *options)
     if all(job.out.shape):
-        tuned = follows_tuning and _trial._found((target.device, _class_of(product, None, options)))
+        tuned = follows_tuning and _trial._found((target, _class_of(product, None, options)))
         add_product(job, choice.choose(job, tuned["config"] if tuned else None, forces_float32))
     return job.plan
 

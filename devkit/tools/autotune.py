@@ -5,13 +5,12 @@ import functools
 import inspect
 import itertools
 import math
+import operator
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
-
-from numba import cuda
 
 from ..cache import store
 from ..cache.identity import Identity
@@ -22,11 +21,14 @@ from ..runtime.arrays.array import common_device
 from ..runtime.arrays.trees import arrays_in
 from ..runtime.device import driver
 from ..runtime.device.switches import switch
-from ..runtime.device.target import uses_gpu
+from ..runtime.device.target import Target, target_of, uses_gpu
 from .benchmark import benchmark
 from .snapshot import Snapshot
 
 Config = dict[str, Any]
+Case = tuple[Target, Hashable]
+Arguments = tuple[object, ...]
+Keywords = Mapping[str, Any]
 _MOST_CONFIGS = 4096
 _QUIET_SECONDS = 2.0
 _one_search_at_a_time = threading.RLock()  # Two would spoil each other's times.
@@ -37,8 +39,8 @@ def _size_class(size: int) -> int:
     return max(size - 1, 0).bit_length()
 
 
-def shape_class(value: Any) -> Any:
-    """Equal for values that one configuration should serve. Sizes round up to a power of two."""
+def shape_class(value: object) -> Hashable:
+    """Return what the values that one configuration serves share. Sizes round up to a power of 2."""
     if value is None or isinstance(value, (bool, str)):
         return value
     if isinstance(value, (tuple, list)):
@@ -47,7 +49,7 @@ def shape_class(value: Any) -> Any:
         is_dense = tuple(stride == array.dtype.itemsize for stride in array.strides)
         return array.dtype, tuple(map(_size_class, array.shape)), is_dense
     if hasattr(value, "__index__"):
-        return _size_class(abs(int(value)))
+        return _size_class(abs(operator.index(value)))
     return getattr(value, "_steps", type(value)), tuple(map(shape_class, arrays_in(value)))
 
 
@@ -71,7 +73,7 @@ class Tuned:
         self._name = getattr(launcher, "__name__", "the launcher")
         self._restored, self._searches = restore, search
         self._signature = inspect.signature(launcher)
-        self._chosen: dict[Any, Config | None] = {}
+        self._chosen: dict[tuple[Case, bool], Config | None] = {}
         for config in configs:
             try:
                 self._signature.bind_partial(**config)
@@ -80,41 +82,38 @@ class Tuned:
         if unknown := [name for name in restore or () if name not in self._signature.parameters]:
             raise ValueError(f"restore names {unknown[0]!r}, which {self._name} does not take")
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, *args: object, **keywords: object) -> Any:
         return self._launcher(*args, **keywords, **self.config(*args, **keywords))
 
-    def config(self, *args: Any, **keywords: Any) -> Config:
-        """The configuration that a call with these arguments uses. This may search for it."""
+    def config(self, *args: object, **keywords: object) -> Config:
+        """Return the configuration that a call with these arguments uses. This may search for it."""
         case, may_tune = self._case(args, keywords), is_enabled()
         if config := self._chosen.get((case, may_tune)):
             return dict(config)
         with _one_search_at_a_time:
             config = self._found(case) if may_tune else self._chosen.get((case, False))
             if config is None:
-                if case[0] is not None and driver.is_capturing(self._stream(args, keywords)):
+                if driver.is_capturing(self._stream(args, keywords)):
                     return dict(self._configs[0])
                 if self._searches:
                     config = self._search(case, args, keywords, is_timed=may_tune)
             self._chosen[case, may_tune] = config = config or self._configs[0]
         return dict(config)
 
-    def tune(self, *args: Any, **keywords: Any) -> Config:
+    def tune(self, *args: object, **keywords: object) -> Config:
         """Search now, whatever is stored. The arguments end as they began."""
         case, may_tune = self._case(args, keywords), is_enabled()
         with _one_search_at_a_time:
             config = self._chosen[case, may_tune] = self._search(case, args, keywords, may_tune)
         return dict(config)
 
-    def _case(self, args: Any, keywords: Any) -> tuple[int | None, Any]:
-        device = None
-        if uses_gpu():
-            device = common_device(arrays_in((args, keywords)))
-            device = cuda.get_current_device().id if device is None else device
+    def _case(self, args: Arguments, keywords: Keywords) -> Case:
+        target = target_of(common_device(arrays_in((args, keywords))))
         if self._key:
-            return device, self._key(*args, **keywords)
-        return device, shape_class((args, sorted(keywords.items())))
+            return target, self._key(*args, **keywords)
+        return target, shape_class((args, sorted(keywords.items())))
 
-    def _stream(self, args: Any, keywords: Any) -> int:
+    def _stream(self, args: Arguments, keywords: Keywords) -> int:
         if not uses_gpu():
             return 0
         if keywords.get("stream") is not None:
@@ -126,27 +125,27 @@ class Tuned:
         """A stale result costs only speed, so this need not be exact."""
         return Identity(self._launcher, self._configs, is_exact=False).digest
 
-    def _entry_key(self, case: Any) -> str | None:
+    def _entry_key(self, case: Case) -> str | None:
         with contextlib.suppress(Uncacheable):
             if store.size_cap():
-                subject = environment(), self._code, _device_name(case[0]), case[1]
+                subject = environment(), self._code, case[0].name, case[1]
                 return Identity(subject, is_exact=False).digest
         return None
 
-    def _found(self, case: Any) -> Config | None:
-        """Return the result of an earlier search, in this process or another."""
-        if config := self._chosen.get((case, True)):
-            return config
-        entry = (key := self._entry_key(case)) and store.read(key)
-        return self._configs[entry.facts["place"]] if entry else None
+    def _found(self, case: Case) -> Config | None:
+        """Return the result of an earlier search, in this process or in another."""
+        if (case, True) not in self._chosen:
+            entry = (key := self._entry_key(case)) and store.read(key)
+            self._chosen[case, True] = self._configs[entry.facts["place"]] if entry else None
+        return self._chosen[case, True]
 
-    def _search(self, case: Any, args: Any, keywords: Any, is_timed: bool) -> Config:
+    def _search(self, case: Case, args: Arguments, keywords: Keywords, is_timed: bool) -> Config:
         """Untimed, it takes the first configuration that launches."""
         key, stream = self._entry_key(case), self._stream(args, keywords)
         given = self._signature.bind(*args, **keywords, **self._configs[0]).arguments
         kept = [v for name, v in given.items() if self._restored is None or name in self._restored]
-        on_gpu = case[0] is not None
-        with driver.on_device(case[0]) if on_gpu else contextlib.nullcontext():
+        on_gpu = not case[0].is_emulated
+        with driver.on_device(case[0].device) if on_gpu else contextlib.nullcontext():
             snapshot = Snapshot([a for a in arrays_in(kept) if a.writable and a.size], stream)
             try:
                 times = self._times(
@@ -158,12 +157,12 @@ class Tuned:
                     driver.synchronize(stream)
         place = min(times, key=times.__getitem__)
         if key and is_timed:
-            facts = {"kind": "tuning", "name": self._name, "target": _device_name(case[0])}
+            facts = {"kind": "tuning", "name": self._name, "target": case[0].name}
             store.write(key, store.Entry(facts | {"place": place}))
         return self._configs[place]
 
     def _times(
-        self, launch: Any, snapshot: Snapshot, stream: int, is_timed: bool
+        self, launch: Callable[..., object], snapshot: Snapshot, stream: int, is_timed: bool
     ) -> dict[int, float]:
         times, failures, start = {}, [], time.monotonic()
         repeats = 10 if is_timed and uses_gpu() else 1
@@ -196,10 +195,6 @@ class Tuned:
                 f"no configuration of {self._name} can launch:{reasons}"
             ) from failures[0][1]
         return times
-
-
-def _device_name(device: int | None) -> str:
-    return "the emulator" if device is None else str(cuda.gpus[device].name)
 
 
 def autotune(

@@ -65,6 +65,19 @@ SECTIONS = {
         "scattered": ("40 % of the card among scattered free blocks", ""),
     },
 }
+# By group of the sweep: its work, and its peer.
+SWEEP = {
+    "bfloat16": ("Language-model layers, 1 to 8192 rows", "cuBLAS"),
+    "mxfp8": ("The same with MXFP8 weights", "cuBLAS on bfloat16"),
+    "mxfp4": ("The same with MXFP4 weights", "cuBLAS on bfloat16"),
+    "fp8": ("The same in FP8, with row and column scales", "cuBLASLt"),
+    "layouts": ("Transposes, deep K and batches", "cuBLAS"),
+    "wide": ("float32, float64 and complex", "cuBLAS"),
+    "rows": ("Norms and softmax", "torch or torch.compile"),
+    "apply": ("Epilogs on odd widths and views, and sums", "torch or torch.compile"),
+    "quantize": ("Quantising into MX", "torchao, eager or compiled"),
+    "host": ("Small eager calls, host time included", "eager torch"),
+}
 # With what their bars' labels start.
 CHARTED = {"Matrix products": "Matmul: ", "Memory-bound jobs": "", "Arithmetic": ""}
 
@@ -81,6 +94,13 @@ def row(report, name, job, unit):
     return f"| {job} (`{name}`) | {f'**{shown}**' if is_loss else shown} | {'<br>'.join(cells)} |"
 
 
+def sweep_rows(report):
+    for group, cases in report["sweep"].items():
+        (work, peer), worst = SWEEP[group], min(cases, key=cases.get)
+        mean = report["ratios"][f"sweep_{group}_mean"]
+        yield f"| {work} (`{group}`) | {peer} | {mean:.2f} | {cases[worst]:.2f} ({worst.strip()}) |"
+
+
 def text(report):
     lines = [
         "# Performance",
@@ -90,6 +110,14 @@ def text(report):
         "versions. The method is in [Benchmarks](benchmarks.md). Ratios that lose are in bold.",
         "",
         "![Speed as a share of the peer's, or of a copy's](performance.svg)",
+        "",
+        "## The sweep",
+        "",
+        "This is devkit's speed over its fastest peer's, on many shapes of each kind.",
+        "",
+        "| Work | Peer | Geometric mean | Worst case |",
+        "| --- | --- | --- | --- |",
+        *sweep_rows(report),
     ]
     for section, jobs in SECTIONS.items():
         lines += [

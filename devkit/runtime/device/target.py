@@ -13,6 +13,7 @@ from typing_ext.compat.workarounds import ASSUMED_CAPABILITY, has_gpu
 class Target(NamedTuple):
     """The card that a plan is made for. `device` is its number, or None for the emulator."""
 
+    name: str
     device: int | None
     capability: tuple[int, int]
     multiprocessors: int
@@ -22,7 +23,7 @@ class Target(NamedTuple):
         return self.device is None
 
 
-EMULATOR = Target(None, ASSUMED_CAPABILITY, multiprocessors=4)
+EMULATOR = Target("the emulator", None, ASSUMED_CAPABILITY, multiprocessors=4)
 
 
 @functools.cache
@@ -49,7 +50,7 @@ def uses_gpu() -> bool:
 @functools.cache
 def _card(device: int) -> Target:
     card = cuda.gpus[device]
-    return Target(device, tuple(card.compute_capability), card.MULTIPROCESSOR_COUNT)
+    return Target(str(card.name), device, tuple(card.compute_capability), card.MULTIPROCESSOR_COUNT)
 
 
 def target_of(device: int | None) -> Target:

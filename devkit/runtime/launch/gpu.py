@@ -100,7 +100,7 @@ class GpuLauncher:
         checked(api.cuMemcpyAsync, target, source, size, self.stream)
 
     def zero(self, address: int, size: int) -> None:
-        arguments = map(ctypes.c_size_t, (address, 0, size, self.stream))
+        arguments = map(ctypes.c_void_p, (address, 0, size, self.stream))
         check(api.CUresult(driver.library().cuMemsetD8Async(*arguments)), "cuMemsetD8Async")
 
     def config(self, geometry: Geometry) -> LaunchConfig:

@@ -1,0 +1,1 @@
+"""devkit beside its fastest peer, on the shapes that users bring."""

@@ -5,15 +5,14 @@ import importlib.util
 
 from .processes import ROOT
 
-LAYERS = [
-    *(f"typing_ext.{name}" for name in "compat core codegen vectors memory threads".split()),
-    *("typing_ext.tensor_cores", "typing_ext.language", "devkit.memory", "devkit.cache"),
-    *("devkit.runtime.device", "devkit.runtime.arrays", "devkit.emulator", "devkit.runtime.launch"),
-    *("devkit.runtime.operations", "devkit.runtime.native", "devkit.runtime"),
-    *(f"devkit.{name}" for name in "approx random rounding vectors views epilogs reduce".split()),
-    *(f"devkit.{name}" for name in "tile cpp tools mx rows gemm sparse".split()),
-    *("devkit.nvmath_api", "devkit.distributed", "devkit.testing"),
-]
+TYPING_EXT = "compat core codegen vectors memory threads tensor_cores language"
+DEVKIT = """
+    memory cache runtime.device runtime.arrays emulator runtime.launch runtime.operations
+    runtime.native runtime approx random rounding vectors views epilogs reduce tile cpp tools
+    mx rows gemm sparse nvmath_api distributed testing
+"""
+LAYERS = [f"typing_ext.{name}" for name in TYPING_EXT.split()]
+LAYERS += [f"devkit.{name}" for name in DEVKIT.split()]
 
 
 def layer_of(module):

@@ -40,7 +40,7 @@ def _size_class(size: int) -> int:
 
 
 def shape_class(value: object) -> Hashable:
-    """Return what the values that one configuration serves share. Sizes round up to a power of 2."""
+    """Return a key for the values that one configuration serves. Sizes round to a power of 2."""
     if value is None or isinstance(value, (bool, str)):
         return value
     if isinstance(value, (tuple, list)):
@@ -50,7 +50,7 @@ def shape_class(value: object) -> Hashable:
         return array.dtype, tuple(map(_size_class, array.shape)), is_dense
     if hasattr(value, "__index__"):
         return _size_class(abs(operator.index(value)))
-    return getattr(value, "_steps", type(value)), tuple(map(shape_class, arrays_in(value)))
+    return getattr(value, "_steps", type(value).__name__), tuple(map(shape_class, arrays_in(value)))
 
 
 def _shown(config: Config) -> str:
@@ -86,7 +86,7 @@ class Tuned:
         return self._launcher(*args, **keywords, **self.config(*args, **keywords))
 
     def config(self, *args: object, **keywords: object) -> Config:
-        """Return the configuration that a call with these arguments uses. This may search for it."""
+        """Return the configuration for a call with these arguments, searching for it if need be."""
         case, may_tune = self._case(args, keywords), is_enabled()
         if config := self._chosen.get((case, may_tune)):
             return dict(config)

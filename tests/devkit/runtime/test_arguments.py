@@ -24,12 +24,13 @@ def torch(torch):
 def test_an_epilog_follows_its_arrays_through_changes_in_place(torch):
     x, b, factor = torch.ones(4, 4), torch.ones(4).half(), torch.full((1,), 2.0)
     epilog = dk.bias(b) | dk.stages.scale(factor)
-    for b.data, factor.data in [
+    for new_b, new_factor in [
         (b.data, factor.data),
         (torch.arange(4.0), torch.arange(4.0)),
         (torch.arange(8.0).double()[::2], torch.ones(4, 1) * 3),
         (torch.ones(4).half(), torch.tensor(5.0)),
     ]:
+        b.data, factor.data = new_b, new_factor
         for _ in range(3):
             assert torch.equal(dk.apply(x, epilog), ((x + b) * factor).float())
     b.resize_(3)

@@ -23,7 +23,7 @@ SEEDS = int(os.environ.get("DEVKIT_TEST_SEEDS", 6 if dk.uses_gpu() else 2))
 
 
 class World:
-    """The tensors of a case, by name. Calls with one `geometry` seed differ only in their memory."""
+    """The tensors of a case, by name. Calls with one `geometry` differ only in their memory."""
 
     def __init__(self):
         self.device, self.tensors, self.objects = "cuda" if dk.uses_gpu() else "cpu", {}, {}
@@ -89,7 +89,7 @@ class World:
         return self.output(*args) if self.rng.random() < 0.7 else None
 
     def kept(self, name, make):
-        """Return the object that was made at the first call, so that it outlives its tensors' changes."""
+        """Return the object from the first call, which has seen its tensors change since."""
         return self.objects[name] if name in self.objects else self.objects.setdefault(name, make())
 
     def mx_output(self, shape, layout, axis=-1):

@@ -1,6 +1,6 @@
-"""The native path makes the same driver calls as the Python executor, whatever changes between calls.
+"""The native path makes the same driver calls as the Python executor, whatever changes.
 
-The driver's launch is replaced by one that takes notes. With no GPU, CPU tensors pass for an H100's.
+The driver's launch is replaced by one that takes notes. With no GPU, CPU tensors stand in.
 """
 
 import contextlib
@@ -99,7 +99,7 @@ class Recorder:
         return self.statuses.pop(0) if self.statuses else 0
 
     def observe(self, call, watched):
-        """Return all that a call does: its driver calls, its value or error, and its announcements."""
+        """Return a call's driver calls, its value or error, and its announcements."""
         self.notes, self.counter = [], itertools.count()
         before = [tensor._version for tensor in watched]
         try:
@@ -111,9 +111,8 @@ class Recorder:
 
     def compare(self, variants, watched=()):
         """Return how many of the calls were native, when each comes after every other."""
-        with mock.patch.object(calls.native, "repeat", lambda *_: calls.MISSED):
-            with mock.patch.object(calls.native, "record"):
-                expected = [self.observe(call, watched) for call in variants]
+        with mock.patch.multiple(calls.native, repeat=lambda *_: calls.MISSED, record=mock.DEFAULT):
+            expected = [self.observe(call, watched) for call in variants]
         for first in range(len(variants)):
             for place in [first, first, *range(len(variants))]:
                 assert self.observe(variants[place], watched) == expected[place], (first, place)

@@ -20,15 +20,15 @@ from numba.cuda.descriptor import cuda_target
 from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.extending import core_models as models
 from numba.cuda.extending import register_model
-from numba.cuda.np.numpy_support import FROM_DTYPE, from_dtype
+from numba.cuda.np.numpy_support import from_dtype
 from numba.cuda.typeconv import Conversion
 from numba.cuda.typing.templates import AbstractTemplate, AttributeTemplate, signature
 from numba.cuda.typing.templates import builtin_registry as typing_registry
 from numba.cuda.typing.typeof import typeof
 
-from . import workarounds
+from . import patches
 
-workarounds.install()
+patches.install()
 
 
 def builtin_vector_class() -> Any:
@@ -37,7 +37,6 @@ def builtin_vector_class() -> Any:
 
 
 __all__ = [
-    "FROM_DTYPE",
     "AbstractTemplate",
     "ArgHint",
     "AttributeTemplate",

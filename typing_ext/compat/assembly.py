@@ -1,16 +1,15 @@
 """Compiling a kernel to look at it. Needs no GPU."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from numba.cuda import dispatcher
-from numba.cuda.compiler import kernel_fixup
+from numba.cuda.compiler import CUDACompileResult, kernel_fixup
 from numba.cuda.core import ir
 from numba.cuda.cudadrv import driver, nvvm
 
-from .extensions import wrap_method
 from .kernels import entry_function, lower
 
 
@@ -61,10 +60,11 @@ def assemble(kernel: Any, parameters: Sequence[Any], cc: tuple[Any, ...]) -> Ass
     return Assembly(ptx, linked_ptx, report, cubin)
 
 
-@wrap_method(dispatcher.CUDADispatcher, "compile_device")
-def _keep_the_types(self: Any, original: Any, *args: Any, **keywords: Any) -> Any:
-    """A kernel holds only the libraries of the functions that it calls."""
-    lowered = original(self, *args, **keywords)
+def keep_the_types(
+    original: Callable[..., CUDACompileResult], *args: Any, **keywords: Any
+) -> CUDACompileResult:
+    """Compile a device function, and leave its types on its library for `typed_steps`."""
+    lowered = original(*args, **keywords)
     lowered.library.typed = lowered.type_annotation
     return lowered
 

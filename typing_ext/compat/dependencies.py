@@ -3,16 +3,15 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
-from numba.cuda import config, cuda_paths
-from numba.cuda.compiler import ExternFunction
+from numba.cuda import config, cuda_paths, types
+from numba.cuda.compiler import CUDACompileResult, ExternFunction
 from numba.cuda.cudadrv.linkable_code import LinkableCode
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.dispatcher import CUDADispatcher, _Kernel
 from numba.cuda.extending import _Intrinsic as Intrinsic
-
-from .extensions import wrap_method
 
 __all__ = ["ExternFunction", "Intrinsic", "LinkableCode"]
 
@@ -100,11 +99,22 @@ def was_lowered_as_device_function(dispatcher: Any) -> bool:
     return not all(isinstance(overload, _Kernel) for overload in dispatcher.overloads.values())
 
 
-def before_lowering_device_functions(action: Callable[[Any], None]) -> None:
-    """`action` gets the Python function, whose globals Numba is about to freeze."""
+_lowering_listeners: list[Callable[[FunctionType], None]] = []
 
-    @wrap_method(CUDADispatcher, "compile_device")
-    def _announce(self: Any, original: Any, args: Any, *rest: Any, **keywords: Any) -> Any:
-        if args not in self.overloads:
-            action(self.py_func)
-        return original(self, args, *rest, **keywords)
+
+def before_lowering_device_functions(action: Callable[[FunctionType], None]) -> None:
+    """Call `action` with each Python function whose globals Numba is about to freeze."""
+    _lowering_listeners.append(action)
+
+
+def announce_device_function(
+    original: Callable[..., CUDACompileResult],
+    function: CUDADispatcher,
+    args: tuple[types.Type, ...],
+    *rest: Any,
+    **keywords: Any,
+) -> CUDACompileResult:
+    if args not in function.overloads:
+        for action in _lowering_listeners:
+            action(function.py_func)
+    return original(function, args, *rest, **keywords)

@@ -1,37 +1,55 @@
-"""Hooks for which Numba has no interface. None changes a kernel that compiled without devkit."""
+"""Hooks for which Numba has no interface.
+
+A hook is a list of listeners, a function that subscribes to it, and the wrapper that serves it.
+`patches.py` puts the wrappers in place.
+"""
 
 import functools
 import inspect
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType, SimpleNamespace
+from typing import Any, NoReturn
 
+import numpy as np
+from llvmlite import ir
 from numba.cuda import types
-from numba.cuda.core import errors, typeinfer
+from numba.cuda.core import errors
+from numba.cuda.core.base import BaseContext
 from numba.cuda.core.imputils import builtin_registry
-from numba.cuda.cudadrv import nvvm
-from numba.cuda.dispatcher import CUDADispatcher
+from numba.cuda.core.ir import Inst
+from numba.cuda.core.typeinfer import TypeInferer
+from numba.cuda.dispatcher import CUDADispatcher, _Kernel
 from numba.cuda.extending import core_models, register_model
-from numba.cuda.typing import make_concrete_template
-from numba.cuda.typing.context import BaseContext
-from numba.cuda.typing.templates import make_callable_template
+from numba.cuda.np.numpy_support import FROM_DTYPE
+from numba.cuda.typing.context import BaseContext as TypingContext
+from numba.cuda.typing.templates import (
+    AbstractTemplate,
+    AttributeTemplate,
+    Signature,
+    make_callable_template,
+)
+
+PrintedValue = tuple[str, list[ir.Value]]  # a printf format, and the values that it takes
 
 
 class PlainFunction(types.Callable):
-    """An undecorated Python function. A kernel may hand it to devkit, and still not call it."""
+    """The type of an undecorated function, which a kernel may hand to devkit but not call."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
         super().__init__(f"function({function.__qualname__} at {id(function):#x})")
 
-    def get_call_type(self, context: Any, args: Any, keywords: Any) -> Any:
+    def get_call_type(
+        self, context: TypingContext, args: Sequence[types.Type], keywords: Mapping[str, types.Type]
+    ) -> NoReturn:
         name = self.function.__name__
         raise errors.TypingError(f"Untyped global name '{name}': it needs @cuda.jit to be called")
 
     def get_call_signatures(self) -> tuple[tuple[()], bool]:
         return (), False
 
-    def get_impl_key(self, signature: Any) -> Any:
+    def get_impl_key(self, signature: Signature) -> Callable[..., object]:
         return self.function
 
 
@@ -39,84 +57,159 @@ register_model(PlainFunction)(core_models.OpaqueModel)
 builtin_registry.lower_constant(PlainFunction)(lambda context, *_: context.get_dummy_value())
 
 
-def wrap_method(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """The decorated function gets the original method first."""
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        setattr(owner, name, functools.partialmethod(wrapper, getattr(owner, name)))
-
-    return replace
-
-
-@wrap_method(typeinfer.TypeInferer, "resolve_value_type")
-def _type_plain_functions(self: Any, original: Any, instruction: Any, value: Any) -> Any:
+def type_plain_functions(
+    original: Callable[..., types.Type], inferer: TypeInferer, instruction: Inst, value: object
+) -> types.Type:
+    """Return a global's type, which is a `PlainFunction` for a function that Numba refuses."""
     try:
-        return original(self, instruction, value)
+        return original(inferer, instruction, value)
     except errors.TypingError:
         if not inspect.isfunction(value):
             raise
         return PlainFunction(value)
 
 
-@wrap_method(CUDADispatcher, "get_call_template")
-def _prefer_the_same_types(self: Any, original: Any, args: Any, keywords: Any) -> Any:
-    """An exact conversion ties with no conversion, so float32x2 could get complex64's code."""
-    template, parameters, args, keywords = original(self, args, keywords)
-    if same := [case for case in template.cases if case.args == tuple(args)]:
-        template = make_concrete_template(template.__name__, template.key, same)
-    return template, parameters, args, keywords
+_pending_actions: list[Callable[[], object]] = []
+
+
+def when_typing_starts(action: Callable[[], object]) -> None:
+    """Call `action` once, when Numba next types a function and so has loaded its slow modules."""
+    _pending_actions.append(action)
+
+
+def run_pending_actions(original: Callable[..., None], inferer: TypeInferer) -> None:
+    while _pending_actions:
+        _pending_actions[0]()  # One that raises stays, so that no later compile goes without it.
+        del _pending_actions[0]
+    original(inferer)
+
+
+@dataclass(frozen=True)
+class _Marshaller:
+    """An argument extension of Numba's, with a test for the parameter types that need it."""
+
+    prepare_args: Callable[..., tuple[types.Type, object]]
+    needs_it: Callable[[types.Type], bool]
+
+    def serves(self, numba_type: types.Type) -> bool:
+        items = numba_type if isinstance(numba_type, types.BaseTuple) else ()
+        return self.needs_it(numba_type) or any(map(self.serves, items))
+
+
+_marshallers: list[_Marshaller] = []
 
 
 def marshal_in_plain_launches(
-    prepare_args: Callable[..., tuple[Any, Any]], needs_it: Callable[[Any], bool]
+    prepare_args: Callable[..., tuple[types.Type, object]], needs_it: Callable[[types.Type], bool]
 ) -> None:
-    """Adds an argument extension to each kernel with a parameter that needs it, in a tuple too."""
-    marshaller = SimpleNamespace(prepare_args=prepare_args)
-
-    def holds_one(numba_type: Any) -> bool:
-        items = numba_type if isinstance(numba_type, types.BaseTuple) else ()
-        return needs_it(numba_type) or any(map(holds_one, items))
-
-    @wrap_method(CUDADispatcher, "add_overload")
-    def _add(self: Any, original: Any, kernel: Any, parameters: Any) -> None:
-        if any(map(holds_one, parameters)):
-            kernel.extensions = [marshaller, *kernel.extensions]
-        original(self, kernel, parameters)
+    """Add an argument extension to each kernel with a parameter that needs it, even in a tuple."""
+    _marshallers.append(_Marshaller(prepare_args, needs_it))
 
 
-def when_typing_starts(action: Callable[[], None]) -> None:
-    """For hooks into modules that Numba loads with its first compile, and that load slowly."""
-    once = functools.cache(action)
+def attach_marshallers(
+    original: Callable[..., None],
+    kernel: CUDADispatcher,
+    loaded: _Kernel,
+    parameters: Sequence[types.Type],
+) -> None:
+    if needed := [m for m in _marshallers if any(map(m.serves, parameters))]:
+        # Numba's own cache pickles a kernel's extensions, so they hold nothing more than this.
+        ours = [SimpleNamespace(prepare_args=m.prepare_args) for m in needed]
+        loaded.extensions = [*ours, *loaded.extensions]
+    original(kernel, loaded, parameters)
 
-    @wrap_method(typeinfer.TypeInferer, "build_constraint")
-    def _first(self: Any, original: Any) -> None:
-        once()
-        original(self)
+
+_untyped_attribute_listeners: list[Callable[[ModuleType, str], None]] = []
 
 
-def when_a_module_attribute_has_no_type(explain: Callable[[Any, str], None]) -> None:
-    """`explain(module, name)` may raise. Numba would say that there is no such attribute."""
+def when_a_module_attribute_has_no_type(explain: Callable[[ModuleType, str], None]) -> None:
+    """Call `explain(module, name)`, which may raise a better error than "no such attribute"."""
+    _untyped_attribute_listeners.append(explain)
 
-    @wrap_method(BaseContext, "resolve_module_constants")
-    def _resolve(self: Any, original: Any, module: Any, name: str) -> Any:
-        if (resolved := original(self, module, name)) is None:
+
+def announce_untyped_attribute(
+    original: Callable[..., types.Type | None],
+    context: TypingContext,
+    module: types.Module,
+    name: str,
+) -> types.Type | None:
+    if (resolved := original(context, module, name)) is None:
+        for explain in _untyped_attribute_listeners:
             explain(module.pymod, name)
-        return resolved
+    return resolved
 
 
-def when_marked_as_kernel(action: Callable[[Any], None]) -> None:
-    """`action` gets the llvmlite function, with its final parameters."""
-    mark = nvvm.set_cuda_kernel
+_kernel_listeners: list[Callable[[ir.Function], None]] = []
 
-    def mark_and_act(function: Any) -> None:
-        mark(function)
+
+def when_marked_as_kernel(action: Callable[[ir.Function], None]) -> None:
+    """Call `action` with each kernel's llvmlite function, once that has its final parameters."""
+    _kernel_listeners.append(action)
+
+
+def announce_kernel(original: Callable[[ir.Function], None], function: ir.Function) -> None:
+    original(function)
+    for action in _kernel_listeners:
         action(function)
 
-    nvvm.set_cuda_kernel = mark_and_act
+
+_atomic_listeners: list[Callable[[types.Type], None]] = []
 
 
-def add_printer(type_class: type, printer: Callable[..., Any]) -> None:
-    """`printer(print_item, type, context, builder, value)` gives a format and its values."""
+def when_an_atomic_is_typed(action: Callable[[types.Type], None]) -> None:
+    """Call `action` with the array's type, for each use of a function of `cuda.atomic`."""
+    _atomic_listeners.append(action)
+
+
+def announce_atomic(
+    original: Callable[..., Signature | None],
+    template: AbstractTemplate,
+    args: Sequence[types.Type],
+    keywords: Mapping[str, types.Type],
+) -> Signature | None:
+    for action in _atomic_listeners:
+        action(args[0] if args else types.none)
+    return original(template, args, keywords)
+
+
+_atomic_add_templates: list[type[AbstractTemplate]] = []
+
+
+def extend_atomic_add(template: type[AbstractTemplate]) -> None:
+    """Add a typing template, whose key must be `cuda.atomic.add`, beside Numba's own."""
+    _atomic_add_templates.append(template)
+
+
+def add_atomic_templates(
+    original: Callable[..., types.Function], attributes: AttributeTemplate, module: types.Module
+) -> types.Function:
+    return types.Function([*original(attributes, module).templates, *_atomic_add_templates])
+
+
+_constructor_sources: list[type[types.Type]] = []
+
+
+def extend_scalar_constructors(owners: tuple[type[types.Type], ...]) -> None:
+    """Let np.float32(x) and the like take values of these type classes, where they convert."""
+    _constructor_sources.extend(owners)
+
+
+def add_constructor_template(
+    original: Callable[..., types.Function],
+    attributes: AttributeTemplate,
+    number_class: types.NumberClass,
+) -> types.Function:
+    target, function = number_class.instance_type, original(attributes, number_class)
+
+    def typer(val: types.Type) -> types.Type | None:
+        is_ours = isinstance(val, tuple(_constructor_sources))
+        return target if is_ours and attributes.context.can_convert(val, target) else None
+
+    return types.Function([*function.templates, make_callable_template(target, typer)])
+
+
+def add_printer(type_class: type[types.Type], printer: Callable[..., PrintedValue]) -> None:
+    """Let kernels print a type, through `printer(print_item, type, context, builder, value)`."""
 
     def register() -> None:
         from numba.cuda.printimpl import print_item
@@ -126,73 +219,15 @@ def add_printer(type_class: type, printer: Callable[..., Any]) -> None:
     when_typing_starts(register)
 
 
-def extend_atomic_add(template: type) -> None:
-    """cuda.atomic.add is typed as an attribute of a module, with one fixed template."""
-
-    def register() -> None:
-        from numba.cuda import cudadecl
-
-        template.key = cudadecl.Cuda_atomic_add.key  # type: ignore[attr-defined]
-        both = types.Function([cudadecl.Cuda_atomic_add, template])
-        cudadecl.CudaAtomicTemplate.resolve_add = lambda self, module: both
-
-    when_typing_starts(register)
-
-
-def when_an_atomic_is_typed(action: Callable[[types.Type], None]) -> None:
-    """Call `action` with the array's type, for each use of a function of `cuda.atomic`."""
-
-    def announce(self: Any, original: Any, args: Any, keywords: Any) -> Any:
-        action(args[0] if args else types.none)
-        return original(self, args, keywords)
-
-    def register() -> None:
-        from numba.cuda import cudadecl
-
-        for name, template in vars(cudadecl).items():
-            if name.startswith("Cuda_atomic_"):
-                wrap_method(template, "generic")(announce)
-
-    when_typing_starts(register)
-
-
-@when_typing_starts
-def _allow_arrays_of_bfloat16() -> None:
-    """Numba refuses it as the dtype of a shared or local array. In the IR it is a float16."""
-    from numba.cuda import cudaimpl
-
-    allocate = cudaimpl._generic_array
-
-    def as_float16(
-        context: Any, builder: Any, shape: Any, dtype: Any, *args: Any, **keywords: Any
-    ) -> Any:
-        dtype = types.float16 if dtype == types.bfloat16 else dtype
-        return allocate(context, builder, shape, dtype, *args, **keywords)
-
-    cudaimpl._generic_array = as_float16
+def add_dtype(dtype: np.dtype[Any], numba_type: types.Type) -> None:
+    """Let Numba type arrays of a NumPy dtype, unless it already can."""
+    FROM_DTYPE.setdefault(dtype, numba_type)
 
 
 @builtin_registry.lower("array.view", types.Array, types.TypeRef)
-def _view_as_numba_type(context: Any, builder: Any, resolved: Any, args: Any) -> Any:
-    """Numba types this call, and lowers it only for a NumPy dtype."""
+def _view_as_numba_type(
+    context: BaseContext, builder: ir.IRBuilder, resolved: Signature, args: Sequence[ir.Value]
+) -> ir.Value:
+    """Lower `array.view(type)`, which Numba types, but lowers only for a NumPy dtype."""
     by_dtype = resolved.return_type(resolved.args[0], types.DType(resolved.return_type.dtype))
     return context.get_function("array.view", by_dtype)(builder, args)
-
-
-def extend_scalar_constructors(owners: tuple[type, ...]) -> None:
-    """Lets np.float32(x) and its kin take these types, where they convert."""
-
-    def register() -> None:
-        from numba.cuda.typing.builtins import NumberClassAttribute
-
-        @wrap_method(NumberClassAttribute, "resolve___call__")
-        def _resolve(self: Any, original: Any, number_class: Any) -> Any:
-            target, function = number_class.instance_type, original(self, number_class)
-
-            def typer(val: Any) -> Any:
-                converts = isinstance(val, owners) and self.context.can_convert(val, target)
-                return target if converts else None
-
-            return types.Function([*function.templates, make_callable_template(target, typer)])
-
-    when_typing_starts(register)

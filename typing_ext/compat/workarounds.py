@@ -1,89 +1,111 @@
-"""Faults of numba-cuda 0.30 that stop devkit. Each patch only turns an error into a result."""
+"""Wrappers that work around faults of numba-cuda 0.30. `patches.py` says where and why."""
 
 import functools
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from llvmlite import ir
 from numba import cuda
-from numba.cuda import debuginfo, dispatcher
-from numba.cuda.cudadrv import driver
+from numba.cuda import types
+from numba.cuda.core import sigutils
+from numba.cuda.core.base import BaseContext
+from numba.cuda.cudadrv.driver import Device
 from numba.cuda.cudadrv.error import CudaSupportError
+from numba.cuda.datamodel.models import DataModel
+from numba.cuda.debuginfo import DIBuilder
+from numba.cuda.dispatcher import CUDADispatcher, _Kernel
+from numba.cuda.typing.templates import Signature, make_concrete_template
 
 ASSUMED_CAPABILITY = (9, 0)
 
 
 @functools.cache
 def has_gpu() -> bool:
-    """Whether the driver finds a device. The first call initialises the driver."""
+    """Return whether the driver finds a device. The first call initialises the driver."""
     return bool(cuda.is_available())
 
 
-def install() -> None:
-    _restore_row_stack()
-    _compile_without_a_device()
-    _copy_ml_dtypes_arrays()
-    _describe_tuples_of_nothing()
+def assume_a_device(original: Callable[[], Device]) -> Device | SimpleNamespace:
+    """Return the current device, or without a GPU a stand-in that has only a capability."""
+    return original() if has_gpu() else SimpleNamespace(compute_capability=ASSUMED_CAPABILITY)
 
 
-def _restore_row_stack() -> None:
-    """NumPy 2.5 removed this alias, which numba-cuda reads on its first compile."""
-    vars(np).setdefault("row_stack", np.vstack)
+def _refuse_plain_launch(*_: object) -> NoReturn:
+    raise CudaSupportError("there is no GPU; devkit.launch runs a kernel on the CPU instead")
 
 
-def _compile_without_a_device() -> None:
-    """Lowering asks the current device for a capability that the IR does not depend on."""
-    current_device = dispatcher.get_current_device
-    compile_and_load = dispatcher.CUDADispatcher.compile
-    assumed = SimpleNamespace(compute_capability=ASSUMED_CAPABILITY)
-    dispatcher.get_current_device = lambda: current_device() if has_gpu() else assumed
-
-    def refuse_plain_launch(*_: Any) -> None:
-        raise CudaSupportError("there is no GPU; devkit.launch runs a kernel on the CPU instead")
-
-    @functools.wraps(compile_and_load)
-    def compile_or_declare(self: Any, signature: Any) -> Any:
-        if has_gpu():
-            return compile_and_load(self, signature)
-        # A kernel with an explicit signature is loaded as it is decorated.
-        if sys._getframe(1).f_globals["__name__"] != "numba.cuda.decorators":
-            refuse_plain_launch()
-        argument_types, _ = dispatcher.sigutils.normalize_signature(signature)
-        vars(self).setdefault("_declared_types", []).append(argument_types)
-        self.call = refuse_plain_launch
-        return None
-
-    def disable_compile(self: Any, val: bool = True) -> None:
-        self._can_compile = not val
-
-    disable_when_loaded = dispatcher.CUDADispatcher.disable_compile
-    dispatcher.CUDADispatcher.compile = compile_or_declare
-    dispatcher.CUDADispatcher.disable_compile = lambda self, val=True: (
-        disable_compile if "_declared_types" in vars(self) else disable_when_loaded
-    )(self, val)
+def compile_or_declare(
+    original: Callable[..., _Kernel],
+    kernel: CUDADispatcher,
+    sig: Signature | str | tuple[types.Type, ...],
+) -> _Kernel | None:
+    """Compile the kernel. Without a GPU, only record a signature that `cuda.jit` was given."""
+    if has_gpu():
+        return original(kernel, sig)
+    caller = sys._getframe(2)  # Frame 1 is the function that `patches` put around this one.
+    if caller.f_globals["__name__"] != "numba.cuda.decorators":
+        _refuse_plain_launch()
+    argument_types, _ = sigutils.normalize_signature(sig)
+    vars(kernel).setdefault("_declared_types", []).append(argument_types)
+    kernel.call = _refuse_plain_launch
+    return None
 
 
-def _copy_ml_dtypes_arrays() -> None:
-    """Copies go through the buffer protocol, which has no code for bfloat16 or FP8."""
-    exportable = driver._workaround_for_datetime
-
-    def as_integers(host: Any) -> Any:
-        if isinstance(host, np.ndarray) and host.dtype.type.__module__ == "ml_dtypes":
-            return host.view(f"u{host.itemsize}")
-        return exportable(host)
-
-    driver._workaround_for_datetime = as_integers
+def disable_compile_of_declared(
+    original: Callable[..., None], kernel: CUDADispatcher, val: bool = True
+) -> None:
+    """Disable compiling, also for a kernel whose signatures were only recorded."""
+    if "_declared_types" in vars(kernel):
+        kernel._can_compile = not val
+    else:
+        original(kernel, val)
 
 
-def _describe_tuples_of_nothing() -> None:
-    """Line information divides by the size of a tuple's items, and an epilog may have none."""
-    describe = debuginfo.DIBuilder._var_type
+def prefer_the_same_types(
+    original: Callable[..., tuple[Any, ...]],
+    function: CUDADispatcher,
+    args: Sequence[types.Type],
+    kws: Mapping[str, types.Type],
+) -> tuple[Any, ...]:
+    """Narrow a device function's overloads to the one for exactly these types, if it has one."""
+    template, parameters, args, kws = original(function, args, kws)
+    if same := [case for case in template.cases if case.args == tuple(args)]:
+        template = make_concrete_template(template.__name__, template.key, same)
+    return template, parameters, args, kws
 
-    def as_empty_struct(self: Any, lltype: Any, size: int, datamodel: Any = None) -> Any:
-        if isinstance(lltype, ir.ArrayType) and not size:
-            return describe(self, ir.LiteralStructType([]), size)
-        return describe(self, lltype, size, datamodel)
 
-    debuginfo.DIBuilder._var_type = as_empty_struct
+def view_ml_dtypes_as_integers(original: Callable[[object], object], host: object) -> object:
+    """Return a host buffer in a form that the buffer protocol can export."""
+    if isinstance(host, np.ndarray) and host.dtype.type.__module__ == "ml_dtypes":
+        return host.view(f"u{host.itemsize}")
+    return original(host)
+
+
+def describe_empty_tuples(
+    original: Callable[..., ir.DIValue],
+    builder: DIBuilder,
+    lltype: ir.Type,
+    size: int,
+    datamodel: DataModel | None = None,
+) -> ir.DIValue:
+    """Return a variable's debug type, which for an array of size zero is an empty struct."""
+    if isinstance(lltype, ir.ArrayType) and not size:
+        return original(builder, ir.LiteralStructType([]), size)
+    return original(builder, lltype, size, datamodel)
+
+
+def allocate_bfloat16_as_float16(
+    original: Callable[..., ir.Value],
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    shape: Sequence[int],
+    dtype: types.Type,
+    *args: Any,
+    **keywords: Any,
+) -> ir.Value:
+    """Allocate a shared or local array. In the IR, bfloat16 and float16 are the same type."""
+    dtype = types.float16 if dtype == types.bfloat16 else dtype
+    return original(context, builder, shape, dtype, *args, **keywords)

@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
-from ..compat import FROM_DTYPE, Conversion, types
+from ..compat import Conversion, types
+from ..compat.extensions import add_dtype
 from .errors import DTypeError
 
 
@@ -121,7 +122,7 @@ _BY_SCALAR = {format.scalar: format for format in _BY_DTYPE.values()}
 SUPPORTED = "bool, integers, float8_e4m3fn, float8_e5m2, bfloat16, float16 to 64 and complex"
 
 for _format in (E4M3, E5M2, BFLOAT16):
-    FROM_DTYPE.setdefault(_format.dtype, _format.scalar)
+    add_dtype(_format.dtype, _format.scalar)
 
 
 def format_of_scalar(numba_type: Any) -> Format | None:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from llvmlite import ir
+from numba import cuda
 
 from ..codegen.asm import OLDEST_ARCHITECTURE as ALL
 from ..codegen.asm import REGISTERS, Instruction, volatile
@@ -242,4 +243,6 @@ def _numba_refuses(array: Any, index: Any, v: Any) -> bool:
     )
 
 
-extend_atomic_add(template_for(None, "cuda.atomic.add", Operation(_plan_add), _numba_refuses))
+extend_atomic_add(
+    template_for(cuda.atomic.add, "cuda.atomic.add", Operation(_plan_add), _numba_refuses)
+)

@@ -1,9 +1,8 @@
-"""One operation: its PTX for each architecture, and a portable form with the same bits."""
+"""Instructions, each with PTX for some architectures and a portable form with the same bits."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from llvmlite import ir
 
@@ -20,7 +19,7 @@ def inline_function(
     args: Sequence[ir.Value],
     body: Callable[..., ir.Value | None],
 ) -> ir.Value:
-    """Call `body(builder, *args)`, written out once a module: the IR stays short to parse."""
+    """Call `body(builder, *args)` as a function written once a module, to keep the IR short."""
     name = f"devkit_{name}"
     function = builder.module.globals.get(name)
     if function is None:
@@ -39,10 +38,10 @@ def inline_function(
 
 
 def architecture(builder: ir.IRBuilder) -> ir.Value:
-    """750, 900 and so on; 0 in the emulator.
+    """Return the target architecture as 750, 900 and so on, or 0 in the emulator.
 
-    NVVM folds this when it knows the target. Choosing in Python would not do: Numba lowers a
-    device function once, and links that IR into kernels for every architecture.
+    NVVM folds this when it knows the target. Choosing in Python would not do: Numba lowers a device
+    function once, and links that IR into kernels for every architecture.
     """
     name = builder.module.globals.get("devkit_architecture")
     if name is None:
@@ -50,7 +49,7 @@ def architecture(builder: ir.IRBuilder) -> ir.Value:
         constant = ir.ArrayType(I8, len(text))(text)
         name = ir.GlobalVariable(builder.module, constant.type, "devkit_architecture")
         name.linkage, name.global_constant, name.initializer = "private", True, constant
-    # A constant expression: for sm_100 and later, NVVM cannot read the name through instructions.
+    # This must be a constant expression: from sm_100 on, NVVM cannot read it through instructions.
     return call(builder, "__nvvm_reflect", I32, name.gep([I32(0), I32(0)]))
 
 
@@ -59,7 +58,10 @@ def is_at_least(builder: ir.IRBuilder, first: int) -> ir.Value:
 
 
 def volatile(access: ir.Instruction) -> ir.Value:
-    """The emulator takes such an access as part of an atomic. llvmlite has no flag for it."""
+    """Mark a load or store as volatile, which the emulator takes as part of an atomic.
+
+    llvmlite has no flag for this, so the keyword is added as the instruction is printed.
+    """
     describe = access.descr
 
     def with_keyword(text: list[str]) -> None:
@@ -73,7 +75,7 @@ def volatile(access: ir.Instruction) -> ir.Value:
 def emit_ptx(
     builder: ir.IRBuilder, text: str, results: str, operands: Sequence[ir.Value], is_pure: bool
 ) -> ir.Value:
-    """`results` has a register class for each. Several come as a struct."""
+    """Emit inline PTX. `results` has a register letter for each result; several form a struct."""
     letters = {register: letter for letter, register in REGISTERS.items()}
     constraints = [f"={letter}" for letter in results] + [letters[x.type] for x in operands]
     constraints += [] if is_pure else ["~{memory}"]
@@ -90,12 +92,16 @@ def _result_type(letters: str) -> ir.Type:
 
 @dataclass(frozen=True)
 class Instruction:
-    """`results` has a register class for each. `native` maps a first architecture to its PTX."""
+    """An operation that runs as PTX where the architecture has it, and as `portable` elsewhere.
+
+    `results` has a register letter for each result. `native` maps the first architecture that has a
+    form of the instruction to that form's PTX.
+    """
 
     name: str
     results: str
     native: Mapping[int, str]
-    portable: Callable[..., Any]
+    portable: Callable[..., ir.Value | None]
     is_pure: bool = True
 
     def __call__(self, builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:

@@ -6,9 +6,9 @@ see. It returns a `Plan`, or None to leave the call to Numba.
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 from llvmlite import ir
 from numba import cuda
@@ -16,6 +16,9 @@ from numba import cuda
 from ..compat import (
     AbstractTemplate,
     AttributeTemplate,
+    BaseContext,
+    Signature,
+    TypingContext,
     cuda_target,
     lowering_registry,
     signature,
@@ -34,55 +37,66 @@ from .registers import Registers
 class Value:
     """A typed value in the function that is being lowered."""
 
-    context: Any
+    context: BaseContext
     builder: ir.IRBuilder
-    type: Any
+    type: types.Type
     llvm: ir.Value
 
     def registers(self) -> Registers:
         return unpack(self.builder, self.type, self.llvm)
 
-    def beside(self, numba_type: Any, content: "ir.Value | Registers") -> "Value":
-        """Another value in the same function."""
+    def beside(self, numba_type: types.Type, content: "ir.Value | Registers") -> "Value":
+        """Return another value in the same function."""
         llvm = pack(numba_type, content) if isinstance(content, Registers) else content
         return Value(self.context, self.builder, numba_type, llvm)
 
-    def cast(self, numba_type: Any) -> ir.Value:
+    def cast(self, numba_type: types.Type) -> ir.Value:
         return self.context.cast(self.builder, self.llvm, self.type, numba_type)
 
     def items(self) -> list["Value"]:
-        """Of a tuple."""
+        """Return the items of a tuple."""
         extract = functools.partial(self.builder.extract_value, self.llvm)
         return [self.beside(item, extract(i)) for i, item in enumerate(self.type)]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`emit` takes a `Value` for each argument, and returns registers or an LLVM value.
+    """The result type of a call, and the function that writes its IR.
 
-    With `needs_site` it takes one more first, for a call that may have no argument.
+    `emit` takes a `Value` for each argument, and returns registers or an LLVM value. With
+    `needs_site` it first takes a dummy `Value`, which gives a call with no arguments its builder.
     """
 
-    result: Any
+    result: types.Type
     emit: Callable[..., Any] = lambda *values: None
     needs_site: bool = False
 
 
 Rule = Callable[..., Plan | None]
+DeviceFunction = Callable[..., Any]  # Its result's type is known only when a kernel is compiled.
+TypeT = TypeVar("TypeT", bound=types.Type)
+Lookup = Callable[[TypeT, str], "Plan | Operation | None"]
 inlined = cuda.jit(device=True, forceinline=True)
 _jitted = functools.cache(inlined)
 
 
-def type_of_constant(value: Any) -> Any:
+def type_of_constant(value: object) -> types.Type:
     return types.maybe_literal(value) or typeof(value)
 
 
-def _without_omitted(numba_type: Any) -> Any:
+def _without_omitted(numba_type: types.Type) -> types.Type:
     is_omitted = isinstance(numba_type, types.Omitted)
     return type_of_constant(numba_type.value) if is_omitted else numba_type
 
 
-def _run(plan: Plan, context: Any, builder: ir.IRBuilder, given: Any, args: Any) -> ir.Value:
+def _run(
+    plan: Plan,
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    given: Sequence[types.Type],
+    args: Sequence[ir.Value],
+) -> ir.Value:
+    """Write a plan's IR for the arguments of one call, and return the result as Numba holds it."""
     values = []
     for numba_type, arg in zip(map(_without_omitted, given), args, strict=True):
         if not isinstance(arg, ir.Value):  # Numba passes an operator's constants unlowered.
@@ -107,8 +121,14 @@ class Operation:
         self.is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         lowering_registry.lower(self, types.VarArg(types.Any))(self._lower)
 
-    def resolve(self, name: str, args: Any, keywords: Any, receiver: Any = None) -> Any:
-        """The Numba signature of a call."""
+    def resolve(
+        self,
+        name: str,
+        args: Sequence[types.Type],
+        keywords: Mapping[str, types.Type],
+        receiver: types.Type | None = None,
+    ) -> Signature | None:
+        """Return the Numba signature of a call, or None if the rule leaves it to Numba."""
         try:
             bound = self.parameters.bind(*args, **keywords).arguments
         except TypeError as error:
@@ -125,10 +145,16 @@ class Operation:
         resolved = signature(plan.result, *args, recvr=receiver)
         return resolved if self.is_variadic else resolved.replace(pysig=self.parameters)
 
-    def _plan(self, given: Sequence[Any]) -> Plan | None:
+    def _plan(self, given: Sequence[types.Type]) -> Plan | None:
         return self.rule(*(adopted(_without_omitted(t)) for t in given))
 
-    def _lower(self, context: Any, builder: ir.IRBuilder, resolved: Any, args: Any) -> ir.Value:
+    def _lower(
+        self,
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        resolved: Signature,
+        args: Sequence[ir.Value],
+    ) -> ir.Value:
         plan = self._plan(resolved.args)
         assert plan is not None
         return _run(plan, context, builder, resolved.args, args)
@@ -139,37 +165,47 @@ class Callee(types.Callable):
 
     operation: Operation
 
-    def get_call_type(self, context: Any, args: Any, keywords: Any) -> Any:
+    def get_call_type(
+        self, context: TypingContext, args: Sequence[types.Type], keywords: Mapping[str, types.Type]
+    ) -> Signature | None:
         return self.operation.resolve(self.name, args, keywords, self)
 
     def get_call_signatures(self) -> tuple[tuple[()], bool]:
         return (), True
 
-    def get_impl_key(self, resolved: Any) -> Operation:
+    def get_impl_key(self, resolved: Signature) -> Operation:
         return self.operation
 
 
-def template_for(callee: Any, name: str, operation: Operation, claims: Callable[..., bool]) -> type:
+def template_for(
+    callee: Hashable, name: str, operation: Operation, claims: Callable[..., bool]
+) -> type[AbstractTemplate]:
+    """Return a typing template that hands to `operation` the calls that `claims` accepts."""
+
     class Template(AbstractTemplate):
         key, prefer_literal = callee, True
         metadata = {"target": "cuda"}  # noqa: RUF012  (tried before Numba's generic templates)
 
-        def generic(self, args: Any, keywords: Any) -> Any:
+        def generic(
+            self, args: Sequence[types.Type], keywords: Mapping[str, types.Type]
+        ) -> Signature | None:
             if not claims(*args):
                 return None
             return operation.resolve(name, args, keywords, getattr(self, "this", None))
 
-        def get_impl_key(self, resolved: Any) -> Operation:
+        def get_impl_key(self, resolved: Signature) -> Operation:
             return operation
 
     return Template
 
 
-def extend(function: Any, owner: Any) -> Callable[[Rule], Rule]:
+def extend(
+    function: Callable[..., object], owner: type[types.Type] | tuple[type[types.Type], ...]
+) -> Callable[[Rule], Rule]:
     """Add a rule to an operator or builtin, for calls with an argument of type class `owner`."""
 
     def register(rule: Rule) -> Rule:
-        def claims(*args: Any) -> bool:
+        def claims(*args: types.Type) -> bool:
             return any(isinstance(arg, owner) for arg in args)
 
         template = template_for(function, function.__name__, Operation(rule), claims)
@@ -179,27 +215,30 @@ def extend(function: Any, owner: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def declare(function: Any, rule: Rule) -> None:
+def declare(function: Callable[..., object], rule: Rule) -> None:
     """Give a Python function of ours a meaning inside kernels."""
     template = template_for(function, function.__name__, Operation(rule), lambda *args: True)
     typing_registry.register_global(function, types.Function(template))
 
 
-def device_function(rule: Rule) -> Any:
-    """A function that exists only inside kernels."""
+def device_function(rule: Rule) -> DeviceFunction:
+    """Make a function that exists only inside kernels, with the rule's name and docstring."""
 
     @functools.wraps(rule)
-    def function(*args: Any, **keywords: Any) -> Any:
+    def function(*args: object, **keywords: object) -> NoReturn:
         raise TypeError(f"{rule.__name__}() is a device function: call it inside a kernel")
 
     declare(function, rule)
     return function
 
 
-def attributes(owner: type) -> Callable[[Callable[[Any, str], Any]], Any]:
-    """`lookup(type, name)` gives a Plan for an attribute, an Operation for a method, or None."""
+def attributes(owner: type[TypeT]) -> Callable[[Lookup[TypeT]], Lookup[TypeT]]:
+    """Give the values of a type class attributes and methods, through the decorated function.
 
-    def register(lookup: Callable[[Any, str], Any]) -> Any:
+    `lookup(type, name)` returns a Plan for an attribute, an Operation for a method, or None.
+    """
+
+    def register(lookup: Lookup[TypeT]) -> Lookup[TypeT]:
         @functools.cache
         def method_template(name: str, operation: Operation) -> type:
             return template_for(operation, name, operation, lambda *args: True)
@@ -208,23 +247,27 @@ def attributes(owner: type) -> Callable[[Callable[[Any, str], Any]], Any]:
         class Attributes(AttributeTemplate):
             key = owner
 
-            def generic_resolve(self, receiver: Any, name: str) -> Any:
+            def generic_resolve(self, receiver: TypeT, name: str) -> types.Type | None:
                 found = None if name.startswith("__") else lookup(receiver, name)
                 if isinstance(found, Operation):
                     return types.BoundFunction(method_template(name, found), receiver)
                 return found and found.result
 
         @lowering_registry.lower_getattr_generic(owner)
-        def lower(context: Any, builder: ir.IRBuilder, receiver: Any, value: Any, name: str) -> Any:
-            return _run(lookup(receiver, name), context, builder, [receiver], [value])
+        def lower(
+            context: BaseContext, builder: ir.IRBuilder, receiver: TypeT, value: ir.Value, name: str
+        ) -> ir.Value:
+            plan = lookup(receiver, name)
+            assert isinstance(plan, Plan)
+            return _run(plan, context, builder, [receiver], [value])
 
         return lookup
 
     return register
 
 
-def plan_call(function: Any, *argument_types: Any) -> Plan:
-    """A call to anything that a kernel can call, given as itself or as its Numba type."""
+def plan_call(function: Callable[..., object] | types.Type, *argument_types: types.Type) -> Plan:
+    """Plan a call to anything that a kernel can call, given as itself or as its Numba type."""
     typing = cuda_target.typing_context
     callee = function if isinstance(function, types.Type) else typing.resolve_value_type(function)
     if isinstance(callee, PlainFunction):
@@ -243,16 +286,16 @@ def plan_call(function: Any, *argument_types: Any) -> Plan:
     return Plan(resolved.return_type, emit)
 
 
-def specialised(choose: Callable[..., Callable[..., Any]]) -> Any:
-    """A device function in Python, whose body `choose` picks from the types of its arguments.
+def specialised(choose: Callable[..., DeviceFunction]) -> DeviceFunction:
+    """Make a device function whose Python body `choose` picks from the types of its arguments.
 
-    The body names the arguments that it needs at run time.
+    The body takes only the arguments that it needs at run time, under the same names.
     """
     names = list(inspect.signature(choose).parameters)
     body_for = functools.cache(lambda *given: inlined(choose(*given)))
 
     @functools.wraps(choose)
-    def rule(*given: Any) -> Plan:
+    def rule(*given: types.Type) -> Plan:
         body = body_for(*given)
         needed = [names.index(name) for name in inspect.signature(body.py_func).parameters]
         call = plan_call(body, *(types.unliteral(given[i]) for i in needed))
@@ -263,8 +306,8 @@ def specialised(choose: Callable[..., Callable[..., Any]]) -> Any:
     return device_function(rule)
 
 
-def host_and_device(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Leaves a Python function as it is, and lets kernels call it."""
+def host_and_device(function: DeviceFunction) -> DeviceFunction:
+    """Let kernels call a Python function, which stays as it is on the host."""
     body = inlined(function)
     declare(
         function,

@@ -21,7 +21,10 @@ COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "neu": 
 
 
 def _row(name: str, format: Format, registers: str, native: dict[int, str], portable: Emit) -> None:
-    """A bare opcode in `native` gets its operands in order."""
+    """Add an instruction to the table. A bare opcode in `native` gets its operands in order.
+
+    `registers` has the register letter of the result, then that of each operand.
+    """
     operands = ", ".join(f"${i}" for i in range(len(registers)))
     texts = {first: t if "$" in t else f"{t} {operands};" for first, t in native.items()}
     INSTRUCTIONS[name, format] = Instruction(f"{name}_{format.ptx}", registers[0], texts, portable)
@@ -78,7 +81,7 @@ _row(
     softfloat.fma_to_odd,
 )
 
-# The hardware's approximations. Their portable forms are close, not equal.
+# These are the hardware's approximations, so their portable forms are close but not equal.
 _row("exp2_approx", FLOAT32, "ff", {ALL: "ex2.approx.ftz.f32"}, libdevice("exp2"))
 _row(
     "reciprocal_approx", FLOAT32, "ff", {ALL: "rcp.approx.ftz.f32"}, lambda b, x: b.fdiv(F32(1), x)
@@ -125,7 +128,7 @@ for _format in (E4M3, E5M2):
 
 
 def widen_pair(builder: ir.IRBuilder, pair: ir.Value, format: Format) -> list[ir.Value]:
-    """Two packed narrow floats as float32."""
+    """Convert two packed narrow floats to float32."""
     if format is BFLOAT16:
         bits = builder.shl(pair, I32(16)), builder.and_(pair, I32(0xFFFF0000))
         return [builder.bitcast(lane, F32) for lane in bits]
@@ -135,7 +138,7 @@ def widen_pair(builder: ir.IRBuilder, pair: ir.Value, format: Format) -> list[ir
 
 
 def through_float32(name: str, format: Format) -> Emit:
-    """An operation on packed pairs, done in float32.
+    """Return an emitter that does an operation on packed pairs in float32.
 
     That has over twice the precision of any narrow format, so + - * / still round correctly.
     """
@@ -154,7 +157,7 @@ def _compare_pairs(order: str, format: Format, builder: ir.IRBuilder, *pairs: ir
 
 
 def _by_fma(constant: int, operands: str) -> str:
-    """Ampere has only the fused form for bfloat16."""
+    """Return PTX for a bfloat16 operation as an fma with a constant `k`, all that Ampere has."""
     return f"{{ .reg .b32 k; mov.b32 k, {constant * 0x10001:#x}; fma.rn.bf16x2 $0, {operands}; }}"
 
 
@@ -180,7 +183,7 @@ for _format in (FLOAT16, BFLOAT16, E4M3, E5M2):
 
 
 def _extreme_e5m2(name: str, builder: ir.IRBuilder, *pairs: ir.Value) -> ir.Value:
-    """e5m2 is the top byte of float16. Narrowing would saturate its infinities."""
+    """Take min or max in float16 and keep the top bytes, as narrowing would saturate infinities."""
     halves = [INSTRUCTIONS["to_halves", E5M2](builder, pair) for pair in pairs]
     return join(builder, split(builder, INSTRUCTIONS[name, FLOAT16](builder, *halves), 4)[1::2])
 

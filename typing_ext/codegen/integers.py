@@ -15,11 +15,11 @@ def compare(order: str, signed: bool, builder: ir.IRBuilder, a: ir.Value, b: ir.
 
 
 def _divmod(signed: bool, builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> list[ir.Value]:
-    """Floors, and gives 0 for a zero divisor."""
+    """Return the floored quotient and the remainder, which are both 0 for a zero divisor."""
     zero, one = a.type(0), a.type(1)
     by_zero = builder.icmp_unsigned("==", b, zero)
     if signed:
-        by_minus_one = builder.icmp_signed("==", b, a.type(-1))  # may overflow
+        by_minus_one = builder.icmp_signed("==", b, a.type(-1))  # This division may overflow.
         divisor = builder.select(builder.or_(by_zero, by_minus_one), one, b)
         quotient, remainder = builder.sdiv(a, divisor), builder.srem(a, divisor)
         signs_differ = builder.icmp_signed("<", builder.xor(remainder, divisor), zero)

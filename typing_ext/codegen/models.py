@@ -1,16 +1,15 @@
-"""How vectors rest in LLVM values and in memory.
+"""How vectors are laid out in LLVM values and in memory.
 
-A vector is a struct of LLVM vectors of up to 16 bytes. A struct, because Numba makes arrays of
-no other custom model; LLVM vectors, because they carry the alignment of a 128-bit access. Lanes
-under 32 bits are packed into words, which NVVM moves whole.
+A vector is a struct of LLVM vectors of up to 16 bytes. It is a struct because Numba makes arrays of
+no other custom model, and its members are LLVM vectors because those carry the alignment of a
+128-bit access. Lanes under 32 bits are packed into words, which NVVM moves whole.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from llvmlite import ir
 
-from ..compat import models, register_model, types
+from ..compat import DataModelManager, models, register_model, types
 from ..core.formats import BOOL, Float8, Format
 from ..core.types import Complex, Packed, Vector, adopted, count_of, require_format
 from .registers import Registers, batched, lanes_in_a_word
@@ -53,26 +52,30 @@ class Chunk(types.Type):
 
 @register_model(Chunk)
 class ChunkModel(models.PrimitiveModel):
-    """As an argument it is its words, since a launch cannot marshal an LLVM vector."""
+    """Passes a chunk as separate words, since a launch cannot marshal an LLVM vector."""
 
-    def __init__(self, manager: Any, chunk: Chunk) -> None:
+    def __init__(self, manager: DataModelManager, chunk: Chunk) -> None:
         super().__init__(manager, chunk, chunk.llvm)
 
-    def get_argument_type(self) -> Any:
+    def get_argument_type(self) -> ir.Type | tuple[ir.Type, ...]:
         whole = self.be_type
         return (whole.element,) * whole.count if isinstance(whole, ir.VectorType) else whole
 
-    def as_argument(self, builder: ir.IRBuilder, value: ir.Value) -> Any:
+    def as_argument(
+        self, builder: ir.IRBuilder, value: ir.Value
+    ) -> ir.Value | tuple[ir.Value, ...]:
         return tuple(_elements(builder, value)) if isinstance(value.type, ir.VectorType) else value
 
-    def from_argument(self, builder: ir.IRBuilder, value: Any) -> ir.Value:
+    def from_argument(
+        self, builder: ir.IRBuilder, value: ir.Value | Sequence[ir.Value]
+    ) -> ir.Value:
         return _vector_of(builder, value) if isinstance(self.be_type, ir.VectorType) else value
 
 
 @register_model(Complex)
 @register_model(Vector)
 class PackedModel(models.StructModel):
-    def __init__(self, manager: Any, vector: Packed) -> None:
+    def __init__(self, manager: DataModelManager, vector: Packed) -> None:
         if vector.format is BOOL:
             members = [types.boolean] * vector.count
         else:
@@ -83,7 +86,7 @@ class PackedModel(models.StructModel):
 
 @register_model(Float8)
 class Float8Model(models.StructModel):
-    def __init__(self, manager: Any, float8: Float8) -> None:
+    def __init__(self, manager: DataModelManager, float8: Float8) -> None:
         super().__init__(manager, float8, [("code", types.uint8)])
 
 
@@ -98,8 +101,8 @@ def struct_of(builder: ir.IRBuilder, values: list[ir.Value]) -> ir.Value:
     return struct
 
 
-def unpack(builder: ir.IRBuilder, numba_type: Any, value: ir.Value) -> Registers:
-    """A Numba value, vector or scalar, as registers."""
+def unpack(builder: ir.IRBuilder, numba_type: types.Type, value: ir.Value) -> Registers:
+    """Return a Numba value, vector or scalar, as registers."""
     ours = adopted(numba_type)
     format, count = require_format("this", ours), count_of(ours)
     parts = members(builder, value) if isinstance(value.type, ir.BaseStructType) else [value]
@@ -110,8 +113,8 @@ def unpack(builder: ir.IRBuilder, numba_type: Any, value: ir.Value) -> Registers
     return Registers(builder, format, count, parts)
 
 
-def pack(numba_type: Any, registers: Registers) -> ir.Value:
-    """Registers as a Numba value of `numba_type`, which has their format and count."""
+def pack(numba_type: types.Type, registers: Registers) -> ir.Value:
+    """Return registers as a Numba value of `numba_type`, which has their format and count."""
     builder, parts = registers.builder, registers.words()
     if isinstance(numba_type, types.Complex):
         return struct_of(builder, registers.components().lanes())

@@ -11,7 +11,7 @@ _PLACES = ir.IntType(32)(0), ir.IntType(32)(1)
 
 
 def split(builder: ir.IRBuilder, word: ir.Value, count: int) -> list[ir.Value]:
-    """An integer's equal parts, lowest first."""
+    """Split an integer into `count` equal parts, lowest first."""
     part = ir.IntType(word.type.width // count)
     return [
         builder.trunc(builder.lshr(word, word.type(i * part.width)) if i else word, part)
@@ -20,6 +20,7 @@ def split(builder: ir.IRBuilder, word: ir.Value, count: int) -> list[ir.Value]:
 
 
 def join(builder: ir.IRBuilder, parts: Sequence[ir.Value]) -> ir.Value:
+    """Join integers of one width into a wider one, lowest first."""
     width = parts[0].type.width
     whole = ir.IntType(width * len(parts))
     word = builder.zext(parts[0], whole)
@@ -33,13 +34,13 @@ def batched(values: Sequence[ir.Value], size: int) -> list[Sequence[ir.Value]]:
 
 
 def lanes_in_a_word(format: Format, count: int) -> int:
-    """Lanes under 32 bits rest packed, the form that loads and packed arithmetic use."""
+    """Return how many lanes share a register. Loads and arithmetic use narrow lanes packed."""
     return 1 if format is BOOL else min(count, max(1, 32 // format.bits))
 
 
 @dataclass(frozen=True)
 class Registers:
-    """`count` lanes in `parts`, each of which packs the same number. A scalar has one lane."""
+    """`count` lanes, spread evenly over the LLVM values in `parts`. A scalar has one lane."""
 
     builder: ir.IRBuilder
     format: Format
@@ -51,7 +52,7 @@ class Registers:
         return cls(builder, format, count, [format.llvm(None)] * count)
 
     def grouped(self, size: int) -> list[ir.Value]:
-        """The lanes, `size` to a value."""
+        """Return the lanes, packed `size` to a value."""
         held = self.count // len(self.parts)
         if size < held:
             return [p for part in self.parts for p in split(self.builder, part, held // size)]
@@ -66,17 +67,17 @@ class Registers:
         return self.grouped(lanes_in_a_word(self.format, self.count))
 
     def holding(self, parts: Sequence[ir.Value], format: Format | None = None) -> "Registers":
-        """As many lanes, with other values."""
+        """Return the same number of lanes with other values, and optionally another format."""
         return Registers(self.builder, format or self.format, self.count, parts)
 
     def repeated(self, count: int) -> "Registers":
-        """A scalar in every lane; a vector as it is."""
+        """Broadcast a scalar to `count` lanes. A vector of that many is returned as it is."""
         if self.count == count:
             return self
         return Registers(self.builder, self.format, count, [self.parts[0]] * count)
 
     def components(self) -> "Registers":
-        """Complex lanes as twice as many real ones, each real part before its imaginary part."""
+        """Return complex lanes as twice as many real ones, each real part before its imaginary."""
         builder, part, parts = self.builder, self.format.real, self.parts
         if part is FLOAT32:
             parts = [builder.bitcast(x, part.llvm) for z in parts for x in split(builder, z, 2)]
@@ -85,7 +86,7 @@ class Registers:
         return Registers(builder, part, 2 * self.count, parts)
 
     def as_complex(self) -> "Registers":
-        """The reverse of `components`."""
+        """Pair up real lanes as complex ones, which reverses `components`."""
         builder, format = self.builder, COMPLEX[self.format]
 
         def pair(parts: Sequence[ir.Value]) -> ir.Value:
@@ -116,7 +117,7 @@ def make_complex(real: Registers, imaginary: Registers) -> Registers:
 
 
 def complex_part(z: Registers, which: int) -> Registers:
-    """The real (0) or imaginary (1) parts."""
+    """Return the real parts if `which` is 0, and the imaginary parts if it is 1."""
     return z.components().picked(range(which, 2 * z.count, 2))
 
 

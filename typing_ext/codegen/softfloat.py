@@ -42,7 +42,7 @@ def _unsigned_min(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 
 def encode(builder: ir.IRBuilder, value: ir.Value, format: Format) -> ir.Value:
-    """float32 to a narrow float, to nearest even. FP8 saturates; 16-bit formats overflow."""
+    """Round float32 to a narrow float, to nearest even. FP8 saturates; 16-bit formats overflow."""
     bits = as_bits(builder, value)
     magnitude = builder.and_(bits, I32(_MAGNITUDE))
     exponent = builder.lshr(magnitude, I32(23))
@@ -67,7 +67,7 @@ def encode(builder: ir.IRBuilder, value: ir.Value, format: Format) -> ir.Value:
 
 
 def decode(builder: ir.IRBuilder, code: ir.Value, format: Format) -> ir.Value:
-    """float16 or FP8 to float32, exactly."""
+    """Convert float16 or FP8 to float32, exactly."""
     mantissa_bits, bias = int(format.limits.nmant), _bias(format)
     code = builder.zext(code, I32)
     magnitude = builder.and_(code, I32((1 << format.bits - 1) - 1))
@@ -91,7 +91,10 @@ def decode(builder: ir.IRBuilder, code: ir.Value, format: Format) -> ir.Value:
 
 
 def _to_odd(builder: ir.IRBuilder, nearest: ir.Value, error: ir.Value) -> ir.Value:
-    """`error` has the sign of the exact value minus `nearest`."""
+    """Turn a result rounded to nearest into one rounded to odd. `error` is exact minus nearest.
+
+    Only the sign of `error` matters.
+    """
     bits, zero = as_bits(builder, nearest), error.type(0)
     is_inexact = builder.fcmp_ordered("!=", error, zero)
     is_negative = builder.icmp_signed("<", bits, bits.type(0))
@@ -121,7 +124,10 @@ def integer_to_odd_float(builder: ir.IRBuilder, value: ir.Value, signed: bool) -
 
 
 def fma_to_odd(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    """a * b + c on float32. The product is exact in float64; Knuth's two-sum finds the rest."""
+    """Return a * b + c for float32, rounded to odd.
+
+    The product is exact in float64, and Knuth's two-sum finds the error of the sum.
+    """
     a, b, c = (builder.fpext(x, F64) for x in (a, b, c))
     product = builder.fmul(a, b)
     total = builder.fadd(product, c)
@@ -133,7 +139,7 @@ def fma_to_odd(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> 
 
 
 def extreme(order: str) -> Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]:
-    """min ("<") or max (">") that keeps NaN and puts -0 below +0."""
+    """Return an emitter of min ("<") or max (">") that keeps NaN and puts -0 below +0."""
 
     def choose(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
         a_bits, b_bits = as_bits(builder, a), as_bits(builder, b)
@@ -149,7 +155,7 @@ def extreme(order: str) -> Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value
 
 
 def truncate_saturating(builder: ir.IRBuilder, value: ir.Value, format: Format) -> ir.Value:
-    """A float to an integer, toward zero. NaN gives 0."""
+    """Convert a float to an integer, toward zero and clamped to the format. NaN gives 0."""
     low, high = int(format.limits.min), int(format.limits.max)
     result = (builder.fptosi if low else builder.fptoui)(value, format.llvm)
     for order, bound, code in ((">=", high + 1, high), ("<=", low, low)):

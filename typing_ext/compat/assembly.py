@@ -1,20 +1,22 @@
-"""Compiling a kernel to look at it. Needs no GPU."""
+"""Compiling a kernel in order to inspect it, which needs no GPU."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numba.cuda import dispatcher
+from cuda.core import LinkerOptions
+from numba.cuda import dispatcher, types
 from numba.cuda.compiler import CUDACompileResult, kernel_fixup
 from numba.cuda.core import ir
+from numba.cuda.core.annotations.type_annotations import TypeAnnotation
 from numba.cuda.cudadrv import driver, nvvm
 
-from .kernels import entry_function, lower
+from .kernels import Architecture, entry_function, lower
 
 
 class _VerboseLinker(driver._Linker):
-    def _get_linker_options(self, ptx: bool) -> Any:
+    def _get_linker_options(self, ptx: bool) -> LinkerOptions:
         options = super()._get_linker_options(ptx)
         options.verbose = options.no_cache = True
         options.__post_init__()
@@ -23,7 +25,10 @@ class _VerboseLinker(driver._Linker):
 
 @dataclass(frozen=True)
 class Assembly:
-    """`ptx` is Numba's, and `linked_ptx` has linked C++ inlined. `report` is the assembler's."""
+    """A kernel's code at each step, and the assembler's `report` on it.
+
+    `ptx` is what Numba made, and `linked_ptx` is that with any linked C++ inlined.
+    """
 
     ptx: str
     linked_ptx: str
@@ -32,8 +37,12 @@ class Assembly:
 
 
 def lower_as_kernel(
-    kernel: Any, parameters: Sequence[Any], cc: tuple[Any, ...], lines: bool = False
-) -> Any:
+    kernel: dispatcher.CUDADispatcher,
+    parameters: Sequence[types.Type],
+    cc: Architecture,
+    lines: bool = False,
+) -> CUDACompileResult:
+    """Lower a kernel, and turn its function into an entry point with its launch bounds."""
     options, lowered = kernel.targetoptions, lower(kernel, parameters, cc, lines)
     entry = entry_function(lowered)
     kernel_fixup(entry, options.get("debug"))
@@ -41,8 +50,10 @@ def lower_as_kernel(
     return lowered
 
 
-def assemble(kernel: Any, parameters: Sequence[Any], cc: tuple[Any, ...]) -> Assembly:
-    """Linked as a launch would link it."""
+def assemble(
+    kernel: dispatcher.CUDADispatcher, parameters: Sequence[types.Type], cc: Architecture
+) -> Assembly:
+    """Compile a kernel, and link it as a launch would."""
     options, lowered = kernel.targetoptions, lower_as_kernel(kernel, parameters, cc)
     library = lowered.library
     library.needs_cudadevrt = library.use_cooperative
@@ -71,16 +82,16 @@ def keep_the_types(
 
 @dataclass(frozen=True)
 class Step:
-    """An operator or a call. `literals` has each operand's value, if that is a constant."""
+    """One operator or call in a kernel. `literals` has each constant operand's value, or None."""
 
     file: str
     line: int
-    result: Any
-    operands: tuple[Any, ...]
-    literals: tuple[Any, ...]
+    result: types.Type
+    operands: tuple[types.Type, ...]
+    literals: tuple[object, ...]
 
 
-def _steps_of(typed: Any) -> Iterator[Step]:
+def _steps_of(typed: TypeAnnotation) -> Iterator[Step]:
     assignments = [step for block in typed.blocks.values() for step in block.find_insts(ir.Assign)]
     constants = {
         step.target.name: step.value.value
@@ -100,8 +111,8 @@ def _steps_of(typed: Any) -> Iterator[Step]:
             )
 
 
-def typed_steps(lowered: Any) -> Iterator[Step]:
-    """Of a kernel, and of the device functions under it."""
+def typed_steps(lowered: CUDACompileResult) -> Iterator[Step]:
+    """Yield the operators and calls of a kernel, and of the device functions that it calls."""
     libraries = dict.fromkeys(lowered.library.linking_libraries)
     for typed in (lowered.type_annotation, *(getattr(lib, "typed", None) for lib in libraries)):
         yield from _steps_of(typed) if typed else ()

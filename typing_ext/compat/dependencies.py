@@ -33,10 +33,11 @@ _SETTINGS = (
     "DEBUGINFO_DEFAULT",
     "OPT",
 )
-_scanned: dict[int, int] = {}  # how much of each of the registries' lists
+_scanned: dict[int, int] = {}  # how many entries have been read, by the id of a registry's list
 
 
 def settings() -> dict[str, str]:
+    """Return those of Numba's settings that affect compiled code."""
     return {name: str(getattr(config, name, None) or 0) for name in _SETTINGS}
 
 
@@ -50,14 +51,14 @@ def libdevice_path() -> str:
     return str(cuda_paths._get_libdevice_path().info)
 
 
-def _functions_of(template: type) -> Iterator[Any]:
+def _functions_of(template: type) -> Iterator[FunctionType]:
     for member in vars(template).values():
         if inspect.isfunction(function := getattr(member, "__func__", member)):
             yield function
 
 
-def new_registrations() -> Iterator[tuple[Any, list[Any]]]:
-    """Typing and lowering rules added since the last call: what each is for, and its parts."""
+def new_registrations() -> Iterator[tuple[object, list[object]]]:
+    """Yield the subject and the parts of each typing or lowering rule added since the last call."""
     for module, name in _REGISTRIES:
         registry = getattr(sys.modules.get(module), name, None)
         for kind, entries in vars(registry).items() if registry else ():
@@ -72,12 +73,14 @@ def new_registrations() -> Iterator[tuple[Any, list[Any]]]:
                         yield subject, [entry, subject, *named, *_functions_of(entry)]
 
 
-def data_model_of(numba_type: Any) -> Any:
+def data_model_of(numba_type: types.Type) -> type:
     return type(cuda_target.target_context.data_model_manager.lookup(numba_type))
 
 
-def parts_of_extern(function: Any) -> tuple[Any, list[Any]]:
-    """Of a `cuda.declare_device` function: its description, and the files that it links."""
+def parts_of_extern(
+    function: ExternFunction,
+) -> tuple[tuple[object, ...], list[LinkableCode | str]]:
+    """Return a description of a `cuda.declare_device` function, and the files that it links."""
     ((_, lowering),) = cuda_target.target_context._defns[function].versions
     convention = type(inspect.signature(lowering).parameters["fndesc"].default.call_conv)
     (library,) = lowering.libs
@@ -85,8 +88,8 @@ def parts_of_extern(function: Any) -> tuple[Any, list[Any]]:
     return (*description, library.use_cooperative), list(library._linking_files)
 
 
-def linked_files(loaded: Any) -> set[Any]:
-    """Those of a compiled kernel, less Numba's own."""
+def linked_files(loaded: _Kernel) -> set[LinkableCode | str]:
+    """Return the files that a compiled kernel links, except Numba's own."""
     modules = [
         m for name, m in list(sys.modules.items()) if name.startswith("numba.cuda._internal")
     ]
@@ -95,7 +98,7 @@ def linked_files(loaded: Any) -> set[Any]:
     return {f for f in files if not (isinstance(f, str) and f.endswith("reshape_funcs.cu"))}
 
 
-def was_lowered_as_device_function(dispatcher: Any) -> bool:
+def was_lowered_as_device_function(dispatcher: CUDADispatcher) -> bool:
     return not all(isinstance(overload, _Kernel) for overload in dispatcher.overloads.values())
 
 

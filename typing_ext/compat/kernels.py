@@ -1,4 +1,8 @@
-"""Compiling, loading and launching kernels by Numba's private paths."""
+"""Compiling, loading and launching kernels by Numba's private paths.
+
+A `kernel` is what `cuda.jit` returns. For one set of parameter types, `lowered` is its IR, and
+`loaded` is its compiled code.
+"""
 
 import contextlib
 import warnings
@@ -6,27 +10,33 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+from llvmlite import ir
 from numba import cuda
 from numba.cuda import types, utils
-from numba.cuda.compiler import compile_cuda
+from numba.cuda.compiler import CUDACompileResult, compile_cuda
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import devicearray, driver, nvvm
 from numba.cuda.descriptor import cuda_target
+from numba.cuda.dispatcher import CUDADispatcher, _Kernel
 from numba.cuda.typing import signature
 
 DeviceArray, DeviceRecord = devicearray.DeviceNDArrayBase, devicearray.DeviceRecord
+Architecture = tuple[int, int] | tuple[int, int, str]  # such as (8, 0) or (9, 0, "a")
 
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """The state that Numba's typing expects, for use outside a compile."""
+    """Set up the state that Numba's typing expects, for use outside a compile."""
     with global_compiler_lock, utils.numba_target_override():
         cuda_target.target_context.refresh()
         yield
 
 
-def parameter_types(kernel: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The types that the kernel takes `given` as: itself, unless it has explicit signatures."""
+def parameter_types(
+    kernel: CUDADispatcher, given: tuple[types.Type, ...]
+) -> tuple[types.Type, ...]:
+    """Return the explicit signature that accepts `given`, or `given` if the kernel has none."""
     if kernel._can_compile:
         return given
     declared = vars(kernel).get("_declared_types") or list(kernel.overloads)
@@ -38,8 +48,10 @@ def parameter_types(kernel: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(chosen.args)
 
 
-def lower(kernel: Any, parameters: Sequence[Any], cc: tuple[Any, ...], lines: bool = False) -> Any:
-    """Type and lower a kernel with its own options. Needs no GPU."""
+def lower(
+    kernel: CUDADispatcher, parameters: Sequence[types.Type], cc: Architecture, lines: bool = False
+) -> CUDACompileResult:
+    """Type and lower a kernel with its own options. This needs no GPU."""
     options = kernel.targetoptions
     debug = bool(options.get("debug"))
     nvvm_options = {"fastmath": options.get("fastmath"), "opt": 3 if options.get("opt") else 0}
@@ -60,23 +72,26 @@ def lower(kernel: Any, parameters: Sequence[Any], cc: tuple[Any, ...], lines: bo
         )
 
 
-def entry_function(lowered: Any) -> Any:
-    """The kernel's llvmlite function: a pointer for the result, then the parameters."""
+def entry_function(lowered: CUDACompileResult) -> ir.Function:
+    """Return the kernel's function, which takes a pointer for the result, then the parameters."""
     return lowered.library.get_function(lowered.fndesc.llvm_func_name)
 
 
-def ir_modules(lowered: Any) -> list[str]:
-    """The IR of a kernel and all that it calls, the kernel's own first."""
+def ir_modules(lowered: CUDACompileResult) -> list[str]:
+    """Return the IR of a kernel, followed by that of everything that it calls."""
     return [nvvm.llvm_replace(text) for text in dict.fromkeys(lowered.library.llvm_strs)]
 
 
-def linked_sources(lowered: Any) -> list[str]:
-    """The C++ that Numba would link in, such as its shims for half precision."""
+def linked_sources(lowered: CUDACompileResult) -> list[str]:
+    """Return the C++ that Numba would link in, such as its shims for half precision."""
     files = lowered.library._linking_files
     return [f.data for f in files if isinstance(f, cuda.CUSource) and isinstance(f.data, str)]
 
 
-def raised_exception(lowered: Any, status: int) -> tuple[type[BaseException], tuple[Any, ...]]:
+def raised_exception(
+    lowered: CUDACompileResult, status: int
+) -> tuple[type[BaseException], tuple[object, ...]]:
+    """Return the class and arguments of the exception that a kernel's status code stands for."""
     kind, args, _ = lowered.call_helper.get_exception(status)
     return kind, tuple(args or ())
 
@@ -86,22 +101,27 @@ def libdevice_bitcode() -> bytes:
 
 
 def host_helper_address(name: str) -> int | None:
-    """Numba's CPU build of a C helper that it links into kernels."""
+    """Return the address of Numba's CPU build of a C helper that it links into kernels."""
     from numba import _helperlib
 
     return _helperlib.c_helpers.get(name.removeprefix("numba_"))
 
 
-def handle_of(loaded: Any) -> int:
-    """A CUkernel."""
+def handle_of(loaded: _Kernel) -> int:
+    """Load the kernel if necessary, and return its CUkernel handle."""
     loaded.bind()
     return int(loaded._codelibrary.get_cufunc().handle)
 
 
 def launch_through_numba(
-    loaded: Any, values: list[Any], grid: Any, block: Any, stream: int, shared: int
+    loaded: _Kernel,
+    values: Sequence[object],
+    grid: Sequence[int],
+    block: Sequence[int],
+    stream: int,
+    shared: int,
 ) -> None:
-    """For debug and cooperative kernels. `values` are the parameters, as ctypes objects."""
+    """Launch a debug or cooperative kernel. `values` are its parameters, as ctypes objects."""
     marshalled = SimpleNamespace(
         **vars(loaded),
         argument_types=[None],
@@ -111,11 +131,13 @@ def launch_through_numba(
     type(loaded).launch(marshalled, [values], grid, block, core_stream, shared)
 
 
-def address_of(array: Any) -> int:
+def address_of(array: devicearray.DeviceNDArrayBase) -> int:
     return int(array.device_ctypes_pointer.value or 0)
 
 
-def plain_launch_array(address: int, shape: Any, strides: Any, dtype: Any, size: int) -> Any:
-    """What an ArgHint hands to a plain launch."""
+def plain_launch_array(
+    address: int, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any], size: int
+) -> SimpleNamespace:
+    """Describe device memory in the form that an ArgHint must hand to a plain launch."""
     layout = SimpleNamespace(strides_in_bytes=strides, is_contiguous_c=True, is_contiguous_f=False)
     return SimpleNamespace(ptr=address, shape=shape, dtype=dtype, size=size, _layout=layout)

@@ -205,7 +205,9 @@ def _apply(patch: Patch) -> None:
             setattr(owner, patch.attribute, patch.replacement)
 
 
-def _wrapped(original: Callable[..., object], wrapper: Callable[..., object]) -> Callable[..., Any]:
+def _wrapped(
+    original: Callable[..., object], wrapper: Callable[..., object]
+) -> Callable[..., object]:
     @functools.wraps(original)
     def patched(*args: Any, **keywords: Any) -> object:
         return wrapper(original, *args, **keywords)

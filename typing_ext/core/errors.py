@@ -14,18 +14,19 @@ _LIBRARIES += [Path(package.__file__).parent for package in (numba, cuda)]
 class KernelTypeError(TypeError):
     """A kernel uses devkit's types or functions wrongly.
 
-    Not one of Numba's errors, because Numba buries those in a list of every overload it tried.
+    This is not one of Numba's errors, because Numba buries those in a list of every overload that
+    it tried.
     """
 
     __module__ = "devkit"
 
 
 class KernelShapeError(KernelTypeError, ValueError):
-    """A wrong shape that shows already in the types."""
+    """An array's shape is wrong in a way that already shows in its type."""
 
 
 def refuse(message: str, kind: type[KernelTypeError] = KernelTypeError) -> KernelTypeError:
-    """The error to raise while compiling, with the line of the kernel that caused it."""
+    """Return an error to raise while compiling, which names the kernel's line that caused it."""
     return kind(message + _line_being_compiled())
 
 

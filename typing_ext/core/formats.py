@@ -7,8 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from llvmlite import ir
+from numpy.typing import DTypeLike
 
-from ..compat import Conversion, types
+from ..compat import Conversion, TypingContext, types
 from ..compat.extensions import add_dtype
 from .errors import DTypeError
 
@@ -16,11 +17,11 @@ from .errors import DTypeError
 class Float8(types.Type):
     """The Numba type of one FP8 element. It computes by converting to a wider float."""
 
-    def can_convert_to(self, context: Any, other: Any) -> Any:
+    def can_convert_to(self, context: TypingContext, other: types.Type) -> Conversion | None:
         widening = {types.float32: Conversion.promote, types.float64: Conversion.safe}
         return widening.get(other)
 
-    def can_convert_from(self, context: Any, other: Any) -> Any:
+    def can_convert_from(self, context: TypingContext, other: types.Type) -> Conversion | None:
         if isinstance(other, (types.Float, types.Integer, Float8)):
             return Conversion.unsafe
         return None
@@ -30,19 +31,20 @@ class Float8(types.Type):
 class Format:
     """How one lane is stored. `kind` is "float", "int", "uint", "bool" or "complex".
 
-    A complex format has the `part` of its real and imaginary halves.
+    `scalar` is the Numba type of one element, and `ptx` is the format's suffix in instructions. A
+    complex format's `part` is the format of its real and imaginary halves.
     """
 
     dtype: np.dtype[Any]
     kind: str
-    scalar: Any
+    scalar: types.Type
     ptx: str
     part: "Format | None" = None
 
     def __str__(self) -> str:
         return f"complex{self.bits}" if self.part else self.dtype.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return format_of_dtype, (self.dtype,)
 
     @cached_property
@@ -82,7 +84,7 @@ class Format:
 
     @cached_property
     def llvm(self) -> ir.Type:
-        """Narrow floats are integers to LLVM, as NVVM has no type for most of them."""
+        """The LLVM type of one lane. Narrow floats are integers, as NVVM lacks most of them."""
         if self.part is FLOAT64:
             return ir.VectorType(ir.DoubleType(), 2)
         if self.is_float and self.bits >= 32:
@@ -91,7 +93,7 @@ class Format:
 
 
 def opaque_dtype(name: str, size: int) -> np.dtype[Any]:
-    """Stands for an element type that NumPy lacks, and equals no dtype of a user's."""
+    """Return a dtype for an element type that NumPy lacks. It equals no dtype of a user's."""
     return np.dtype([(f"devkit.{name}", f"V{size}")])
 
 
@@ -125,17 +127,20 @@ for _format in (E4M3, E5M2, BFLOAT16):
     add_dtype(_format.dtype, _format.scalar)
 
 
-def format_of_scalar(numba_type: Any) -> Format | None:
+def format_of_scalar(numba_type: types.Type) -> Format | None:
     return _BY_SCALAR.get(types.unliteral(numba_type))
 
 
-def format_of_dtype(dtype: Any, name: str = "dtype") -> Format:
-    """The format that a NumPy dtype, its name, or a Numba scalar type stands for."""
+def format_of_dtype(dtype: DTypeLike | types.Type, name: str = "dtype") -> Format:
+    """Return the format that a NumPy dtype, its name, or a Numba scalar type stands for.
+
+    Raises DTypeError for anything else, and calls the argument `name` in the message.
+    """
     format: Format | None
     if isinstance(dtype, np.dtype) and (format := _BY_DTYPE.get(dtype)):
         return format
-    if getattr(dtype, "count", None) == 1:  # one of devkit's complex types, or its class
-        format = dtype.format
+    if getattr(dtype, "count", None) == 1:  # It is one of our complex types, or its class.
+        format = dtype.format  # type: ignore[assignment, union-attr]
     elif isinstance(dtype, types.Type):
         format = format_of_scalar(dtype)
     else:

@@ -1,4 +1,4 @@
-"""The format in which mixed operands meet."""
+"""The format to which operands of mixed formats are promoted."""
 
 from functools import reduce
 
@@ -8,7 +8,7 @@ from .formats import BOOL, COMPLEX, FLOAT16, FLOAT32, FLOAT64, INT64, Format, fo
 
 
 def holds(wide: Format, narrow: Format) -> bool:
-    """Whether every value of `narrow` is a value of the float format `wide`."""
+    """Return whether every value of `narrow` is a value of the float format `wide`."""
     if not wide.is_float:
         return False
     if not narrow.is_float:
@@ -17,7 +17,7 @@ def holds(wide: Format, narrow: Format) -> bool:
 
 
 def promote(a: Format, b: Format) -> Format:
-    """NumPy's rule, extended to the formats that it lacks."""
+    """Return the common format by NumPy's rule, extended to the formats that NumPy lacks."""
     if a.part or b.part:
         return COMPLEX.get(promote(promote(a.real, b.real), FLOAT16), COMPLEX[FLOAT32])
     if not (a.is_float or b.is_float):
@@ -26,7 +26,7 @@ def promote(a: Format, b: Format) -> Format:
 
 
 def common_format(vectors: list[Format], scalars: list[Format]) -> Format:
-    """Scalars take the vectors' format unless they are of a higher kind."""
+    """Return an operation's format. Scalars take the vectors' unless they are of a higher kind."""
     if not vectors:
         return reduce(promote, scalars).widened
     format = reduce(promote, vectors)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..compat import Conversion, builtin_vector_class, types
+from ..compat import Conversion, TypingContext, builtin_vector_class, types
 from .errors import refuse
 from .formats import COMPLEX, SUPPORTED, Format, format_of_dtype, format_of_scalar
 from .promotion import common_format, promote
@@ -12,26 +12,27 @@ from .promotion import common_format, promote
 LANE_COUNTS = (2, 4, 8, 16, 32)
 
 
-def _rank(source: Format, target: Format) -> Any:
+def _rank(source: Format, target: Format) -> Conversion:
     if source is target:
         return Conversion.exact
     return Conversion.safe if promote(source, target) is target else Conversion.unsafe
 
 
-def _pair_part(numba_type: Any) -> Format | None:
-    """The format of the two halves of a complex number or a two-lane float vector."""
+def _pair_part(numba_type: types.Type) -> Format | None:
+    """Return the format of each half of a complex number or two-lane float vector, else None."""
     format = format_of(numba_type)
     if format and count_of(numba_type) == 2 and format in COMPLEX:
         return format
     return format.part if format and count_of(numba_type) == 1 else None
 
 
-def are_pairs(a: Any, b: Any) -> bool:
+def are_pairs(a: types.Type, b: types.Type) -> bool:
+    """Return whether each type is a complex number or a two-lane float vector."""
     return bool(_pair_part(a) and _pair_part(b))
 
 
-def _conversion(source: Any, target: Any) -> Any:
-    """How an implicit conversion to or from one of our types ranks, or None if there is none."""
+def _conversion(source: types.Type, target: types.Type) -> Conversion | None:
+    """Rank the implicit conversion to or from one of our types, or return None if there is none."""
     source = adopted(source)
     if (source_part := _pair_part(source)) and (target_part := _pair_part(target)):
         return _rank(source_part, target_part)
@@ -44,28 +45,28 @@ def _conversion(source: Any, target: Any) -> Any:
 
 
 class Packed(types.Type):
-    """`count` lanes of one format, aligned to their size, up to 16 bytes."""
+    """The type of `count` lanes of one format, which are aligned to their size, up to 16 bytes."""
 
     def __init__(self, format: Format, count: int, name: str) -> None:
         self.format, self.count = format, count
         super().__init__(name)
 
     @property
-    def mangling_args(self) -> tuple[str, tuple[Any, ...]]:
+    def mangling_args(self) -> tuple[str, tuple[()]]:
         return f"devkit_{self.name}", ()
 
     @property
     def key(self) -> tuple[str, int]:
         return str(self.format), self.count
 
-    def can_convert_to(self, context: Any, other: Any) -> Any:
+    def can_convert_to(self, context: TypingContext, other: types.Type) -> Conversion | None:
         return _conversion(self, other)
 
-    def can_convert_from(self, context: Any, other: Any) -> Any:
+    def can_convert_from(self, context: TypingContext, other: types.Type) -> Conversion | None:
         return _conversion(other, self)
 
-    def unify(self, context: Any, other: Any) -> Any:
-        """Lets an accumulator start as 0, or narrower than what is added to it."""
+    def unify(self, context: TypingContext, other: types.Type) -> types.Type | None:
+        """Return a type for a variable that holds both, so that a sum may start as 0 or narrow."""
         operands = self, adopted(other)
         counts = {count_of(t) for t in operands} - {1}
         if format_of(operands[1]) is None or len(counts) > 1 or _mixes_kinds(operands):
@@ -74,7 +75,7 @@ class Packed(types.Type):
 
 
 class Vector(Packed, types.IterableType):
-    """A comparison's mask is a vector of bool.
+    """The type of a vector. A comparison's mask is a vector of bool.
 
     One lane is allowed inside devkit, so that scalars share the code of vectors.
     """
@@ -83,80 +84,81 @@ class Vector(Packed, types.IterableType):
         super().__init__(format, count, f"{format}x{count}")
 
     @property
-    def lane_type(self) -> Any:
+    def lane_type(self) -> types.Type:
         return scalar_type(self.format.widened)
 
     @property
-    def iterator_type(self) -> Any:
+    def iterator_type(self) -> types.IteratorType:
         return types.UniTuple(self.lane_type, self.count).iterator_type
 
 
 class Complex(Packed):
-    """One complex number."""
+    """The type of one complex number."""
 
     def __init__(self, format: Format) -> None:
         super().__init__(format, 1, f"devkit.{format}")
 
 
-def adopted(numba_type: Any) -> Any:
-    """Our vector for one of Numba's own, such as cuda.float32x4; any other type as it is."""
+def adopted(numba_type: types.Type) -> types.Type:
+    """Return our vector type for one of Numba's, such as cuda.float32x4, and any other as it is."""
     if isinstance(numba_type, builtin_vector_class()) and numba_type.num_elements in LANE_COUNTS:
         return Vector(format_of_dtype(numba_type.base_type), numba_type.num_elements)
     return numba_type
 
 
-def scalar_type(format: Format) -> Any:
+def scalar_type(format: Format) -> types.Type:
     return Complex(format) if format.part else format.scalar
 
 
-def format_of(numba_type: Any) -> Format | None:
-    """Of a vector or a number."""
+def format_of(numba_type: types.Type) -> Format | None:
+    """Return the format of a vector or a number, or None for any other type."""
     return numba_type.format if isinstance(numba_type, Packed) else format_of_scalar(numba_type)
 
 
-def count_of(numba_type: Any) -> int:
+def count_of(numba_type: types.Type) -> int:
     return numba_type.count if isinstance(numba_type, Vector) else 1
 
 
-def shaped_like(format: Format, *operands: Any) -> Any:
-    """A vector of `format` if any operand is one, else a scalar."""
+def shaped_like(format: Format, *operands: types.Type) -> types.Type:
+    """Return a vector type of `format` if any operand is a vector, and a scalar type otherwise."""
     counts = [operand.count for operand in operands if isinstance(operand, Vector)]
     return Vector(format, counts[0]) if counts else scalar_type(format)
 
 
-def describe(numba_type: Any) -> str:
+def describe(numba_type: types.Type) -> str:
     return str(types.unliteral(numba_type))
 
 
-def require_format(what: str, numba_type: Any) -> Format:
+def require_format(what: str, numba_type: types.Type) -> Format:
     format = format_of(numba_type)
     if format is None:
         raise refuse(f"{what} takes vectors and numbers, not {describe(numba_type)}")
     return format
 
 
-def require_real(what: str, numba_type: Any) -> Format:
+def require_real(what: str, numba_type: types.Type) -> Format:
     format = require_format(what, numba_type)
     if format.part:
         raise refuse(f"{what} is not defined on complex numbers")
     return format
 
 
-def common_count(what: str, *operands: Any) -> int:
+def common_count(what: str, *operands: types.Type) -> int:
+    """Return the lane count that the vectors among the operands share, or 1 if there are none."""
     vectors = [operand for operand in operands if isinstance(operand, Vector)]
     if len({vector.count for vector in vectors}) > 1:
         raise refuse(f"{what} needs equal lane counts, and got {' and '.join(map(str, vectors))}")
     return vectors[0].count if vectors else 1
 
 
-def _mixes_kinds(operands: Sequence[Any]) -> bool:
-    """A real vector beside a complex scalar, which two lanes could be mistaken for."""
+def _mixes_kinds(operands: Sequence[types.Type]) -> bool:
+    """Return whether a real vector meets a complex scalar, which could pass for two lanes."""
     kinds = {(isinstance(t, Vector), require_format("", t).kind == "complex") for t in operands}
     return (False, True) in kinds and (True, False) in kinds and (True, True) not in kinds
 
 
-def meet(what: str, *operands: Any) -> tuple[Format, int]:
-    """The format and lane count in which an operation on these operands runs."""
+def meet(what: str, *operands: types.Type) -> tuple[Format, int]:
+    """Return the format and lane count in which the operation `what` runs on these operands."""
     formats = [require_format(what, t) for t in operands]
     if _mixes_kinds(operands):
         shown = " and ".join(map(describe, operands))
@@ -169,22 +171,23 @@ def meet(what: str, *operands: Any) -> tuple[Format, int]:
     return common_format(strong, weak), common_count(what, *operands)
 
 
-def constant(name: str, numba_type: Any) -> Any:
-    """The value of an argument that must be known when compiling."""
+def constant(name: str, numba_type: types.Type) -> Any:
+    """Return the value of an argument that must be known when compiling."""
     if not isinstance(numba_type, types.Literal):
         raise refuse(f"{name} must be known when the kernel compiles: a literal or a global")
     return numba_type.literal_value
 
 
-def option(name: str, numba_type: Any, choices: Collection[str]) -> str:
-    """The value of a string argument."""
+def option(name: str, numba_type: types.Type, choices: Collection[str]) -> str:
+    """Return the value of a constant string argument, which must be one of `choices`."""
     value = constant(name, numba_type)
     if value not in choices:
         raise refuse(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return str(value)
 
 
-def lane_count(numba_type: Any) -> int:
+def lane_count(numba_type: types.Type) -> int:
+    """Return the value of a constant argument that gives a number of lanes."""
     if not isinstance(numba_type, types.IntegerLiteral):
         raise refuse("the lane count must be an integer literal, a global Python int or len(v)")
     if numba_type.literal_value not in LANE_COUNTS:
@@ -192,8 +195,8 @@ def lane_count(numba_type: Any) -> int:
     return int(numba_type.literal_value)
 
 
-def named_format(numba_type: Any) -> Format:
-    """The format that a dtype argument names: np.float16, array.dtype, "float16" and the like."""
+def named_format(numba_type: types.Type) -> Format:
+    """Return the format that a dtype argument names, such as np.float16 or array.dtype."""
     if isinstance(numba_type, types.StringLiteral):
         named = numba_type.literal_value
     elif isinstance(numba_type, types.DTypeSpec):

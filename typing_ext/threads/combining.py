@@ -1,6 +1,4 @@
-"""What reductions and scans need that plain Python cannot say about a value's type."""
-
-from typing import Any
+"""Device functions for reductions and scans, whose results depend on a value's type."""
 
 from llvmlite import ir
 
@@ -15,8 +13,8 @@ from .words import require_plain_data
 
 
 @device_function
-def accumulator(value: Any) -> Plan:
-    """The value, but float32 for a narrower scalar, whose arithmetic Numba leaves to C++."""
+def accumulator(value: types.Type) -> Plan:
+    """Return the value, but a narrow float scalar as float32: Numba computes those in C++."""
     require_plain_data("a reduction or scan", value)
     format = format_of(value)
     if format is None or isinstance(value, Packed) or not format.is_narrow_float:
@@ -25,13 +23,13 @@ def accumulator(value: Any) -> Plan:
 
 
 @device_function
-def cast_like(value: Any, like: Any) -> Plan:
+def cast_like(value: types.Type, like: types.Type) -> Plan:
     return Plan(like, lambda value, _: value.cast(like))
 
 
 @device_function
-def combine(operation: Any, a: Any, b: Any) -> Plan:
-    """operation(a, b) in a's type, which Numba would widen from int32, or by a literal."""
+def combine(operation: types.Type, a: types.Type, b: types.Type) -> Plan:
+    """Return operation(a, b) in a's type, which Numba would widen from int32, or by a literal."""
     if not isinstance(operation, types.Callable) or getattr(operation, "typing_key", None) is sum:
         raise refuse("the operation must be a function of two values, such as operator.add or max")
     plan = plan_call(operation, a, b)
@@ -45,8 +43,8 @@ def combine(operation: Any, a: Any, b: Any) -> Plan:
 
 
 @device_function
-def shared_slots(like: Any, count: Any) -> Plan:
-    """A shared array of values of any type, which `cuda.shared.array` does not make."""
+def shared_slots(like: types.Type, count: types.IntegerLiteral) -> Plan:
+    """Make a shared array of `count` values of any type, which `cuda.shared.array` cannot."""
     array_type = types.Array(like, 1, "C")
 
     def emit(like: Value, _: Value) -> ir.Value:

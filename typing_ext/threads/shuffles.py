@@ -1,11 +1,11 @@
 """Warp shuffles of any value."""
 
-from typing import Any
+from collections.abc import Callable
 
 from llvmlite import ir
 from numba import cuda
 
-from ..codegen.define import Plan, Value, device_function, extend
+from ..codegen.define import DeviceFunction, Plan, Value, device_function, extend
 from ..codegen.softfloat import I1, I32, call
 from ..compat import types
 from ..core.errors import refuse
@@ -17,7 +17,7 @@ WHOLE_WARP = 0xFFFFFFFF
 _MODES = {"shuffle": 0, "shuffle_up": 1, "shuffle_down": 2, "shuffle_xor": 3}
 
 
-def _plan_shuffle(name: str, value: Any, lane: Any, mask: Any) -> Plan:
+def _plan_shuffle(name: str, value: types.Type, lane: types.Type, mask: types.Type) -> Plan:
     require_plain_data(f"{name}()", value)
     if not (isinstance(lane, types.Integer) and isinstance(mask, types.Integer)):
         raise refuse(f"{name}() takes an integer lane and mask")
@@ -36,11 +36,15 @@ def _plan_shuffle(name: str, value: Any, lane: Any, mask: Any) -> Plan:
     return Plan(types.unliteral(value), emit)
 
 
-def _define_shuffle(name: str, numbas_own: Any, source: str) -> Any:
-    def rule(value: Any, lane: Any, mask: Any = WHOLE_WARP) -> Plan:
+def _define_shuffle(name: str, numbas_own: Callable[..., object], source: str) -> DeviceFunction:
+    """Make one of devkit's shuffles, and extend Numba's own to the types that it refuses."""
+
+    def rule(value: types.Type, lane: types.Type, mask: types.Type = WHOLE_WARP) -> Plan:
         return _plan_shuffle(name, value, lane, mask)
 
-    def for_what_numba_refuses(mask: Any, value: Any, lane: Any) -> Plan | None:
+    def for_what_numba_refuses(
+        mask: types.Type, value: types.Type, lane: types.Type
+    ) -> Plan | None:
         if value in (types.float32, types.float64) or isinstance(value, types.Integer):
             return None
         plan = rule(value, lane, mask)
@@ -50,7 +54,7 @@ def _define_shuffle(name: str, numbas_own: Any, source: str) -> Any:
         for_what_numba_refuses
     )
     rule.__name__ = name
-    rule.__doc__ = f"The number, vector or tuple that the warp's thread {source} holds."
+    rule.__doc__ = f"Return the number, vector or tuple that the warp's thread {source} holds."
     return device_function(rule)
 
 

@@ -1,7 +1,6 @@
-"""Any value as 32-bit words, so that it can cross between threads."""
+"""Splitting any value into 32-bit words, so that it can cross between threads."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from llvmlite import ir
 
@@ -14,7 +13,7 @@ from ..core.errors import refuse
 from ..core.types import describe, format_of
 
 
-def require_plain_data(what: str, numba_type: Any) -> None:
+def require_plain_data(what: str, numba_type: types.Type) -> None:
     if isinstance(numba_type, types.BaseTuple):
         for item in numba_type:
             require_plain_data(what, item)
@@ -26,7 +25,8 @@ def require_plain_data(what: str, numba_type: Any) -> None:
 
 def map_words(
     builder: ir.IRBuilder, value: ir.Value, change: Callable[[ir.Value], ir.Value]
-) -> Any:
+) -> ir.Value:
+    """Return the value with `change` applied to each of its 32-bit words."""
     kind = value.type
     if isinstance(kind, ir.VectorType):
         for place in map(I32, range(kind.count)):
@@ -54,12 +54,12 @@ def _word_pointers(words: Value, first: Value) -> Iterator[ir.Value]:
         place = words.builder.add(place, place.type(1))
 
 
-def _visit(value: Value, visit: Callable[[ir.Value], Any]) -> None:
+def _visit(value: Value, visit: Callable[[ir.Value], object]) -> None:
     map_words(value.builder, value.llvm, lambda word: (visit(word), word)[1])
 
 
 @device_function
-def word_count(value: Any) -> Plan:
+def word_count(value: types.Type) -> Plan:
     def emit(value: Value) -> ir.Value:
         words: list[ir.Value] = []
         _visit(value, words.append)
@@ -69,7 +69,9 @@ def word_count(value: Any) -> Plan:
 
 
 @device_function
-def write_words(words: Any, first: Any, value: Any) -> Plan:
+def write_words(words: types.Array, first: types.Integer, value: types.Type) -> Plan:
+    """Write a value to a uint32 array, from index `first` on."""
+
     def emit(words: Value, first: Value, value: Value) -> None:
         pointers = _word_pointers(words, first)
         _visit(value, lambda word: words.builder.store(word, next(pointers)))
@@ -78,8 +80,8 @@ def write_words(words: Any, first: Any, value: Any) -> Plan:
 
 
 @device_function
-def read_words(words: Any, first: Any, like: Any) -> Plan:
-    """Past the L1 cache, since another block wrote them."""
+def read_words(words: types.Array, first: types.Integer, like: types.Type) -> Plan:
+    """Read a value of `like`'s type, bypassing the L1 cache since another block wrote it."""
 
     def emit(words: Value, first: Value, like: Value) -> ir.Value:
         builder, pointers = words.builder, _word_pointers(words, first)

@@ -17,7 +17,7 @@ from ..core.formats import BOOL, FLOAT32, FLOAT64, Format
 from ..core.types import Packed, Vector, describe, format_of, meet, shaped_like
 from .convert import convert
 
-COMPLEX_RULES: dict[str, Callable[..., Plan]] = {}  # complex_math fills it
+COMPLEX_RULES: dict[str, Callable[..., Plan]] = {}  # complex_math.py fills this in.
 _MASK_OPERATIONS = ("and", "or", "xor", "invert", "min", "max")
 _OPERATORS: dict[str, tuple[Any, ...]] = {
     "add": ("+", operator.add, operator.iadd),
@@ -38,9 +38,9 @@ _OPERATORS: dict[str, tuple[Any, ...]] = {
 
 
 def compute(name: str, *operands: Registers) -> Registers:
-    """An operation on operands of one format and count."""
+    """Emit the operation `name` on operands of one format and lane count."""
     format = operands[0].format
-    if format.part:  # only for what acts on each part alone
+    if format.part:  # Only operations that act on each part alone get here.
         return compute(name, *(z.components() for z in operands)).as_complex()
     if not format.is_float:
         return each(partial(INTEGER_OPERATIONS[name], format.kind == "int"), *operands)
@@ -53,7 +53,7 @@ def compute(name: str, *operands: Registers) -> Registers:
 
 
 def operand(value: Value, format: Format, count: int) -> Registers:
-    """An argument in the format and count of the operation."""
+    """Convert an argument to the operation's format, and broadcast it to `count` lanes."""
     if isinstance(value.type, types.IntegerLiteral) and format.is_integer:
         literal = value.type.literal_value
         if not format.limits.min <= literal <= format.limits.max:
@@ -61,7 +61,8 @@ def operand(value: Value, format: Format, count: int) -> Registers:
     return convert(value.registers(), format).repeated(count)
 
 
-def lanewise(name: str, what: str, *operands: Any) -> Plan:
+def lanewise(name: str, what: str, *operands: types.Type) -> Plan:
+    """Plan the operation `name` on each lane. Error messages call it `what`."""
     format, count = meet(what, *operands)
     if format.part and name not in ("add", "sub", "neg"):
         if name not in COMPLEX_RULES:
@@ -102,13 +103,13 @@ extend(operator.pos, Packed)(lambda v: Plan(v, lambda v: v.llvm))
 
 
 @device_function
-def fma(a: Any, b: Any, c: Any) -> Plan:
-    """a * b + c, rounded once."""
+def fma(a: types.Type, b: types.Type, c: types.Type) -> Plan:
+    """Return a * b + c, rounded once."""
     return lanewise("fma", "fma", a, b, c)
 
 
 def _refuse_operator(what: str) -> Callable[..., Plan]:
-    def rule(*operands: Any) -> Plan:
+    def rule(*operands: types.Type) -> Plan:
         raise refuse(f"{what} is not defined on {' and '.join(map(describe, operands))}")
 
     return rule

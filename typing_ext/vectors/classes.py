@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import ArrayLike, DTypeLike
 
 from ..codegen.define import Plan, declare
 from ..codegen.models import pack
 from ..codegen.registers import Registers
-from ..compat import lowering_registry, types
+from ..compat import BaseContext, lowering_registry, types
 from ..compat.extensions import marshal_in_plain_launches
 from ..core import types as ours
 from ..core.errors import DTypeError
@@ -20,8 +21,8 @@ from .construct import ClassType
 ELEMENT_TYPES: dict[np.dtype[Any], ours.Packed] = {}  # by the dtype that a view of them has
 
 
-def _rounded(values: Any, format: Format) -> np.ndarray[Any, Any]:
-    """As a constructor in a kernel converts."""
+def _rounded(values: ArrayLike, format: Format) -> np.ndarray[Any, Any]:
+    """Convert numbers to an array of `format`, as a constructor in a kernel would."""
     given = np.asarray(values)
     if not format.is_float:
         if format.dtype.kind in "iu" and given.dtype.kind in "iu":  # NumPy 1 would wrap them.
@@ -40,7 +41,10 @@ def _rounded(values: Any, format: Format) -> np.ndarray[Any, Any]:
 
 
 class Constant:
-    """A vector or complex value on the host: a kernel's argument or global. It does not compute."""
+    """A vector or complex value on the host, to pass to a kernel. It has no arithmetic.
+
+    A kernel may take it as an argument, or name it as a global.
+    """
 
     def __init__(self, numba_type: ours.Packed, components: np.ndarray[Any, Any]) -> None:
         self._numba_type_, self._components = numba_type, components
@@ -79,7 +83,7 @@ class Constant:
 
 
 class _Class:
-    """Call it to make a value, inside a kernel or for one."""
+    """A type as users name it. Calling it makes a value, inside a kernel or on the host."""
 
     numba_type: ours.Packed
 
@@ -93,11 +97,11 @@ class _Class:
     def __repr__(self) -> str:
         return f"devkit.{self.numba_type.name.removeprefix('devkit.')}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return class_of, (self.numba_type,)
 
-    def __getitem__(self, axes: Any) -> Any:
-        """An array type for a signature, as in float32x4[:, ::1]."""
+    def __getitem__(self, axes: slice | tuple[slice, ...]) -> types.Array:
+        """Return an array type for a signature, as in float32x4[:, ::1]."""
         return self.numba_type[axes]
 
     def __call__(self, *given: Any) -> Constant:
@@ -123,23 +127,23 @@ def _fields(dtype: np.dtype[Any], count: int) -> np.dtype[Any]:
 
 
 def host_dtype(format: Format) -> np.dtype[Any]:
-    """NumPy has no complex32, and keeps one as two fields."""
+    """Return the NumPy dtype of one lane. NumPy has no complex32, so that is two fields."""
     return _fields(FLOAT16.dtype, 2) if format.part is FLOAT16 else format.dtype
 
 
 class Vector(_Class):
-    """The type with `size` lanes of `real_dtype`."""
+    """The vector type with `size` lanes of `real_dtype`."""
 
     size: int
 
-    def __new__(cls, real_dtype: Any, size: int) -> "Vector":
+    def __new__(cls, real_dtype: DTypeLike | types.Type, size: int) -> "Vector":
         return vector(real_dtype, size)
 
 
 class Complex(_Class):
     """The complex type whose parts are `real_dtype`: float16, float32 or float64."""
 
-    def __new__(cls, real_dtype: Any) -> "Complex":
+    def __new__(cls, real_dtype: DTypeLike | types.Type) -> "Complex":
         format = COMPLEX.get(format_of_dtype(real_dtype, "real_dtype"))
         if format is None:
             raise DTypeError(f"real_dtype must be float16, float32 or float64, not {real_dtype}")
@@ -148,6 +152,7 @@ class Complex(_Class):
 
 @functools.cache
 def class_of(numba_type: ours.Packed) -> Any:
+    """Return the one `Vector` or `Complex` by which users name this Numba type."""
     dtype = host_dtype(numba_type.format)
     if isinstance(numba_type, ours.Complex):
         number = object.__new__(Complex)
@@ -159,23 +164,23 @@ def class_of(numba_type: ours.Packed) -> Any:
     return made
 
 
-def vector(dtype: Any, lanes: int) -> Any:
-    """The vector type with 2, 4, 8, 16 or 32 lanes of `dtype`. Works inside kernels too."""
+def vector(dtype: DTypeLike | types.Type, lanes: int) -> Any:
+    """Return the vector type with 2, 4, 8, 16 or 32 lanes of `dtype`, inside kernels too."""
     if not isinstance(lanes, (int, np.integer)) or lanes not in ours.LANE_COUNTS:
         raise ValueError(f"lanes must be 2, 4, 8, 16 or 32, not {lanes!r}")
     return class_of(ours.Vector(format_of_dtype(dtype), int(lanes)))
 
 
-def _vector_in_kernel(dtype: Any, lanes: Any) -> Plan:
+def _vector_in_kernel(dtype: types.Type, lanes: types.Type) -> Plan:
     return Plan(ClassType(ours.Vector(ours.named_format(dtype), ours.lane_count(lanes))))
 
 
 declare(vector, _vector_in_kernel)
-class_of(ours.Complex(COMPLEX[FLOAT16]))  # torch has arrays of it
+class_of(ours.Complex(COMPLEX[FLOAT16]))  # This fills ELEMENT_TYPES for torch's complex32 arrays.
 
 
-def as_words(numba_type: Any, value: Any) -> np.ndarray[Any, Any]:
-    """The unsigned integers that a value of one of our types is launched as."""
+def as_words(numba_type: types.Type, value: Any) -> np.ndarray[Any, Any]:
+    """Return the unsigned integers that a launch passes for a value of one of our types."""
     format = ours.require_format("", numba_type)
     if not isinstance(numba_type, ours.Packed):
         return _rounded([value], format).view(f"u{format.dtype.itemsize}")
@@ -186,14 +191,16 @@ def as_words(numba_type: Any, value: Any) -> np.ndarray[Any, Any]:
 
 
 @lowering_registry.lower_constant(ours.Packed)
-def _constant(context: Any, builder: ir.IRBuilder, numba_type: ours.Packed, value: Constant) -> Any:
+def _constant(
+    context: BaseContext, builder: ir.IRBuilder, numba_type: ours.Packed, value: Constant
+) -> ir.Value:
     part, components = numba_type.format.real, value._components
     numbers = components.view(f"u{components.itemsize}") if part.is_narrow_float else components
     lanes = Registers(builder, part, len(numbers), [part.llvm(x) for x in numbers.tolist()])
     return pack(numba_type, lanes.as_complex() if numba_type.format.part else lanes)
 
 
-def is_launched_as_words(numba_type: Any) -> bool:
+def is_launched_as_words(numba_type: types.Type) -> bool:
     return isinstance(numba_type, ours.Packed) or numba_type in (
         types.bfloat16,
         E4M3.scalar,
@@ -201,7 +208,7 @@ def is_launched_as_words(numba_type: Any) -> bool:
     )
 
 
-def _prepare_args(numba_type: Any, value: Any, **_: Any) -> tuple[Any, Any]:
+def _prepare_args(numba_type: types.Type, value: object, **_: object) -> tuple[types.Type, object]:
     if not is_launched_as_words(numba_type):
         return numba_type, value
     words = as_words(numba_type, value)

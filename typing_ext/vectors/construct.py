@@ -1,13 +1,18 @@
 """Constructors inside kernels, and the casts that Numba inserts."""
 
-from typing import Any
-
 from llvmlite import ir
 
 from ..codegen.define import Callee, Operation, Plan, Value, attributes
 from ..codegen.models import pack, unpack
 from ..codegen.registers import Registers, concatenate, make_complex
-from ..compat import builtin_vector_class, lowering_registry, models, register_model, types
+from ..compat import (
+    BaseContext,
+    builtin_vector_class,
+    lowering_registry,
+    models,
+    register_model,
+    types,
+)
 from ..compat.extensions import extend_scalar_constructors, when_typing_starts
 from ..core.errors import refuse
 from ..core.formats import Float8
@@ -25,7 +30,7 @@ from .arithmetic import operand
 from .convert import convert
 
 
-def _converted(value: Registers, source: Any, target: Any) -> Registers:
+def _converted(value: Registers, source: types.Type, target: types.Type) -> Registers:
     format, count = require_format("assignment", target), count_of(target)
     if are_pairs(source, target):
         pair = convert(value.components() if value.format.part else value, format.real)
@@ -35,7 +40,7 @@ def _converted(value: Registers, source: Any, target: Any) -> Registers:
     return convert(value, format).repeated(count)
 
 
-def _construct(class_type: "ClassType", *given: Any) -> Plan:
+def _construct(class_type: "ClassType", *given: types.Type) -> Plan:
     target = class_type.dtype
     what, format = f"{target}()", target.format
     if len(given) == 1 and are_pairs(given[0], target):
@@ -91,7 +96,7 @@ lowering_registry.lower_constant(ClassType)(lambda context, *_: context.get_dumm
 
 
 def type_attribute(instance: Packed, name: str) -> Plan | None:
-    """What both a value and its class tell of their type."""
+    """Plan an attribute that a value shares with its class: `size`, `dtype` or `real_dtype`."""
     if name == "size" and isinstance(instance, Vector):
         return Plan(types.IntegerLiteral(instance.count), lambda _: ir.IntType(64)(instance.count))
     plans = {
@@ -105,7 +110,11 @@ attributes(ClassType)(lambda class_type, name: type_attribute(class_type.instanc
 
 
 def _cast(
-    context: Any, builder: ir.IRBuilder, source: Any, target: Any, value: ir.Value
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    source: types.Type,
+    target: types.Type,
+    value: ir.Value,
 ) -> ir.Value:
     return pack(target, _converted(unpack(builder, source, value), adopted(source), target))
 

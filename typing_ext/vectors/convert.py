@@ -10,7 +10,7 @@ from ..core.formats import BFLOAT16, BOOL, FLOAT32, FLOAT64, Format
 
 
 def convert(source: Registers, format: Format, saturate: bool = False) -> Registers:
-    """Into integers, `saturate` rounds and clamps as a store does; else this is NumPy's astype."""
+    """Convert lanes like NumPy's astype. With `saturate`, integer results round and clamp."""
     if source.format is format:
         return source
     if format.part:

@@ -4,11 +4,10 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
 
 from llvmlite import ir
 
-from ..codegen.define import Plan, Rule, Value, device_function, extend
+from ..codegen.define import DeviceFunction, Plan, Rule, Value, device_function, extend
 from ..codegen.instructions import INSTRUCTIONS, libdevice
 from ..codegen.registers import Registers, each
 from ..compat import types
@@ -22,8 +21,10 @@ from .lanes import fold, format_of_sum
 Emit = Callable[..., ir.Value]
 
 
-def _through_float(name: str, emit: Emit, *operands: Any, result: Format | None = None) -> Plan:
-    """Narrow floats compute in float32 and round back. Integers become float32."""
+def _through_float(
+    name: str, emit: Emit, *operands: types.Type, result: Format | None = None
+) -> Plan:
+    """Plan a function in float32 or wider. Narrow floats round back; integers give float32."""
     format, count = meet(name, *operands)
     if format.part:
         if name not in COMPLEX_RULES:
@@ -47,7 +48,7 @@ def _binary(name: str) -> Rule:
 
 
 def _to_whole(name: str, function: str) -> Rule:
-    def rule(x: Any) -> Plan:
+    def rule(x: types.Type) -> Plan:
         if require_real(name, x).is_float:
             return _through_float(name, libdevice(function), x)
         return Plan(types.unliteral(x), lambda x: x.llvm)
@@ -55,7 +56,7 @@ def _to_whole(name: str, function: str) -> Rule:
     return rule
 
 
-def _power(x: Any, y: Any) -> Plan:
+def _power(x: types.Type, y: types.Type) -> Plan:
     format, exponent = meet("pow", x, y)[0], getattr(y, "literal_value", None)
     if exponent == 2 and format is not BOOL:
         square = lanewise("mul", "**", x, x)
@@ -64,7 +65,6 @@ def _power(x: Any, y: Any) -> Plan:
         return _through_float("pow", libdevice("pow"), x, y)
 
     def emit(x: Value, y: Value) -> Registers:
-        """By squaring. As the lanes wrap, so does a negative exponent."""
         count = meet("pow", x.type, y.type)[1]
         return each(
             partial(_integer_power, format), operand(x, format, count), operand(y, format, count)
@@ -75,7 +75,8 @@ def _power(x: Any, y: Any) -> Plan:
 
 def _integer_power(
     format: Format, builder: ir.IRBuilder, base: ir.Value, exponent: ir.Value
-) -> Any:
+) -> ir.Value:
+    """Raise to a power by squaring. The lanes wrap, and so does a negative exponent."""
     result = format.llvm(1)
     for bit in range(format.bits):
         is_set = builder.trunc(builder.lshr(exponent, format.llvm(bit)), BOOL.llvm)
@@ -86,7 +87,7 @@ def _integer_power(
     return result
 
 
-def _clamp(x: Any, low: Any, high: Any) -> Plan:
+def _clamp(x: types.Type, low: types.Type, high: types.Type) -> Plan:
     format, count = meet("clamp", x, low, high)
     for given in (x, low, high):
         require_real("clamp", given)
@@ -98,7 +99,7 @@ def _clamp(x: Any, low: Any, high: Any) -> Plan:
     return Plan(shaped_like(format, x, low, high), emit)
 
 
-def _dot(a: Any, b: Any) -> Plan:
+def _dot(a: types.Type, b: types.Type) -> Plan:
     if not (isinstance(a, Vector) and isinstance(b, Vector)):
         raise refuse("dot() takes two vectors")
     given, count = meet("dot()", a, b)
@@ -142,17 +143,17 @@ _ONLY_IN_MATH = {name: _unary(name, libdevice(name)) for name in ("tanh", "fabs"
 
 
 _MEANINGS = {
-    "rsqrt": "1 / sqrt(x), of each lane or of a scalar.",
-    "round": "The nearest whole number, ties to even, in x's own type.",
-    "pow": "x ** y, lane by lane. Integers wrap.",
-    "clamp": "min(max(x, low), high), lane by lane. Keeps NaN.",
-    "dot": "The sum of two vectors' products, in float32 or wider. Conjugates nothing.",
+    "rsqrt": "Return 1 / sqrt(x), of each lane or of a scalar.",
+    "round": "Round to the nearest whole number, ties to even, in x's own type.",
+    "pow": "Return x ** y, lane by lane. Integers wrap.",
+    "clamp": "Return min(max(x, low), high), lane by lane. NaN stays NaN.",
+    "dot": "Return the sum of two vectors' products, in float32 or wider. Nothing is conjugated.",
 }
 
 
-def _named(name: str, rule: Rule, meaning: str = "") -> Any:
+def _named(name: str, rule: Rule, meaning: str = "") -> DeviceFunction:
     rule.__name__ = rule.__qualname__ = name
-    rule.__doc__ = meaning or f"As math.{name}, of each lane or of a scalar, in its own precision."
+    rule.__doc__ = meaning or f"Apply math.{name} to each lane or a scalar, in its own precision."
     return device_function(rule)
 
 
@@ -165,15 +166,15 @@ for _function in (pow, operator.pow, operator.ipow):
 extend(round, Vector)(_RULES["round"])
 
 
-def approximation(name: str) -> Any:
-    """The device function for one of the hardware's approximate instructions."""
+def approximation(name: str) -> DeviceFunction:
+    """Make the device function for one of the hardware's approximate instructions."""
 
-    def rule(x: Any) -> Plan:
+    def rule(x: types.Type) -> Plan:
         if require_real(f"approx.{name}", x) is FLOAT64:
             raise refuse(f"approx.{name} takes float32 or narrower; convert the float64 first")
         return _through_float(name, INSTRUCTIONS[f"{name}_approx", FLOAT32], x)
 
-    return _named(name, rule, f"The hardware's approximate {name}, of each lane or of a scalar.")
+    return _named(name, rule, f"Apply the hardware's approximate {name} to each lane or a scalar.")
 
 
 normal_quantile = _named("normal_quantile", _unary("normcdfinv", libdevice("normcdfinv")))

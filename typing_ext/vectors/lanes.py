@@ -1,15 +1,14 @@
 """Reading lanes, one at a time or folded together."""
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from ..codegen.define import Plan, Value, extend
 from ..codegen.models import pack, unpack
 from ..codegen.registers import Registers, lanes_in_a_word
-from ..compat import lowering_registry, signature, types
+from ..compat import BaseContext, Signature, lowering_registry, signature, types
 from ..core.errors import refuse
 from ..core.formats import BOOL, INT64, INTEGERS, Format
 from ..core.types import Vector, are_pairs, describe, scalar_type
@@ -18,16 +17,16 @@ from .convert import convert
 
 
 def read_lanes(v: Registers) -> list[ir.Value]:
-    """As Numba values."""
+    """Return each lane as a Numba scalar, with narrow floats widened to float32."""
     wide = convert(v, v.format.widened)
     scalars = (Registers(v.builder, wide.format, 1, [lane]) for lane in wide.lanes())
     return [pack(scalar_type(wide.format), scalar) for scalar in scalars]
 
 
 def is_lane(index: Value, count: int) -> list[ir.Value]:
-    """For each lane, whether `index` names it. Selects keep lanes in registers."""
+    """Return for each lane whether `index` names it. Selecting by these avoids local memory."""
     builder, place = index.builder, index.cast(types.int64)
-    # Checked as it is lowered, since a loop's counter looks like a literal until typing ends.
+    # This is checked while lowering, since a loop's counter looks like a literal until then.
     if (
         isinstance(index.type, types.IntegerLiteral)
         and not -count <= index.type.literal_value < count
@@ -39,7 +38,7 @@ def is_lane(index: Value, count: int) -> list[ir.Value]:
 
 
 @extend(operator.getitem, Vector)
-def _getitem(v: Any, index: Any) -> Plan:
+def _getitem(v: types.Type, index: types.Type) -> Plan:
     if not isinstance(v, Vector):
         raise refuse(f"{describe(v)} cannot be indexed by a vector; use load()")
     if isinstance(index, types.SliceType):
@@ -58,7 +57,7 @@ def _getitem(v: Any, index: Any) -> Plan:
 
 
 @extend(operator.setitem, Vector)
-def _setitem(target: Any, index: Any, value: Any) -> Plan | None:
+def _setitem(target: types.Type, index: types.Type, value: types.Type) -> Plan | None:
     if isinstance(target, Vector):
         raise refuse("vectors are values, and a lane cannot be assigned; use v.replace(i, x)")
     element = getattr(target, "dtype", None)
@@ -76,7 +75,9 @@ def _len(v: Vector) -> Plan:
 
 
 @lowering_registry.lower("getiter", Vector)
-def _iterate(context: Any, builder: ir.IRBuilder, resolved: Any, args: Any) -> ir.Value:
+def _iterate(
+    context: BaseContext, builder: ir.IRBuilder, resolved: Signature, args: Sequence[ir.Value]
+) -> ir.Value:
     (vector,) = resolved.args
     as_tuple = types.UniTuple(vector.lane_type, vector.count)
     lanes = context.make_tuple(builder, as_tuple, read_lanes(unpack(builder, vector, args[0])))

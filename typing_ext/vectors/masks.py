@@ -1,17 +1,16 @@
 """Comparisons, and choosing lanes by the masks that they give."""
 
 import operator
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from llvmlite import ir
 
 from ..codegen import integers
-from ..codegen.define import Plan, Value, device_function, extend
+from ..codegen.define import Plan, Rule, Value, device_function, extend
 from ..codegen.instructions import COMPARISONS, INSTRUCTIONS, compare_floats
 from ..codegen.registers import Registers, each
 from ..codegen.softfloat import resize
+from ..compat import types
 from ..core.errors import refuse
 from ..core.formats import BOOL, FLOAT32, INTEGERS, Format
 from ..core.promotion import promote
@@ -38,7 +37,7 @@ def _compare_floats(name: str, a: Registers, b: Registers) -> Registers:
 
 
 def _compare_integers(order: str, a: Registers, b: Registers) -> Registers:
-    """Exact for any two integer formats, so that `uint8 lanes < 300` is true."""
+    """Compare any two integer formats exactly, so that `uint8 lanes < 300` is true."""
     common = promote(a.format, b.format)
     wide = common.llvm if not common.is_float else ir.IntType(128)
 
@@ -49,10 +48,10 @@ def _compare_integers(order: str, a: Registers, b: Registers) -> Registers:
     return each(emit, a, b, format=BOOL)
 
 
-def _comparison(name: str) -> Callable[[Any, Any], Plan]:
+def _comparison(name: str) -> Rule:
     order = COMPARISONS[name]
 
-    def rule(a: Any, b: Any) -> Plan:
+    def rule(a: types.Type, b: types.Type) -> Plan:
         format, count = meet(order, a, b)
         if format.part and order not in ("==", "!="):
             raise refuse(f"{order} is not defined on complex numbers")
@@ -77,7 +76,7 @@ for _name in COMPARISONS:
     extend(getattr(operator, _name[:2]), Packed)(_comparison(_name))
 
 
-def _refuse_truth(v: Any) -> Plan:
+def _refuse_truth(v: Vector) -> Plan:
     raise refuse(f"{v} has no single truth value; use .any(), .all() or where()")
 
 
@@ -89,7 +88,7 @@ def select(mask: Registers, a: Registers, b: Registers) -> Registers:
     return each(lambda builder, x, y, chosen: builder.select(chosen, x, y), a, b, mask)
 
 
-def _format_of_choice(mask: Any, a: Any, b: Any) -> Format:
+def _format_of_choice(mask: types.Type, a: types.Type, b: types.Type) -> Format:
     format, _ = meet("where", a, b)
     only_the_mask_is_a_vector = isinstance(mask, Vector) and not isinstance(
         shaped_like(format, a, b), Vector
@@ -99,8 +98,8 @@ def _format_of_choice(mask: Any, a: Any, b: Any) -> Format:
 
 
 @device_function
-def where(mask: Any, a: Any, b: Any) -> Plan:
-    """The lanes of `a` where `mask` holds, and of `b` elsewhere. Any of them may be a scalar."""
+def where(mask: types.Type, a: types.Type, b: types.Type) -> Plan:
+    """Take lanes from `a` where `mask` holds, and from `b` elsewhere. Each may be a scalar."""
     if format_of(mask) is not BOOL:
         raise refuse(f"where() takes the result of a comparison first, not {describe(mask)}")
     format, count = _format_of_choice(mask, a, b), common_count("where", mask, a, b)

@@ -1,14 +1,15 @@
 """The attributes and methods of vectors and complex numbers, and how they print."""
 
 import re
-from typing import Any
+from collections.abc import Callable
 
 from llvmlite import ir
 
-from ..codegen.define import Operation, Plan, Value, attributes
+from ..codegen.define import Operation, Plan, Rule, Value, attributes
 from ..codegen.models import unpack
 from ..codegen.registers import Registers, complex_part, make_complex
-from ..compat.extensions import add_printer
+from ..compat import BaseContext, types
+from ..compat.extensions import PrintedValue, add_printer
 from ..core.errors import refuse
 from ..core.formats import Float8
 from ..core.types import Complex, Packed, Vector, named_format, shaped_like
@@ -19,7 +20,7 @@ from .lanes import REDUCTIONS, read_lanes
 from .rearrange import plan_bitcast, plan_pick, replace
 
 
-def _astype(v: Packed, dtype: Any) -> Plan:
+def _astype(v: Packed, dtype: types.Type) -> Plan:
     is_whole_class = isinstance(dtype, ClassType) and dtype.instance.count == v.count
     format = dtype.instance.format if is_whole_class else named_format(dtype)
     return Plan(shaped_like(format, v), lambda v, _: convert(v.registers(), format))
@@ -49,7 +50,7 @@ def _named_lanes(v: Vector, name: str) -> Plan:
     return Plan(v.lane_type, lambda v: read_lanes(v.registers())[places[0]])
 
 
-def _methods(**rules: Any) -> dict[str, Operation]:
+def _methods(**rules: Rule) -> dict[str, Operation]:
     return {name: Operation(rule, is_method=True) for name, rule in rules.items()}
 
 
@@ -59,7 +60,7 @@ _OF_COMPLEX = _methods(conjugate=_conjugate, conj=_conjugate)
 
 
 @attributes(Packed)
-def _member(v: Packed, name: str) -> Any:
+def _member(v: Packed, name: str) -> Plan | Operation:
     parts = {"real": 0, "imag": 1} | ({"x": 0, "y": 1} if isinstance(v, Complex) else {})
     if v.format.part and name in parts:
         return _part(v, parts[name])
@@ -75,8 +76,12 @@ def _member(v: Packed, name: str) -> Any:
 
 
 def _print(
-    print_item: Any, numba_type: Any, context: Any, builder: ir.IRBuilder, value: Any
-) -> Any:
+    print_item: Callable[..., PrintedValue],
+    numba_type: types.Type,
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    value: ir.Value,
+) -> PrintedValue:
     v = unpack(builder, numba_type, value)
     numbers = v.components() if v.format.part else v
     if len(lanes := read_lanes(numbers)) > 32:

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-from ..codegen.define import Plan, Value, device_function, inlined, plan_call
+from ..codegen.define import DeviceFunction, Plan, Value, device_function, inlined, plan_call
 from ..codegen.registers import Registers
+from ..compat import types
 from ..core.errors import refuse
 from ..core.formats import BOOL, FLOAT32, FLOAT64, INT64
 from ..core.types import Vector, count_of, require_format, require_real
@@ -14,15 +14,15 @@ from .rearrange import plan_map
 
 
 def pointwise(
-    name: str, single: Callable[..., Any], double: Callable[..., Any] | None = None
-) -> Callable[[Any], Plan]:
-    """The rule of a function with a body for float32 vectors, and one for a float64 scalar.
+    name: str, single: DeviceFunction, double: DeviceFunction | None = None
+) -> Callable[[types.Type], Plan]:
+    """Return the rule of a function from its bodies for a float32 vector and a float64 scalar.
 
-    With no `double`, `single` is exact and serves vectors of every format.
+    With no `double`, `single` must be exact, and serves vectors of every format.
     """
     vector_body, scalar_body = inlined(single), double and inlined(double)
 
-    def rule(x: Any) -> Plan:
+    def rule(x: types.Type) -> Plan:
         given = require_real(name, x)
         if scalar_body is None:
             working = INT64 if given is BOOL else given
@@ -43,13 +43,13 @@ def pointwise(
     return rule
 
 
-def pointwise_function(single: Callable[..., Any]) -> Any:
-    """A device function for float32 and narrower, from its body for float32 vectors."""
+def pointwise_function(single: DeviceFunction) -> DeviceFunction:
+    """Make a device function for float32 and narrower, from its body for float32 vectors."""
     name = single.__name__
     plan_for = pointwise(name, single, single)
 
     @functools.wraps(single)
-    def rule(x: Any) -> Plan:
+    def rule(x: types.Type) -> Plan:
         if require_real(name, x) is FLOAT64:
             raise refuse(f"approx.{name} takes float32 or narrower; convert the float64 first")
         return plan_for(x)

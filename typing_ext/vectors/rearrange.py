@@ -1,7 +1,6 @@
 """New vectors from the lanes or bits of others."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 from llvmlite import ir
 
@@ -9,7 +8,15 @@ from ..codegen.define import Plan, Value, device_function, plan_call
 from ..codegen.models import pack, unpack
 from ..codegen.registers import Registers, batched, concatenate, join, split
 from ..codegen.softfloat import as_bits
-from ..compat import AbstractTemplate, lowering_registry, signature, types, typing_registry
+from ..compat import (
+    AbstractTemplate,
+    BaseContext,
+    Signature,
+    lowering_registry,
+    signature,
+    types,
+    typing_registry,
+)
 from ..core.errors import refuse
 from ..core.formats import BOOL, Format
 from ..core.promotion import common_format
@@ -42,11 +49,13 @@ def plan_pick(what: str, v: Vector, places: Sequence[int]) -> Plan:
 
 @typing_registry.register
 class _Slicing(AbstractTemplate):
-    """Numba gives a constant slice to this key alone, and as a Python value."""
+    """Types a constant slice, which Numba gives to this key alone, and as a Python value."""
 
     key = "static_getitem"
 
-    def generic(self, args: Any, keywords: Any) -> Any:
+    def generic(
+        self, args: tuple[types.Type, object], keywords: Mapping[str, types.Type]
+    ) -> Signature | None:
         v, index = args
         if not (isinstance(v, Vector) and isinstance(index, slice)):
             return None
@@ -55,14 +64,16 @@ class _Slicing(AbstractTemplate):
 
 
 @lowering_registry.lower("static_getitem", Vector, types.SliceLiteral)
-def _slice(context: Any, builder: ir.IRBuilder, resolved: Any, args: Any) -> ir.Value:
+def _slice(
+    context: BaseContext, builder: ir.IRBuilder, resolved: Signature, args: tuple[ir.Value, slice]
+) -> ir.Value:
     v = unpack(builder, resolved.args[0], args[0])
     return pack(resolved.return_type, v.picked(range(v.count)[args[1]]))
 
 
 @device_function
-def concat(*pieces: Any) -> Plan:
-    """The lanes of vectors and scalars, one after another."""
+def concat(*pieces: types.Type) -> Plan:
+    """Return one vector with the lanes of the given vectors and scalars, one after another."""
     formats = [(require_format("concat()", t), isinstance(t, Vector)) for t in pieces]
     if len(pieces) < 2:
         raise refuse("concat() takes two or more vectors or scalars")
@@ -75,7 +86,7 @@ def concat(*pieces: Any) -> Plan:
     )
 
 
-def replace(v: Vector, index: Any, x: Any) -> Plan:
+def replace(v: Vector, index: types.Type, x: types.Type) -> Plan:
     require_format("replace()", x)
     if not isinstance(index, types.Integer) or isinstance(x, Vector):
         raise refuse(
@@ -92,7 +103,7 @@ def replace(v: Vector, index: Any, x: Any) -> Plan:
 
 
 def reinterpret(v: Registers, format: Format) -> Registers:
-    """The same bits as lanes of another format."""
+    """Return the same bits as lanes of another format."""
     if v.format.part or format.part:
         parts = reinterpret(v.components() if v.format.part else v, format.real)
         return parts.as_complex() if format.part else parts
@@ -107,7 +118,7 @@ def reinterpret(v: Registers, format: Format) -> Registers:
     return Registers(builder, format, v.count * v.format.bits // format.bits, words)
 
 
-def plan_bitcast(x: Any, dtype: Any) -> Plan:
+def plan_bitcast(x: types.Type, dtype: types.Type) -> Plan:
     source, named = require_format("bitcast()", x), getattr(dtype, "instance", None)
     format = named.format if named else named_format(dtype)
     count, rest = divmod(count_of(x) * source.bits, format.bits)
@@ -121,13 +132,13 @@ def plan_bitcast(x: Any, dtype: Any) -> Plan:
 
 
 @device_function
-def bitcast(x: Any, dtype: Any) -> Plan:
-    """The bits of a scalar or vector as lanes of `dtype`: a scalar if they make one."""
+def bitcast(x: types.Type, dtype: types.Type) -> Plan:
+    """Return the bits of a scalar or vector as lanes of `dtype`, or a scalar if they make one."""
     return plan_bitcast(x, dtype)
 
 
-def plan_map(function: Any, *operands: Any) -> Plan:
-    """Its `emit` takes the operands alone."""
+def plan_map(function: Callable[..., object] | types.Type, *operands: types.Type) -> Plan:
+    """Plan a call of `function` on each lane. The plan's `emit` takes only the operands."""
     count = common_count("map_lanes()", *operands)
     call = plan_call(function, *(t.lane_type if isinstance(t, Vector) else t for t in operands))
     if isinstance(call.result, Vector):
@@ -147,8 +158,8 @@ def plan_map(function: Any, *operands: Any) -> Plan:
 
 
 @device_function
-def map_lanes(function: Any, *operands: Any) -> Plan:
-    """A scalar function on each lane. Operands that are not vectors go to every call."""
+def map_lanes(function: types.Type, *operands: types.Type) -> Plan:
+    """Call a scalar function on each lane. Operands that are not vectors go to every call."""
     if not any(isinstance(t, Vector) for t in operands):
         raise refuse("map_lanes() takes a function, then at least one vector")
     plan = plan_map(function, *map(types.unliteral, operands))
@@ -156,7 +167,7 @@ def map_lanes(function: Any, *operands: Any) -> Plan:
 
 
 @device_function
-def saturating(v: Any, dtype: Any) -> Plan:
-    """Converted as a store converts."""
+def saturating(v: types.Type, dtype: types.Type) -> Plan:
+    """Convert as `store` does: round to nearest even, and saturate into FP8 and integers."""
     format = named_format(dtype)
     return Plan(shaped_like(format, v), lambda v, _: convert(v.registers(), format, saturate=True))

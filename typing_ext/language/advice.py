@@ -1,12 +1,12 @@
-"""Ordinary mistakes for which Numba would only list the overloads that it tried."""
+"""Advice for ordinary mistakes, for which Numba would only list the overloads that it tried."""
 
 import operator
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
 from ..codegen.define import Plan, Rule, extend
+from ..compat import types
 from ..compat.extensions import when_a_module_attribute_has_no_type
 from ..core.errors import refuse
 from ..core.types import Vector
@@ -20,7 +20,7 @@ _FOR_NUMPYS |= {"power": "**", "clip": "devkit.clamp", "rint": "devkit.round"}
 
 
 def _instead_of(name: str) -> Rule:
-    def rule(*given: Any) -> Plan:
+    def rule(*given: types.Type) -> Plan:
         raise refuse(f"np.{name} takes no vectors; use {_FOR_NUMPYS[name]}")
 
     return rule
@@ -31,7 +31,7 @@ for _name in filter(vars(np).__contains__, _FOR_NUMPYS):
 
 
 @extend(operator.getitem, Position)
-def _read_at(array: Any, at: Any) -> Plan:
+def _read_at(array: types.Type, at: types.Type) -> Plan:
     raise refuse("a position is no index; use devkit.load(operand, at), or at.row and at.column")
 
 

@@ -5,7 +5,6 @@ Link-time inlining needs LLVM types of the same structure as NVRTC's, named wher
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from llvmlite import ir
 
@@ -13,7 +12,7 @@ from ..codegen.asm import inline_function
 from ..codegen.define import Value
 from ..codegen.models import WIDEST_ACCESS
 from ..codegen.softfloat import I8, I32
-from ..compat import cgutils, types
+from ..compat import BaseContext, cgutils, types
 from ..core.errors import DTypeError
 from ..core.formats import BOOL, Format
 from ..core.types import count_of, describe, format_of
@@ -32,13 +31,13 @@ _WRAPPED = {  # a struct around the bits, its header, and the type of a pair
     "float8_e4m3fn": ("__nv_fp8_e4m3", "cuda_fp8.h", None),
     "float8_e5m2": ("__nv_fp8_e5m2", "cuda_fp8.h", None),
 }
-_STRUCTS = ir.Context()  # Those of the global one would be printed in every module.
+_STRUCTS = ir.Context()  # Structs of the global context would be printed in every module.
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 
 
 @dataclass(frozen=True)
 class CType:
-    """`is_indirect`: it has a copy constructor, so it is passed and returned by address."""
+    """A C++ type. With a copy constructor it `is_indirect`: passed and returned by address."""
 
     spelling: str
     llvm: ir.Type
@@ -85,8 +84,8 @@ def _vector(format: Format, count: int) -> CType:
     return CType(spelling, _struct(spelling, *members), alignment, lane.header, is_indirect)
 
 
-def c_type(numba_type: Any) -> CType:
-    """A complex number is the vector of its two parts, as cuComplex is."""
+def c_type(numba_type: types.Type) -> CType:
+    """Return the C++ type of a Numba type. A complex number is a vector of two, like cuComplex."""
     if numba_type == types.none:
         return CType("void", ir.VoidType())
     if isinstance(numba_type, types.CPointer):
@@ -100,9 +99,9 @@ def c_type(numba_type: Any) -> CType:
 
 
 class Prototype:
-    """Of a C function. `result` and `parameters` are Numba types."""
+    """The prototype of a C function, given in Numba types."""
 
-    def __init__(self, name: str, result: Any, parameters: Sequence[Any]) -> None:
+    def __init__(self, name: str, result: types.Type, parameters: Sequence[types.Type]) -> None:
         self.name, self.result, self.parameters = name, result, tuple(parameters)
         self._c_types()
 
@@ -114,7 +113,7 @@ class Prototype:
         return f"{result} {name}({', '.join(parameters)})"
 
     def preamble(self) -> str:
-        """What C++ needs to spell the types."""
+        """Return the includes and definitions that C++ needs to spell the types."""
         headers = sorted({t.header for t in self._c_types() if t.header})
         template = VECTOR_TEMPLATE if "devkit::" in self.spelled() else ""
         return "".join(f"#include <{header}>\n" for header in headers) + template
@@ -150,8 +149,10 @@ class Prototype:
             returned = builder.call(function, passed)
         return None if self.result == types.none else _from_c(site, self.result, returned).llvm
 
-    def define(self, context: Any, module: ir.Module, body: Callable[..., ir.Value]) -> None:
-        """`body(site, *arguments)` returns the result."""
+    def define(
+        self, context: BaseContext, module: ir.Module, body: Callable[..., ir.Value]
+    ) -> None:
+        """Define the function in `module`, with `body(site, *arguments)` emitting its result."""
         function, result = self._function_in(module), c_type(self.result)
         builder = ir.IRBuilder(function.append_basic_block())
         site = Value(context, builder, types.none, context.get_dummy_value())
@@ -160,7 +161,7 @@ class Prototype:
         slot = _slot(builder, context.get_value_type(self.result))
 
         def run(inner: ir.IRBuilder, slot: ir.Value, *arguments: ir.Value) -> ir.Value:
-            """Numba's calls pass an exception on by returning its status."""
+            """Return a status, as a function must for Numba's calls to pass an exception on."""
             here = replace(site, builder=inner)
             inner.store(body(here, *map(here.beside, self.parameters, arguments)), slot)
             return I32(0)
@@ -182,7 +183,10 @@ def _slot(builder: ir.IRBuilder, llvm_type: ir.Type) -> ir.Value:
 
 
 def _address(builder: ir.IRBuilder, value: ir.Value, viewed_as: ir.Type) -> ir.Value:
-    """Both sides lay a value out alike, and LLVM removes the trip through memory."""
+    """Spill a value, and return its address as a pointer to a type with the same layout.
+
+    LLVM removes the trip through memory.
+    """
     slot = _slot(builder, value.type)
     builder.store(value, slot)
     return builder.bitcast(slot, viewed_as.as_pointer())
@@ -193,7 +197,7 @@ def _to_c(value: Value, kind: CType) -> ir.Value:
     return address if kind.is_indirect else value.builder.load(address)
 
 
-def _from_c(site: Value, numba_type: Any, value: ir.Value) -> Value:
+def _from_c(site: Value, numba_type: types.Type, value: ir.Value) -> Value:
     builder, kind = site.builder, c_type(numba_type)
     if kind.is_indirect:
         value = builder.load(value, align=kind.alignment)

@@ -1,9 +1,8 @@
 """The type of a chain of stages, and calling one inside a kernel."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from llvmlite import ir
 
@@ -11,7 +10,15 @@ from ..codegen.define import Callee, Operation, Plan, Value, plan_call
 from ..codegen.models import struct_of
 from ..codegen.registers import Registers
 from ..codegen.softfloat import F64, I64
-from ..compat import lowering_registry, models, register_model, types
+from ..compat import (
+    BaseContext,
+    CUDADispatcher,
+    DataModelManager,
+    lowering_registry,
+    models,
+    register_model,
+    types,
+)
 from ..compat.kernels import compiling
 from ..core.errors import refuse
 from ..core.formats import FLOAT64, INT64, Format
@@ -26,7 +33,7 @@ from ..vectors.masks import select
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """`rule` plans `f(v, at, *operands)`, or `f(v)` if the stage is pointwise."""
+    """One step of an epilog. `rule` plans `f(v, at, *operands)`, or `f(v)` if it is pointwise."""
 
     name: str
     rule: Callable[..., Plan]
@@ -35,12 +42,12 @@ class Stage:
     serial: int = field(default_factory=serial_numbers.__next__, compare=False)
 
 
-def stage_of(dispatcher: Any, name: str, operand_names: list[str]) -> Stage:
+def stage_of(dispatcher: CUDADispatcher, name: str, operand_names: list[str]) -> Stage:
     slots = tuple(Slot(name, operand) for operand in operand_names)
     return Stage(name, lambda *given: plan_call(dispatcher, *given), slots)
 
 
-def _operand(value: Value, numba_type: Any) -> Value:
+def _operand(value: Value, numba_type: types.Type) -> Value:
     if value.type != PYTHON_FLOAT:
         return value
     single, bits = value.items()
@@ -55,7 +62,7 @@ def _widened(v: Value) -> Value:
 
 
 def _plan_chain(epilog: "EpilogType", v: Vector, at: Position) -> Plan:
-    """Its `emit` takes the epilog, the value and the position, and returns a Value."""
+    """Plan every stage in turn. `emit` takes the epilog, value and position, and gives a Value."""
     steps, remaining = [], iter(epilog)
     v = Vector(v.format.widened, v.count)
     for stage in epilog.stages:
@@ -81,8 +88,8 @@ def _plan_chain(epilog: "EpilogType", v: Vector, at: Position) -> Plan:
     return Plan(v, emit)
 
 
-def _plan_function(epilog: "EpilogType", x: Any) -> Plan:
-    """An activation, or a chain of them, called on a value alone."""
+def _plan_function(epilog: "EpilogType", x: types.Type) -> Plan:
+    """Plan a call of an activation, or of a chain of them, on a value with no position."""
     plans = []
     for stage in epilog.stages:
         if not stage.is_pointwise:
@@ -115,7 +122,9 @@ def _within(chain: Plan, epilog: Value, v: Value, index: Value, shape: Value) ->
     return zeros.holding(branch(builder, lies_within(shape, index), run, zeros.words))
 
 
-def _call(epilog: "EpilogType", v: Any, index: Any = None, shape: Any = None) -> Plan:
+def _call(
+    epilog: "EpilogType", v: types.Type, index: types.Type = None, shape: types.Type = None
+) -> Plan:
     if index == types.none:
         return _plan_function(epilog, v)
     if not isinstance(v, Vector):
@@ -140,23 +149,23 @@ def _call(epilog: "EpilogType", v: Any, index: Any = None, shape: Any = None) ->
 
 
 class EpilogType(Callee, Parts):
-    """The stages are in the type, so they are inlined. The value is their operands."""
+    """An epilog's type holds its stages, so they are inlined. Its value is their operands."""
 
     operation = Operation(_call, is_method=True)
 
-    def __init__(self, stages: tuple[Stage, ...], operands: tuple[Any, ...]) -> None:
+    def __init__(self, stages: tuple[Stage, ...], operands: tuple[types.Type, ...]) -> None:
         self.stages, self.types = stages, operands
         super().__init__(f"epilog({' | '.join(stage.name for stage in stages)})")
 
     @property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         return self.stages, self.types
 
     @property
-    def mangling_args(self) -> tuple[str, list[Any]]:
+    def mangling_args(self) -> tuple[str, list[int | types.Type]]:
         return "Epilog", [*(stage.serial for stage in self.stages), *self.types]
 
-    def __hash__(self) -> int:  # Numba's takes microseconds, at each call.
+    def __hash__(self) -> int:  # Numba's own hash would cost microseconds at each launch.
         return hash(self.stages)
 
     def __bool__(self) -> bool:
@@ -164,19 +173,24 @@ class EpilogType(Callee, Parts):
 
 
 def result_format(epilog: EpilogType, format: Format, count: int, rank: int) -> Format:
-    """Compile the stages for such a value, which also fills in their slots' uses."""
+    """Compile the stages for such a value, and return the format of their result.
+
+    Compiling also records in each stage's slots how it uses its arrays.
+    """
     with compiling():
         return _plan_chain(epilog, Vector(format, count), Position(rank, count)).result.format
 
 
 @register_model(EpilogType)
 class EpilogModel(models.StructModel):
-    def __init__(self, manager: Any, epilog: EpilogType) -> None:
+    def __init__(self, manager: DataModelManager, epilog: EpilogType) -> None:
         super().__init__(manager, epilog, [(f"operand{i}", t) for i, t in enumerate(epilog)])
 
 
 @lowering_registry.lower_constant(EpilogType)
-def _constant(context: Any, builder: ir.IRBuilder, epilog: EpilogType, value: Any) -> ir.Value:
+def _constant(
+    context: BaseContext, builder: ir.IRBuilder, epilog: EpilogType, value: Iterable[object]
+) -> ir.Value:
     if any(isinstance(operand, OperandArray) for operand in epilog):
         raise refuse(
             f"{epilog} holds arrays, so it must be an argument of the kernel, not a global"

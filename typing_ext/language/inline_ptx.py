@@ -1,13 +1,14 @@
 """`ptx`: a user's inline PTX as a typed device function."""
 
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import TypeAlias
 
 from llvmlite import ir
+from numpy.typing import DTypeLike
 
 from ..codegen.asm import REGISTERS, emit_ptx, is_at_least
-from ..codegen.define import Plan, Value, device_function, inlined, plan_call
+from ..codegen.define import DeviceFunction, Plan, Value, device_function, inlined, plan_call
 from ..codegen.models import members
 from ..codegen.registers import Registers, lanes_in_a_word
 from ..codegen.softfloat import I8, I16
@@ -18,11 +19,12 @@ from ..core.types import Packed, count_of, describe, format_of, require_format
 from ..memory.transfer import branch
 from ..vectors.arithmetic import operand
 
+PtxType: TypeAlias = DTypeLike | types.Type  # devkit's vector and complex types count as dtypes.
 MOST_CHARACTERS = 65536
 _LETTERS = {register: letter for letter, register in REGISTERS.items()} | {I8: "h"}
 
 
-def _numba_type(given: Any) -> Any:
+def _numba_type(given: PtxType) -> types.Type:
     named = getattr(given, "numba_type", given)
     numba_type = (
         named if isinstance(named, Packed) else format_of_dtype(given, "a type of ptx()").scalar
@@ -32,8 +34,8 @@ def _numba_type(given: Any) -> Any:
     return numba_type
 
 
-def _words_of(numba_type: Any) -> list[ir.Type]:
-    """A complex number is its two parts."""
+def _words_of(numba_type: types.Type) -> list[ir.Type]:
+    """Return the type of each register that a value takes. A complex number is its two parts."""
     format = require_format("", numba_type)
     count, part = count_of(numba_type) * (2 if format.part else 1), format.real
     packing = lanes_in_a_word(part, count)
@@ -41,7 +43,7 @@ def _words_of(numba_type: Any) -> list[ir.Type]:
 
 
 def _escaped(text: str, registers: int) -> str:
-    """$N names a register. LLVM would stop the process on any other dollar sign."""
+    """Check each $N, and escape every other dollar sign, on which LLVM would stop the process."""
 
     def check(match: re.Match[str]) -> str:
         if match[1] and int(match[1]) >= registers:
@@ -51,13 +53,13 @@ def _escaped(text: str, registers: int) -> str:
     return re.sub(r"\$([0-9]*)", check, text)
 
 
-def _to_registers(value: Value, numba_type: Any) -> list[ir.Value]:
+def _to_registers(value: Value, numba_type: types.Type) -> list[ir.Value]:
     v = operand(value, require_format("", numba_type), count_of(numba_type))
     words = (v.components() if v.format.part else v).words()
     return [v.builder.zext(word, I16) if word.type == I8 else word for word in words]
 
 
-def _from_registers(site: Value, numba_type: Any, registers: Iterator[ir.Value]) -> ir.Value:
+def _from_registers(site: Value, numba_type: types.Type, registers: Iterator[ir.Value]) -> ir.Value:
     format, builder = require_format("", numba_type), site.builder
     words = [
         builder.trunc(next(registers), I8) if w == I8 else next(registers)
@@ -69,17 +71,17 @@ def _from_registers(site: Value, numba_type: Any, registers: Iterator[ir.Value])
 
 def ptx(
     text: str,
-    result: Any,
-    *parameters: Any,
-    portable: Callable[..., Any] | None = None,
+    result: PtxType | tuple[PtxType, ...] | None,
+    *parameters: PtxType,
+    portable: DeviceFunction | None = None,
     cc: tuple[int, int] = (7, 5),
     pure: bool = False,
-) -> Any:
-    """A device function that runs `text`. `result` is a type, a tuple of types, or None.
+) -> DeviceFunction:
+    """Return a device function that runs the PTX in `text`.
 
-    $0, $1 and so on are the registers of the results, then of the parameters. `portable`, a
-    Python function of the same parameters, runs instead before `cc` and on the emulator. `pure`
-    lets the compiler move or drop the statement.
+    `result` is a type, a tuple of types, or None. $0, $1 and so on are the registers of the
+    results, then of the parameters. `portable`, a Python function of the same parameters, runs
+    instead before `cc` and on the emulator. `pure` lets the compiler move or drop the statement.
     """
     if (
         not isinstance(text, str)
@@ -112,7 +114,7 @@ def ptx(
             return site.context.make_tuple(site.builder, returned, results)
         return results[0] if results else site.context.get_dummy_value()
 
-    def inline_ptx(*given: Any) -> Plan:
+    def inline_ptx(*given: types.Type) -> Plan:
         fits = len(given) == len(inputs) and all(
             format_of(g) and count_of(g) in (1, count_of(t))
             for g, t in zip(given, inputs, strict=True)

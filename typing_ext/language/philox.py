@@ -1,7 +1,5 @@
 """Philox4x32-10 (Salmon et al., 2011), and the counter of each element of an array."""
 
-from typing import Any
-
 from llvmlite import ir
 
 from ..codegen.asm import inline_function
@@ -40,8 +38,8 @@ def _block(builder: ir.IRBuilder, *words: ir.Value) -> list[ir.Value]:
 
 
 @device_function
-def philox(counter: Any, key: Any) -> Plan:
-    """Four random words from a uint32x4 counter and a uint32x2 key."""
+def philox(counter: types.Type, key: types.Type) -> Plan:
+    """Return four random words from a uint32x4 counter and a uint32x2 key."""
     if (counter, key) != (Vector(UINT32, 4), Vector(UINT32, 2)):
         raise refuse(
             f"philox() takes uint32x4 and uint32x2, not {describe(counter)} and {describe(key)}"
@@ -55,7 +53,10 @@ def philox(counter: Any, key: Any) -> Plan:
 
 
 def _block_at(builder: ir.IRBuilder, seed: ir.Value, place: list[ir.Value]) -> list[ir.Value]:
-    """The counter holds 32 bits of each of the last four indices; the rest mixes into the key."""
+    """Return the four random words for a place in an array.
+
+    The counter holds 32 bits of each of the last four indices, and the rest mixes into the key.
+    """
     place = [*[I64(0)] * (4 - len(place)), *place]
     rest = I64(0)
     for part in (*place[:-4], *(builder.lshr(index, I64(32)) for index in place[-4:])):
@@ -65,8 +66,8 @@ def _block_at(builder: ir.IRBuilder, seed: ir.Value, place: list[ir.Value]) -> l
 
 
 @device_function
-def bits(seed: Any, index: Any, lanes: Any = None) -> Plan:
-    """A random uint32 for the element at `index`, or for `lanes` elements along the last axis.
+def bits(seed: types.Type, index: types.Type, lanes: types.Type = None) -> Plan:
+    """Return a random uint32 for the element at `index`, or for `lanes` along the last axis.
 
     In an epilog stage, `bits(seed, at)` has the stage's lanes.
     """

@@ -1,13 +1,22 @@
 """`unroll`: a range whose loop NVVM unrolls fully, however heavy its body."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from llvmlite import ir
 
 from ..codegen.define import Plan, Value, device_function
 from ..codegen.models import members, struct_of
 from ..codegen.softfloat import I64
-from ..compat import cgutils, lowering_registry, models, register_model, types
+from ..compat import (
+    BaseContext,
+    DataModelManager,
+    Signature,
+    cgutils,
+    lowering_registry,
+    models,
+    register_model,
+    types,
+)
 from ..core.errors import refuse
 from ..core.types import constant
 
@@ -22,13 +31,13 @@ class Unrolled(types.SimpleIteratorType):
 
 @register_model(Unrolled)
 class UnrolledModel(models.StructModel):
-    def __init__(self, manager: Any, unrolled: Unrolled) -> None:
+    def __init__(self, manager: DataModelManager, unrolled: Unrolled) -> None:
         super().__init__(manager, unrolled, [("turn", types.EphemeralPointer(types.int64))])
 
 
 @device_function
-def unroll(*bounds: Any) -> Plan:
-    """As `range`, for bounds that are literals, globals or `len(v)`."""
+def unroll(*bounds: types.Type) -> Plan:
+    """Loop as `range` does, but fully unrolled. Bounds are literals, globals or `len(v)`."""
     try:
         turns = range(*(constant("each bound of unroll()", bound) for bound in bounds))
     except ValueError as error:
@@ -43,7 +52,11 @@ def unroll(*bounds: Any) -> Plan:
 
 
 def _mark_loop(header: ir.Block) -> None:
-    """The hint goes on the branches back to the header, which exist only once the IR is printed."""
+    """Ask NVVM to unroll the loop that starts at `header`.
+
+    The hint goes on the branches back to the header. They do not exist yet, so it is added as the
+    IR is printed.
+    """
     function, module = header.parent, header.parent.module
     hint = module.add_metadata(["llvm.loop.unroll.full"])
     loop = module.add_metadata([f"{function.name} {header.name}"])
@@ -61,7 +74,9 @@ def _mark_loop(header: ir.Block) -> None:
 
 
 @lowering_registry.lower("iternext", Unrolled)
-def _next_turn(context: Any, builder: ir.IRBuilder, resolved: Any, args: Any) -> ir.Value:
+def _next_turn(
+    context: BaseContext, builder: ir.IRBuilder, resolved: Signature, args: Sequence[ir.Value]
+) -> ir.Value:
     turns, (counter,) = resolved.args[0].turns, members(builder, args[0])
     _mark_loop(builder.block)
     turn = builder.load(counter)

@@ -1,7 +1,6 @@
 """`load` and `store`."""
 
 from dataclasses import replace
-from typing import Any
 
 from llvmlite import ir
 
@@ -29,7 +28,8 @@ from .regular import RegularArray
 from .transfer import Run, branch
 
 
-def element_format(what: str, array: Any, index: Any) -> Format:
+def element_format(what: str, array: types.Type, index: types.Type) -> Format:
+    """Check the array and index of an access, and return the format of the array's elements."""
     if not isinstance(array, types.Array):
         raise refuse(f"{what} takes an array first, not {describe(array)}")
     format = format_of(array.dtype)
@@ -46,10 +46,10 @@ def element_format(what: str, array: Any, index: Any) -> Format:
 
 
 def run_at(array: Value, place: list[ir.Value], count: int, broadcasts: bool = False) -> Run:
-    """The run at `place`, whose last entries index the array."""
+    """Return the run of `count` elements at `place`, whose last entries index the array."""
     builder, rank = array.builder, array.type.ndim
     fields = array.context.make_array(array.type)(array.context, builder, array.llvm)
-    # Strides count, never the layout letter: Numba types some strided arrays as contiguous.
+    # Use the strides, never the layout letter: Numba types some strided arrays as contiguous.
     shape = cgutils.unpack_tuple(builder, fields.shape, rank) or [I64(1)]
     strides = cgutils.unpack_tuple(builder, fields.strides, rank) or [I64(0)]
     *leading, column = place[-len(shape) :]
@@ -78,6 +78,7 @@ def _unwatched(array: Value, index: Value) -> Value:
 
 
 def _trusted(run: Run, array: Value, at: Value) -> Run:
+    """Drop the run's checks if the host has already made them for this operand and position."""
     is_checked = isinstance(array.type, OperandArray) and getattr(at.type, "is_regular", False)
     return replace(run, is_regular=True, is_invariant=True) if is_checked else run
 
@@ -87,8 +88,10 @@ def _load_splat(run: Run, fill: Registers) -> Registers:
 
 
 @device_function
-def load(array: Any, index: Any, lanes: Any = None, fill: Any = 0) -> Plan:
-    """`lanes` consecutive elements along the last axis; those outside the array read `fill`.
+def load(
+    array: types.Type, index: types.Type, lanes: types.Type = None, fill: types.Type = 0
+) -> Plan:
+    """Read `lanes` consecutive elements along the last axis; those outside the array read `fill`.
 
     In an epilog stage, `load(operand, at)` reads the lanes that match the stage's value.
     """
@@ -127,8 +130,8 @@ def load(array: Any, index: Any, lanes: Any = None, fill: Any = 0) -> Plan:
 
 
 @device_function
-def load_along(array: Any, at: Any, axis: Any) -> Plan:
-    """The elements of a 1-D array that match the lanes at `at`, when it lies along `axis`."""
+def load_along(array: types.Type, at: Position, axis: types.Type) -> Plan:
+    """Read the elements of a 1-D array that match the lanes at `at`, if it lies along `axis`."""
     format, along = element_format("load()", array, at), constant("axis", axis)
     if not -at.rank <= along < at.rank:
         raise refuse(f"axis {along} does not exist in a {at.rank}-D result", KernelShapeError)
@@ -147,7 +150,7 @@ def load_along(array: Any, at: Any, axis: Any) -> Plan:
 
 
 @device_function
-def store(array: Any, index: Any, v: Any) -> Plan:
+def store(array: types.Type, index: types.Type, v: types.Type) -> Plan:
     """Write the lanes of `v` along the last axis; those outside the array are dropped.
 
     Values round to nearest even, and saturate into FP8 and integers.

@@ -1,12 +1,12 @@
 """Atomic addition for every format.
 
-A row's portable form is for older GPUs, except where every GPU has the row: the emulator runs one
-thread at a time, so there a load and a store will do.
+An instruction's portable form is a compare-and-swap loop for older GPUs. If every GPU has the
+instruction, only the emulator runs that form. It runs one thread at a time, so a load and a store
+will do; those functions are named `_in_turn`.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from llvmlite import ir
 from numba import cuda
@@ -41,7 +41,9 @@ def _pointer(builder: ir.IRBuilder, address: ir.Value, to: ir.Type) -> ir.Value:
     return builder.inttoptr(address, to.as_pointer())
 
 
-def _swap_in_turn(word: ir.Type, builder: ir.IRBuilder, address: ir.Value, *pair: ir.Value) -> Any:
+def _swap_in_turn(
+    word: ir.Type, builder: ir.IRBuilder, address: ir.Value, *pair: ir.Value
+) -> ir.Value:
     pointer = _pointer(builder, address, word)
     old, (expected, new) = volatile(builder.load(pointer)), (builder.trunc(x, word) for x in pair)
     kept = builder.select(builder.icmp_unsigned("==", old, expected), new, old)
@@ -76,7 +78,9 @@ def _sum(format: Format, count: int, builder: ir.IRBuilder, *words: ir.Value) ->
     return compute("add", *(Registers(builder, format, count, [w]) for w in words)).words()[0]
 
 
-def _add_in_turn(format: Format, count: int, builder: ir.IRBuilder, address: Any, x: Any) -> Any:
+def _add_in_turn(
+    format: Format, count: int, builder: ir.IRBuilder, address: ir.Value, x: ir.Value
+) -> ir.Value:
     pointer = _pointer(builder, address, x.type)
     old = volatile(builder.load(pointer))
     volatile(builder.store(_sum(format, count, builder, old, x), pointer))
@@ -84,8 +88,8 @@ def _add_in_turn(format: Format, count: int, builder: ir.IRBuilder, address: Any
 
 
 def _add_by_swapping(
-    format: Format, count: int, builder: ir.IRBuilder, address: Any, x: Any
-) -> Any:
+    format: Format, count: int, builder: ir.IRBuilder, address: ir.Value, x: ir.Value
+) -> ir.Value:
     swap = _SWAPS[x.type.width]
     guess, before = volatile(builder.load(_pointer(builder, address, x.type))), builder.block
     again, done = builder.append_basic_block(), builder.append_basic_block()
@@ -112,7 +116,7 @@ def _add_floats_apart(builder: ir.IRBuilder, address: ir.Value, *lanes: ir.Value
 
 
 def _add_floats_together(count: int) -> str:
-    """Hopper has the vector form for global memory only."""
+    """Return PTX that uses Hopper's vector add in global memory, and scalar adds elsewhere."""
     old, new = ([f"${first + i}" for i in range(count)] for first in (0, count + 1))
     apart = (f"@!wide atom.add.f32 {old[i]}, [${count}+{4 * i}], {new[i]};" for i in range(count))
     return (
@@ -148,7 +152,7 @@ for _count in (2, 4):
 
 
 def _add_at(pointer: ir.Value, v: Registers) -> Registers:
-    """The lanes are contiguous and aligned. Returns the old ones."""
+    """Add to contiguous, aligned lanes, and return their old values."""
     builder, format = v.builder, v.format
     size = next((n for n in (4, 2) if n <= v.count and (format, n) in _ADDS), 1)
     add = _ADDS.get((format, size)) or partial(_add_by_swapping, format, 1)
@@ -181,7 +185,7 @@ def _add_to_run(run: Run, v: Registers) -> Registers:
 
 
 def _add_to_element(run: Run, lane: int, v: Registers) -> Registers:
-    """To the lanes of one element, itself a vector or a complex number."""
+    """Add to the lanes of one element, which is itself a vector or a complex number."""
     builder, (is_inside, pointer) = run.builder, run.element(lane)
     row, length = (
         builder.bitcast(pointer, I8.as_pointer()),
@@ -193,7 +197,7 @@ def _add_to_element(run: Run, lane: int, v: Registers) -> Registers:
     return _add_to_run(inner, v)
 
 
-def _plan_add(array: Any, index: Any, v: Any) -> Plan:
+def _plan_add(array: types.Type, index: types.Type, v: types.Type) -> Plan:
     element = getattr(array, "dtype", None)
     lanes = element if isinstance(element, Vector) else None
     scalars = array.copy(dtype=lanes.format.real.scalar) if lanes else array
@@ -215,7 +219,7 @@ def _plan_add(array: Any, index: Any, v: Any) -> Plan:
 
 
 @device_function
-def atomic_add(array: Any, index: Any, v: Any) -> Plan:
+def atomic_add(array: types.Type, index: types.Type, v: types.Type) -> Plan:
     """Add to an element, or to a run as `store` would write it, and return what was there.
 
     Each lane is atomic by itself. Lanes outside the array are dropped.
@@ -224,8 +228,8 @@ def atomic_add(array: Any, index: Any, v: Any) -> Plan:
 
 
 @device_function
-def raise_bits(array: Any, bits: Any) -> Plan:
-    """An atomic max on the bits of a float32 array's first element, as int32."""
+def raise_bits(array: types.Array, bits: types.Integer) -> Plan:
+    """Apply an atomic max to the bits of a float32 array's first element, as int32."""
     note_use(array, "assigned")
 
     def emit(array: Value, bits: Value) -> None:
@@ -235,7 +239,7 @@ def raise_bits(array: Any, bits: Any) -> Plan:
     return Plan(types.none, emit)
 
 
-def _numba_refuses(array: Any, index: Any, v: Any) -> bool:
+def _numba_refuses(array: types.Type, index: types.Type, v: types.Type) -> bool:
     format = format_of(getattr(array, "dtype", None))
     return bool(
         format

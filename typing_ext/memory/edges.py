@@ -1,13 +1,13 @@
 """Runs at the ends of a row, for devkit's own kernels."""
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 
-from ..codegen.define import Plan, Value, device_function, specialised
+from ..codegen.define import DeviceFunction, Plan, Value, device_function, specialised
+from ..codegen.registers import Registers
 from ..codegen.softfloat import I64
 from ..compat import types
+from ..core.types import Vector
 from ..vectors.arithmetic import operand
 from ..vectors.masks import select
 from .access import run_at
@@ -17,10 +17,12 @@ from .transfer import branch
 
 
 @specialised
-def readable_column(array: Any, column: Any, lanes: Any) -> Any:
-    """One that `load` may be given: past a regular array's edge, that of its last run.
+def readable_column(
+    array: types.Array, column: types.Integer, lanes: types.Integer
+) -> DeviceFunction:
+    """Return a column that is safe to `load`: past a regular array's edge, that of its last run.
 
-    Loads with no branch between them are all in flight at once.
+    Clamping avoids a branch, and loads with no branch between them are all in flight at once.
     """
     if not isinstance(array, RegularArray):
         return lambda column: column
@@ -28,10 +30,18 @@ def readable_column(array: Any, column: Any, lanes: Any) -> Any:
 
 
 @device_function
-def trimmed(v: Any, array: Any, column: Any, length: Any, fill: Any = 0) -> Plan:
-    """`v`, a run that meets a row of `array`, with `fill` in the lanes outside the row."""
+def trimmed(
+    v: Vector,
+    array: types.Array,
+    column: types.Integer,
+    length: types.Integer,
+    fill: types.Type = 0,
+) -> Plan:
+    """Return `v`, a run that overlaps a row of `array`, with `fill` in the lanes outside it."""
 
-    def emit(v: Value, array: Value, column: Value, length: Value, fill: Value) -> Any:
+    def emit(
+        v: Value, array: Value, column: Value, length: Value, fill: Value
+    ) -> ir.Value | Registers:
         if isinstance(array.type, RegularArray):
             return v.llvm
         builder, lanes = v.builder, v.registers()
@@ -47,8 +57,8 @@ def trimmed(v: Any, array: Any, column: Any, length: Any, fill: Any = 0) -> Plan
 
 
 @device_function
-def misalignment(array: Any, index: Any, lanes: Any) -> Plan:
-    """By how many elements the row of `index` starts past a multiple of `lanes` of them."""
+def misalignment(array: types.Array, index: types.Type, lanes: types.Integer) -> Plan:
+    """Return by how many elements the row of `index` starts past a multiple of `lanes` of them."""
 
     def emit(array: Value, index: Value, lanes: Value) -> ir.Value:
         builder, run = array.builder, run_at(array, coordinates(index), 1)

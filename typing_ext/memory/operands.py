@@ -7,7 +7,7 @@ from typing import Literal
 from llvmlite import ir
 
 from ..codegen.define import extend
-from ..compat import lowering_registry, models, register_model, types
+from ..compat import BaseContext, lowering_registry, models, register_model, types
 from ..compat.extensions import when_an_atomic_is_typed
 
 serial_numbers = itertools.count()  # These keep the names of compiled functions apart.
@@ -101,7 +101,11 @@ def _note_assignment(array: types.Type, index: types.Type, value: types.Type) ->
 
 @lowering_registry.lower_cast(OperandView, types.Array)
 def _note_escape(
-    context: object, builder: ir.IRBuilder, given: OperandView, wanted: types.Array, array: ir.Value
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    given: OperandView,
+    wanted: types.Array,
+    array: ir.Value,
 ) -> ir.Value:
     """Under another type the array no longer reports to its slot, so assume that it is accessed."""
     note_use(given, "addressed")

@@ -1,7 +1,6 @@
 """`at`: where the lanes that an epilog stage sees lie in the result."""
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 
@@ -9,16 +8,17 @@ from ..codegen.define import Plan, Value, attributes, device_function
 from ..codegen.models import members, struct_of
 from ..codegen.registers import Registers, each
 from ..codegen.softfloat import I1, I64
-from ..compat import models, register_model, types
+from ..compat import DataModelManager, models, register_model, types
 from ..core.errors import refuse
 from ..core.formats import BOOL, INT64, INTEGERS
 from ..core.types import Vector, describe, lane_count
 
 
 class Position(types.Type):
-    """The first lane's index on each of `rank` axes, then the length of the last axis.
+    """The type of `at`. It holds the first lane's index on `rank` axes, then the row's length.
 
-    `is_regular`: the host has checked that operands' runs are inside, aligned and never written.
+    With `is_regular`, the host has checked that operands' runs are inside, aligned and never
+    written.
     """
 
     def __init__(self, rank: int, count: int, is_regular: bool = False) -> None:
@@ -28,13 +28,13 @@ class Position(types.Type):
 
 @register_model(Position)
 class PositionModel(models.StructModel):
-    def __init__(self, manager: Any, position: Position) -> None:
+    def __init__(self, manager: DataModelManager, position: Position) -> None:
         fields = [(f"field{i}", types.int64) for i in range(position.rank + 1)]
         super().__init__(manager, position, fields)
 
 
-def rank_of(name: str, index: Any) -> int:
-    """The number of axes of an index or shape."""
+def rank_of(name: str, index: types.Type) -> int:
+    """Return the number of axes of an index or shape."""
     items = list(index) if isinstance(index, types.BaseTuple) else [index]
     if not items or not all(isinstance(item, types.Integer) for item in items):
         raise refuse(f"{name} must be an integer or a tuple of integers, not {describe(index)}")
@@ -42,7 +42,7 @@ def rank_of(name: str, index: Any) -> int:
 
 
 def coordinates(index: Value) -> list[ir.Value]:
-    """Of an integer, a tuple or a position, as int64."""
+    """Return the int64 coordinates of an integer, a tuple or a position."""
     if isinstance(index.type, Position):
         return members(index.builder, index.llvm)[:-1]
     items = index.items() if isinstance(index.type, types.BaseTuple) else [index]
@@ -104,8 +104,10 @@ def _unravelled(builder: ir.IRBuilder, place: ir.Value, extents: list[ir.Value])
 
 
 @device_function
-def grid_index(shape: Any, matrix: Any, row: Any, column: Any) -> Plan:
-    """The index of an element of the `matrix`-th matrix of an array, counted row-major."""
+def grid_index(
+    shape: types.Type, matrix: types.Integer, row: types.Integer, column: types.Integer
+) -> Plan:
+    """Return the index of an element in an array's `matrix`-th matrix, counted row-major."""
     rank = rank_of("shape", shape)
 
     def compute(shape: Value, *place: Value) -> list[ir.Value]:
@@ -123,19 +125,19 @@ def lies_within(shape: Value, index: Value) -> ir.Value:
 
 
 @device_function
-def contains(shape: Any, index: Any) -> Plan:
+def contains(shape: types.Type, index: types.Type) -> Plan:
     return Plan(types.boolean, lies_within)
 
 
 @device_function
-def as_tuple(index: Any) -> Plan:
-    """An integer or a tuple of them, as a tuple of int64."""
+def as_tuple(index: types.Type) -> Plan:
+    """Return an integer or a tuple of them as a tuple of int64."""
     return _indices(rank_of("index", index))
 
 
 @device_function
-def grid_place(shape: Any, index: Any) -> Plan:
-    """The reverse of `grid_index`: the element's matrix, row and column."""
+def grid_place(shape: types.Type, index: types.Type) -> Plan:
+    """Return an element's matrix, row and column, which reverses `grid_index`."""
     result = types.UniTuple(types.int64, 3)
 
     def emit(shape: Value, index: Value) -> ir.Value:
@@ -148,7 +150,7 @@ def grid_place(shape: Any, index: Any) -> Plan:
 
 
 @device_function
-def regular_position(index: Any, lanes: Any, length: Any) -> Plan:
+def regular_position(index: types.Type, lanes: types.Type, length: types.Integer) -> Plan:
     def emit(index: Value, _: Value, length: Value) -> ir.Value:
         return make_position(index, lane_count(lanes), length.cast(types.int64)).llvm
 
@@ -156,8 +158,8 @@ def regular_position(index: Any, lanes: Any, length: Any) -> Plan:
 
 
 @device_function
-def unravel(shape: Any, place: Any) -> Plan:
-    """The index of an element, counted row-major."""
+def unravel(shape: types.Type, place: types.Integer) -> Plan:
+    """Return the index of an array's `place`-th element, counted row-major."""
 
     def compute(shape: Value, place: Value) -> list[ir.Value]:
         return _unravelled(shape.builder, place.cast(types.int64), coordinates(shape))
@@ -166,8 +168,8 @@ def unravel(shape: Any, place: Any) -> Plan:
 
 
 @device_function
-def moved_by(index: Any, rows: Any, columns: Any) -> Plan:
-    """An index of two or more axes, further on in its matrix."""
+def moved_by(index: types.Type, rows: types.Integer, columns: types.Integer) -> Plan:
+    """Return an index of two or more axes, moved within its matrix."""
 
     def compute(index: Value, *steps: Value) -> list[ir.Value]:
         *batch, row, column = coordinates(index)
@@ -178,8 +180,13 @@ def moved_by(index: Any, rows: Any, columns: Any) -> Plan:
 
 
 @device_function
-def broadcast_index(shape: Any, index: Any, row: Any, column: Any) -> Plan:
-    """(row, column) in the matrix of an array of `shape` that broadcasts to the one of `index`."""
+def broadcast_index(
+    shape: types.Type, index: types.Type, row: types.Integer, column: types.Integer
+) -> Plan:
+    """Return the index of (row, column) in an array of `shape` that broadcasts over batches.
+
+    The matrix is the one that broadcasts to the matrix of `index`.
+    """
 
     def compute(shape: Value, index: Value, *place: Value) -> list[ir.Value]:
         builder = shape.builder
@@ -191,8 +198,8 @@ def broadcast_index(shape: Any, index: Any, row: Any, column: Any) -> Plan:
 
 
 @device_function
-def index_lanes(index: Any) -> Plan:
-    """As the first lanes of an int32x8."""
+def index_lanes(index: types.Type) -> Plan:
+    """Return an index as the first lanes of an int32x8, with zeros after it."""
     format = INTEGERS["int", 32]
 
     def emit(index: Value) -> Registers:

@@ -3,8 +3,6 @@
 On the emulator an address counts from the start of that memory.
 """
 
-from typing import Any
-
 from llvmlite import ir
 
 from ..codegen.asm import Instruction, architecture, volatile
@@ -48,13 +46,16 @@ def pointer_to(builder: ir.IRBuilder, address: ir.Value, target: ir.Type) -> ir.
 
 
 @device_function
-def shared_address(offset: Any) -> Plan:
+def shared_address(offset: types.Integer) -> Plan:
+    """Return the 32-bit address that lies `offset` bytes into the dynamic shared memory."""
     return Plan(types.uint32, address_at)
 
 
 @device_function
-def load_shared(address: Any, kind: Any, is_atomic: Any = False) -> Plan:
-    """A value of a vector type, or of a scalar one."""
+def load_shared(
+    address: types.Integer, kind: types.DTypeSpec, is_atomic: types.BooleanLiteral = False
+) -> Plan:
+    """Read a value of the vector or scalar type `kind` from a shared address."""
 
     def emit(address: Value, *_: Value) -> ir.Value:
         target = address.context.get_value_type(kind.dtype)
@@ -65,7 +66,9 @@ def load_shared(address: Any, kind: Any, is_atomic: Any = False) -> Plan:
 
 
 @device_function
-def store_shared(address: Any, v: Any, is_atomic: Any = False) -> Plan:
+def store_shared(
+    address: types.Integer, v: types.Type, is_atomic: types.BooleanLiteral = False
+) -> Plan:
     def emit(address: Value, v: Value, _: Value) -> None:
         pointer = pointer_to(v.builder, address.cast(types.uint32), v.llvm.type)
         store = v.builder.store(v.llvm, pointer)
@@ -76,8 +79,8 @@ def store_shared(address: Any, v: Any, is_atomic: Any = False) -> Plan:
 
 
 @device_function
-def element_address(array: Any, index: Any) -> Plan:
-    """Unchecked."""
+def element_address(array: types.Type, index: types.Type) -> Plan:
+    """Return the address of an array's element, without checking that it is inside."""
     element_format("a copy", array, index)
 
     def emit(array: Value, index: Value) -> ir.Value:
@@ -98,7 +101,7 @@ _COPY = Instruction(
 
 
 @device_function
-def copy_chunk(target: Any, source: Any) -> Plan:
+def copy_chunk(target: types.Integer, source: types.Integer) -> Plan:
     """Start copying 16 bytes to a shared address from a global one."""
 
     def emit(target: Value, source: Value) -> None:

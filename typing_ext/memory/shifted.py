@@ -1,7 +1,6 @@
 """A wide load from any element of a row: aligned loads around it, shifted into place."""
 
 import itertools
-from typing import Any
 
 from llvmlite import ir
 
@@ -9,6 +8,7 @@ from ..codegen.define import Plan, Value, device_function
 from ..codegen.models import WIDEST_ACCESS, Chunk
 from ..codegen.registers import Registers
 from ..codegen.softfloat import I32, I64, call
+from ..compat import types
 from ..core.errors import refuse
 from ..core.formats import UINT32
 from ..core.types import Vector, lane_count
@@ -17,8 +17,10 @@ from .access import element_format, run_at
 from .position import coordinates
 
 
-def _shifted(builder: ir.IRBuilder, words: list[ir.Value], skip: ir.Value, spare: int) -> list[Any]:
-    """All but `spare` words, from byte `skip` on, rounded down to a word."""
+def _shifted(
+    builder: ir.IRBuilder, words: list[ir.Value], skip: ir.Value, spare: int
+) -> list[ir.Value]:
+    """Drop `spare` - 1 words, so that the rest start with the one that holds byte `skip`."""
     while spare := spare // 2:
         is_set = builder.icmp_unsigned("!=", builder.and_(skip, I32(4 * spare)), I32(0))
         words = [builder.select(is_set, b, a) for a, b in zip(words, words[spare:], strict=False)]
@@ -26,8 +28,11 @@ def _shifted(builder: ir.IRBuilder, words: list[ir.Value], skip: ir.Value, spare
 
 
 @device_function
-def load_shifted(array: Any, index: Any, lanes: Any) -> Plan:
-    """As `load`, unchecked: the row is contiguous, and holds `lanes` more elements on each side."""
+def load_shifted(array: types.Type, index: types.Type, lanes: types.Type) -> Plan:
+    """Load as `load` does, at any alignment and unchecked.
+
+    The row must be contiguous, and hold `lanes` more elements on each side.
+    """
     format, count = element_format("load()", array, index), lane_count(lanes)
     size = format.dtype.itemsize
     if count * size < 4:

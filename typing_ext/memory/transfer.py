@@ -20,7 +20,7 @@ def branch(
     then: Callable[[], list[ir.Value]],
     otherwise: Callable[[], list[ir.Value]],
 ) -> list[ir.Value]:
-    """The values of one arm or the other."""
+    """Emit an if-else on the likely condition `usual`, and return the values of the arm taken."""
     arms = []
     with builder.if_else(usual, likely=True) as blocks:
         for block, arm in zip(blocks, (then, otherwise), strict=True):
@@ -118,7 +118,7 @@ class Run:
                         builder.store(lane, pointer, align=self.format.real.dtype.itemsize)
 
     def wide_pointers(self, chunk: Chunk) -> tuple[ir.Value, list[ir.Value]]:
-        """Whether the run is whole, contiguous and aligned, and if so where its chunks lie."""
+        """Return whether the run is whole, contiguous and aligned, and pointers to its chunks."""
         builder, size = self.builder, I64(self.format.dtype.itemsize)
         start = builder.gep(self.row, [builder.mul(self.column, size)])
         is_wide = I1(1)
@@ -137,6 +137,7 @@ class Run:
         return is_wide, [builder.gep(first, [I64(i)]) for i in range(chunk.repeats)]
 
     def element(self, lane: int) -> tuple[ir.Value, ir.Value]:
+        """Return whether a lane is inside the row, and a pointer to it."""
         builder = self.builder
         column = builder.add(self.column, I64(lane))
         pointer = builder.gep(self.row, [builder.mul(column, self.stride)])
@@ -145,7 +146,7 @@ class Run:
 
 
 def _align_shared_arrays(module: ir.Module) -> None:
-    """Numba aligns a shared array to its element, which would rule out wide accesses."""
+    """Align shared arrays for wide accesses. Numba aligns them only to their element."""
     for value in module.global_values:
         if getattr(value, "addrspace", 0) == SHARED_SPACE:
             value.align = max(value.align or 1, WIDEST_ACCESS)

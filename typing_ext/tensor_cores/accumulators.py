@@ -1,14 +1,13 @@
 """A warp's float32 sums, as fragments of 16 x 8 in registers."""
 
 import operator
-from typing import Any
 
 from llvmlite import ir
 
 from ..codegen.define import Plan, Value, attributes, device_function, extend
 from ..codegen.registers import Registers
 from ..codegen.softfloat import F32, I64
-from ..compat import cgutils, models, register_model, types
+from ..compat import DataModelManager, cgutils, models, register_model, types
 from ..core.errors import refuse
 from ..core.formats import FLOAT32
 from ..core.types import Vector, common_count, constant, describe
@@ -20,7 +19,10 @@ _MOST_REGISTERS = 256
 
 
 class Accumulator(types.Type):
-    """Its value points to a thread's share, which constant indices keep in registers."""
+    """The type of a warp's sums. Its value points to one thread's share of them.
+
+    That share stays in registers as long as its indices are constant.
+    """
 
     def __init__(self, rows: int, columns: int) -> None:
         self.rows, self.columns, self.registers = rows, columns, rows * columns // 32
@@ -29,25 +31,27 @@ class Accumulator(types.Type):
 
 @register_model(Accumulator)
 class AccumulatorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, accumulator: Accumulator) -> None:
+    def __init__(self, manager: DataModelManager, accumulator: Accumulator) -> None:
         super().__init__(manager, accumulator, F32.as_pointer())
 
 
-def require_accumulator(what: str, given: Any) -> Accumulator:
+def require_accumulator(what: str, given: types.Type) -> Accumulator:
     if not isinstance(given, Accumulator):
         raise refuse(f"{what} takes an accumulator, not {describe(given)}")
     return given
 
 
 def slots(sums: Value) -> list[ir.Value]:
+    """Return a pointer to each of this thread's sums."""
     return [sums.builder.gep(sums.llvm, [I64(i)]) for i in range(sums.type.registers)]
 
 
 @device_function
-def accumulator(rows: Any, columns: Any) -> Plan:
-    """Zeros for a warp's `rows` x `columns`. `sums[i, j]` is a fragment, a float32x4 a thread.
+def accumulator(rows: types.Type, columns: types.Type) -> Plan:
+    """Return a warp's `rows` x `columns` sums, set to zero.
 
-    It lives as long as the function that made it.
+    `sums[i, j]` is a fragment, of which each thread holds a float32x4. The accumulator lives as
+    long as the function that made it.
     """
     made = Accumulator(constant("rows", rows), constant("columns", columns))
     if made.rows % FRAGMENT_ROWS or made.columns % 16 or not 0 < made.registers <= _MOST_REGISTERS:
@@ -73,13 +77,13 @@ def _fragment(sums: Value, index: Value) -> list[ir.Value]:
     return [builder.gep(first, [I64(lane)]) for lane in range(LANES)]
 
 
-def _require_pair(sums: Any, index: Any) -> None:
+def _require_pair(sums: types.Type, index: types.Type) -> None:
     if rank_of("a fragment's index", index) != 2:
         raise refuse(f"a fragment of an {sums} has two indices")
 
 
 @extend(operator.getitem, Accumulator)
-def _get(sums: Any, index: Any) -> Plan:
+def _get(sums: types.Type, index: types.Type) -> Plan:
     _require_pair(sums, index)
 
     def emit(sums: Value, index: Value) -> Registers:
@@ -91,7 +95,7 @@ def _get(sums: Any, index: Any) -> Plan:
 
 
 @extend(operator.setitem, Accumulator)
-def _set(sums: Any, index: Any, v: Any) -> Plan:
+def _set(sums: types.Type, index: types.Type, v: types.Type) -> Plan:
     _require_pair(sums, index)
     common_count("a fragment", Vector(FLOAT32, LANES), v)
 

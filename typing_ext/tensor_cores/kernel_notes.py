@@ -1,13 +1,11 @@
 """What Hopper needs to know of a kernel: its tensor maps and its clusters."""
 
-from typing import Any
-
 from llvmlite import ir
 
 from ..codegen.define import Plan, Value, device_function
 from ..codegen.models import WIDEST_ACCESS
 from ..codegen.softfloat import I8, I32, I64
-from ..compat import models, register_model, types
+from ..compat import DataModelManager, models, register_model, types
 from ..compat.extensions import when_marked_as_kernel
 
 DESCRIPTOR_BYTES, DESCRIPTOR_ALIGNMENT = 128, 64
@@ -15,7 +13,7 @@ _POINTER = ir.LiteralStructType([ir.ArrayType(I8, DESCRIPTOR_BYTES)]).as_pointer
 
 
 class Descriptor(types.Type):
-    """A CUtensorMap among a kernel's parameters, for boxes of `rows` by one panel."""
+    """The type of a CUtensorMap parameter, whose boxes are `rows` high and one panel wide."""
 
     def __init__(self, rows: int) -> None:
         self.rows = rows
@@ -24,17 +22,17 @@ class Descriptor(types.Type):
 
 @register_model(Descriptor)
 class DescriptorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, descriptor: Descriptor) -> None:
+    def __init__(self, manager: DataModelManager, descriptor: Descriptor) -> None:
         super().__init__(manager, descriptor, _POINTER)
 
 
 @device_function
-def descriptor_address(descriptor: Any) -> Plan:
+def descriptor_address(descriptor: Descriptor) -> Plan:
     return Plan(types.uint64, lambda value: value.builder.ptrtoint(value.llvm, I64))
 
 
 @device_function
-def with_whole_units(array: Any) -> Plan:
+def with_whole_units(array: types.Array) -> Plan:
     """Return the array with its rows lengthened to a multiple of 16 bytes, as TMA stores do."""
 
     def emit(array: Value) -> ir.Value:
@@ -50,7 +48,7 @@ def with_whole_units(array: Any) -> Plan:
     return Plan(array, emit)
 
 
-def _annotate(kernel: ir.Function, name: str, value: Any) -> None:
+def _annotate(kernel: ir.Function, name: str, value: ir.Value) -> None:
     module = kernel.module
     module.add_named_metadata("nvvm.annotations", module.add_metadata([kernel, name, value]))
 
@@ -58,7 +56,7 @@ def _annotate(kernel: ir.Function, name: str, value: Any) -> None:
 @when_marked_as_kernel
 def _add_notes(kernel: ir.Function) -> None:
     places = [place for place, arg in enumerate(kernel.args) if arg.type is _POINTER]
-    for place in places:  # As __grid_constant__: the copy engine reads the parameter itself.
+    for place in places:  # Each is __grid_constant__, since TMA reads the parameter itself.
         # NVVM reads only the old spelling, with no type.
         kernel.args[place].attributes._to_list = lambda _: [
             "byval",
@@ -72,5 +70,5 @@ def _add_notes(kernel: ir.Function) -> None:
 
 
 def note_cluster(site: Value, blocks: int) -> None:
-    """It counts only in a kernel's own body."""
+    """Give the kernel clusters of `blocks` blocks. This has no effect in a device function."""
     site.builder.function.cluster_blocks = blocks

@@ -6,15 +6,14 @@ r lies in place c xor (r mod 8), so that eight rows of a column meet no bank twi
 
 import operator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from llvmlite import ir
 
-from ..codegen.define import Operation, Plan, Value, attributes, device_function, extend
+from ..codegen.define import Operation, Plan, Rule, Value, attributes, device_function, extend
 from ..codegen.models import WIDEST_ACCESS, Chunk
 from ..codegen.registers import Registers
 from ..codegen.softfloat import I32
-from ..compat import models, register_model, types
+from ..compat import DataModelManager, models, register_model, types
 from ..core.errors import refuse
 from ..core.formats import BOOL, Format
 from ..core.types import (
@@ -34,7 +33,11 @@ PANEL_BYTES, SWIZZLE_ROWS = 128, 8
 
 @dataclass(frozen=True)
 class Layout:
-    """`rows` and `columns` are as stored. A part of a tile keeps the `panel_rows` of the whole."""
+    """A tile's format and extents.
+
+    `rows` and `columns` are as stored, before any transpose. A part of a tile keeps the
+    `panel_rows` of the whole.
+    """
 
     format: Format
     rows: int
@@ -56,7 +59,7 @@ class Layout:
 
 
 class SharedTile(types.Type):
-    """Its value is its address."""
+    """The type of a tile in shared memory. Its value is the tile's 32-bit address."""
 
     def __init__(self, layout: Layout) -> None:
         if (
@@ -76,19 +79,21 @@ class SharedTile(types.Type):
 
 @register_model(SharedTile)
 class SharedTileModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, tile: SharedTile) -> None:
+    def __init__(self, manager: DataModelManager, tile: SharedTile) -> None:
         super().__init__(manager, tile, I32)
 
 
-def layout_of(what: str, tile: Any) -> Layout:
+def layout_of(what: str, tile: types.Type) -> Layout:
     if not isinstance(tile, SharedTile):
         raise refuse(f"{what} takes a shared tile, not {describe(tile)}")
     return tile.layout
 
 
 @device_function
-def shared(dtype: Any, rows: Any, columns: Any, offset: Any = 0) -> Plan:
-    """A tile at `offset` bytes, a multiple of 1024, into the dynamic shared memory."""
+def shared(
+    dtype: types.Type, rows: types.Type, columns: types.Type, offset: types.Type = 0
+) -> Plan:
+    """Return the tile at `offset` bytes, a multiple of 1024, into the dynamic shared memory."""
     height, width = constant("rows", rows), constant("columns", columns)
     if (format := named_format(dtype)) is BOOL:
         raise refuse("a tile holds numbers, not bool")
@@ -101,13 +106,13 @@ def _moved(tile: Value, count: Value, size: int) -> ir.Value:
 
 
 @extend(operator.getitem, SharedTile)
-def _stage(tile: Any, index: Any) -> Plan:
+def _stage(tile: types.Type, index: types.Type) -> Plan:
     if not isinstance(index, types.Integer):
         raise refuse("tile[i] is the i-th tile from this one on; elements come from tile.load()")
     return Plan(tile, lambda value, index: _moved(value, index, tile.layout.nbytes))
 
 
-def _part(tile: SharedTile, index: Any, count: Any, axis: Any = 0) -> Plan:
+def _part(tile: SharedTile, index: types.Type, count: types.Type, axis: types.Type = 0) -> Plan:
     layout, parts, along = tile.layout, constant("count", count), constant("axis", axis)
     if along not in (0, 1) or parts < 1 or layout.shape[along] % parts:
         raise refuse(f"{tile} does not split into {parts} parts along axis {along}")
@@ -121,7 +126,7 @@ def _part(tile: SharedTile, index: Any, count: Any, axis: Any = 0) -> Plan:
 
 
 def _address(tile: Value, row: Value, column: Value, skip: int = 0) -> ir.Value:
-    """Of the byte `skip` past an element."""
+    """Return the swizzled address of the byte that lies `skip` bytes past an element."""
     builder, layout = tile.builder, tile.type.layout
     down, across = (
         x.cast(types.uint32) for x in ((row, column)[:: -1 if layout.is_transposed else 1])
@@ -140,7 +145,7 @@ def _pointers(chunk: Chunk, tile: Value, row: Value, column: Value) -> list[ir.V
     return [pointer_to(tile.builder, address, chunk.llvm) for address in addresses]
 
 
-def _load(tile: SharedTile, row: Any, column: Any, lanes: Any) -> Plan:
+def _load(tile: SharedTile, row: types.Type, column: types.Type, lanes: types.Type) -> Plan:
     result = Vector(tile.layout.format, lane_count(lanes))
     chunk = Chunk(result.format, result.count)
 
@@ -152,7 +157,7 @@ def _load(tile: SharedTile, row: Any, column: Any, lanes: Any) -> Plan:
     return Plan(result, emit)
 
 
-def _store(tile: SharedTile, row: Any, column: Any, v: Any) -> Plan:
+def _store(tile: SharedTile, row: types.Type, column: types.Type, v: types.Type) -> Plan:
     require_format("tile.store()", v)
     format, chunk = tile.layout.format, Chunk(tile.layout.format, count_of(v))
 
@@ -164,16 +169,21 @@ def _store(tile: SharedTile, row: Any, column: Any, v: Any) -> Plan:
     return Plan(types.none, emit)
 
 
-def _plan_address(tile: SharedTile, row: Any, column: Any) -> Plan:
+def _plan_address(tile: SharedTile, row: types.Type, column: types.Type) -> Plan:
     return Plan(types.uint32, _address)
 
 
-_METHODS: dict[str, Any] = {"part": _part, "load": _load, "store": _store, "address": _plan_address}
+_METHODS: dict[str, Rule] = {
+    "part": _part,
+    "load": _load,
+    "store": _store,
+    "address": _plan_address,
+}
 _OPERATIONS = {name: Operation(rule, is_method=True) for name, rule in _METHODS.items()}
 
 
 @attributes(SharedTile)
-def _attribute(tile: SharedTile, name: str) -> Any:
+def _attribute(tile: SharedTile, name: str) -> Plan | Operation:
     layout = tile.layout
     numbers = {"rows": layout.shape[0], "columns": layout.shape[1], "nbytes": layout.nbytes}
     if name in numbers:

@@ -1,6 +1,6 @@
 """Hopper's warpgroup product, which holds an accumulator's registers while it runs."""
 
-from typing import Any
+from collections.abc import Callable
 
 from llvmlite import ir
 
@@ -9,8 +9,8 @@ from ..codegen.define import Plan, Value, device_function
 from ..codegen.models import members
 from ..codegen.softfloat import F32, I32, I64
 from ..compat import types
-from .accumulators import slots
-from .tiles import PANEL_BYTES, SWIZZLE_ROWS, Layout
+from .accumulators import Accumulator, slots
+from .tiles import PANEL_BYTES, SWIZZLE_ROWS, Layout, SharedTile
 
 _STEP_BYTES = 32  # along K, in one instruction
 
@@ -20,6 +20,7 @@ def is_k_major(a: Layout, b: Layout) -> tuple[bool, bool]:
 
 
 def _descriptor(tile: Value, k_major: bool, step: int) -> ir.Value:
+    """Return the 64-bit matrix descriptor of a tile, for one step along K."""
     builder, layout = tile.builder, tile.type.layout
     panel_bytes = layout.panel_rows * PANEL_BYTES
     if k_major:
@@ -27,7 +28,7 @@ def _descriptor(tile: Value, k_major: bool, step: int) -> ir.Value:
         offset = panel * panel_bytes + within
     else:
         offset = step * _STEP_BYTES // layout.format.dtype.itemsize * PANEL_BYTES
-    # In units of 16 bytes: the start, from panel to panel, and from eight rows to the next eight.
+    # The start and the strides between panels and between groups of 8 rows count 16-byte units.
     start = builder.lshr(builder.and_(tile.llvm, I32(0x3FFFF)), I32(4))
     low = builder.add(start, I32((offset >> 4) + ((1 if k_major else panel_bytes >> 4) << 16)))
     wide_swizzle = 1 << 62
@@ -47,7 +48,10 @@ def _text(count: int, a: Layout, b: Layout) -> str:
     )
 
 
-def _in_place(builder: ir.IRBuilder, text: str, held: list[ir.Value], *rest: ir.Value) -> list[Any]:
+def _in_place(
+    builder: ir.IRBuilder, text: str, held: list[ir.Value], *rest: ir.Value
+) -> list[ir.Value]:
+    """Emit PTX that updates the `held` registers in place, and return their new values."""
     letters = ["l" if value.type == I64 else "r" for value in rest]
     constraints = ["=f"] * len(held) + letters + [str(i) for i in range(len(held))] + ["~{memory}"]
     operands = [*rest, *held]
@@ -55,15 +59,15 @@ def _in_place(builder: ir.IRBuilder, text: str, held: list[ir.Value], *rest: ir.
     return members(builder, builder.asm(kind, text, ",".join(constraints), operands, True))
 
 
-def _update(sums: Value, change: Any) -> None:
+def _update(sums: Value, change: Callable[[list[ir.Value]], list[ir.Value]]) -> None:
     places = slots(sums)
     for value, place in zip(change(list(map(sums.builder.load, places))), places, strict=True):
         sums.builder.store(value, place)
 
 
 @device_function
-def issue(sums: Any, a: Any, b: Any, accumulate: Any) -> Plan:
-    """One group of instructions for all of K."""
+def issue(sums: Accumulator, a: SharedTile, b: SharedTile, accumulate: types.Type) -> Plan:
+    """Start multiplying `a` by `b` into `sums`, as one group of instructions for all of K."""
     steps = a.layout.shape[1] * a.layout.format.dtype.itemsize // _STEP_BYTES
     text, majors = _text(sums.registers, a.layout, b.layout), is_k_major(a.layout, b.layout)
 
@@ -85,8 +89,11 @@ def issue(sums: Any, a: Any, b: Any, accumulate: Any) -> Plan:
 
 
 @device_function
-def wait(sums: Any, pending: Any) -> Plan:
-    """With none left pending, it redefines the sums, so that no read moves above it."""
+def wait(sums: Accumulator, pending: types.IntegerLiteral) -> Plan:
+    """Wait until at most `pending` groups are running.
+
+    A wait for all of them also redefines the sums, so that no read of them moves above it.
+    """
     text = f"wgmma.wait_group.sync.aligned {pending.literal_value:d};"
 
     def emit(sums: Value, _: Value) -> None:

@@ -34,6 +34,10 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+def device_count() -> int:
+    return int(checked(api.cuDeviceGetCount))
+
+
 def device_of(address: int) -> int:
     """Return the GPU that holds an address, or the current GPU for a null one."""
     current = cuda.get_current_device().id  # This also gives the thread a context.

@@ -24,6 +24,7 @@ _ARITHMETIC = {
     ast.BitAnd: "and_",
     ast.RShift: "ashr",
 }
+_MOST_INLINED_STATEMENTS, _PASSES = 3, ["sroa", "always_inliner"]
 _COMPARISONS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.Gt: ">"}
 
 
@@ -167,6 +168,8 @@ def compile_module(module: ModuleType, exports: list[str]) -> Mapping[str, int]:
         kind = ir.FunctionType(_WORD, [_WORD] * len(node.args.args))
         functions[node.name] = ir.Function(unit, kind, node.name)
         functions[node.name].linkage = "" if node.name in exports else "internal"
+        if node.name not in exports and len(node.body) <= _MOST_INLINED_STATEMENTS:
+            functions[node.name].attributes.add("alwaysinline")
     for node in nodes:
         _Routine(node, functions, module)
-    return jit.load("\n".join(map(str, functions.values())), exports, passes=["sroa"])
+    return jit.load("\n".join(map(str, functions.values())), exports, passes=_PASSES)

@@ -57,6 +57,7 @@ class NativePath:
     def _key(self) -> Callable[..., Hashable] | None:
         from . import compiler, routines
 
+        routines.HAS_ONE_GPU = driver.device_count() == 1
         try:
             code = compiler.compile_module(routines, ["key", "repeat"])
             # This is os.environ's own dictionary, which is many times quicker to look into.

@@ -15,14 +15,12 @@ from .compiler import CFunction, call_c, set_word, stack, word
 
 _python = functools.partial(CFunction, lambda: ctypes.pythonapi)
 _cuda = functools.partial(CFunction, lambda: driver.library(), returns_int=True)
-retain, release, class_of = _python("Py_IncRef"), _python("Py_DecRef"), _python("PyObject_Type")
+retain, release = _python("Py_IncRef"), _python("Py_DecRef")
 call = _python("PyObject_CallFunctionObjArgs", fixed=1)  # A 0 ends its arguments.
 call_with_tuple, dict_item = _python("PyObject_CallObject"), _python("PyDict_GetItem")
 new_tuple, set_item = _python("PyTuple_New"), _python("PyTuple_SetItem")
-length, item = _python("PyTuple_Size"), _python("PyTuple_GetItem")
 list_length, list_item = _python("PyList_Size"), _python("PyList_GetItem")
-new_bytes, data_of = _python("PyBytes_FromStringAndSize"), _python("PyBytes_AsString")
-size_of, get_attribute = _python("PyBytes_Size"), _python("PyObject_GetAttr")
+new_bytes, get_attribute = _python("PyBytes_FromStringAndSize"), _python("PyObject_GetAttr")
 new_integer, integer = _python("PyLong_FromSsize_t"), _python("PyLong_AsSsize_t")
 has_error, clear_error = _python("PyErr_Occurred"), _python("PyErr_Clear")
 error_matches = _python("PyErr_ExceptionMatches", returns_int=True)
@@ -31,6 +29,9 @@ copy_bytes = CFunction(lambda: ctypes, "memmove")
 context_id, pointer_attribute = _cuda("cuCtxGetId"), _cuda("cuPointerGetAttribute")
 capture_status = _cuda("cuStreamIsCapturing")
 DEVICE_ORDINAL, DLPACK_COMPLEX = 9, 5
+HAS_ONE_GPU = False  # This is set before compiling. With one GPU, every array lies on it.
+# An object's header ends with its class. A tuple's or bytes object's length comes next.
+HEADER, TUPLE_ITEMS, BYTES_DATA = object.__basicsize__, tuple.__basicsize__, bytes.__basicsize__ - 1
 TRUE, NONE, EXCEPTION, REQUIRES_GRAD = True, None, Exception, "requires_grad"
 
 NOTHING, NUMBER, TUPLE, COMPOSITE, DESCRIBED, TENSOR = range(6)
@@ -78,6 +79,14 @@ AMBIENT: list[Callable[[], object]] = []  # What these return is part of every k
 # A call's state is five lists on the stack, each a count and then its items, and one flag.
 CAPACITY, MOST_FOR_A_VALUE = 1024, 160
 WORDS, FACTS, OWNED, LEAVES, SOURCES, HAS_STARTED = range(0, 48 * CAPACITY, 8 * CAPACITY)
+
+
+def length(tuple_or_bytes: int) -> int:
+    return word(tuple_or_bytes + HEADER, 0)
+
+
+def item(items: int, i: int) -> int:
+    return word(items + TUPLE_ITEMS, i)
 
 
 def push(items: int, value: int) -> int:
@@ -128,7 +137,7 @@ def read_items(state: int, items: int, first: int) -> int:
 
 def read(state: int, value: int) -> int:
     """Add a value to the key, and its leaves to the state. Return 0 for a miss."""
-    reader = dict_item(id(READERS), push(state + WORDS, own(state, class_of(value))))
+    reader = dict_item(id(READERS), push(state + WORDS, word(value + HEADER - 8, 0)))
     used = word(state + WORDS, 0) + word(state + FACTS, 0) + word(state + OWNED, 0)
     if not reader or used > CAPACITY - MOST_FOR_A_VALUE:
         return 0
@@ -152,7 +161,9 @@ def read(state: int, value: int) -> int:
     address = integer(item(found, 0))
     push(state + WORDS, 0)  # The driver writes the number of the array's GPU here.
     device = state + WORDS + 8 * word(state + WORDS, 0)
-    if has_error() or (address and pointer_attribute(device, DEVICE_ORDINAL, address)):
+    if has_error():
+        return 0
+    if address and not HAS_ONE_GPU and pointer_attribute(device, DEVICE_ORDINAL, address):
         return 0
     return add_leaf(state, value, address)
 
@@ -185,11 +196,11 @@ def tuple_of(state: int, objects: int, count: int) -> int:
 
 
 def first_row(recording: int, table: int) -> int:
-    return data_of(item(recording, table))
+    return item(recording, table) + BYTES_DATA
 
 
 def end_of_rows(recording: int, table: int) -> int:
-    return first_row(recording, table) + size_of(item(recording, table))
+    return first_row(recording, table) + length(item(recording, table))
 
 
 def is_safe(state: int, recording: int) -> int:
@@ -228,7 +239,7 @@ def patch(state: int, recording: int, image: int) -> int:
                 release(number)
             if not data:
                 return 0
-            copy_bytes(image + word(row, 0), data_of(data), size_of(data))
+            copy_bytes(image + word(row, 0), data + BYTES_DATA, length(data))
             release(data)
         else:
             set_word(image + word(row, 0), 0, address)
@@ -259,7 +270,7 @@ def replay(state: int, recording: int) -> int:
     """Return the value of the call."""
     retain(own(state, recording))  # Another thread may clear the cache.
     results = state + LEAVES + 8 + 8 * word(state + LEAVES, 0)
-    size = size_of(item(recording, IMAGE))
+    size = length(item(recording, IMAGE))
     image = copy_bytes(stack(size >> 3), first_row(recording, IMAGE), size)
     if not (is_safe(state, recording) and allocate(state, recording)):
         return 0

@@ -78,7 +78,7 @@ def test_tuning_is_stored_and_writes_its_outputs_once(rng, cache_folder, monkeyp
     dk.matmul(a, a, dk.stages.row_sums(sums), c=c, out=c, tune=True)
     assert_array_equal(c, exact(a) @ exact(a) + 1)
     assert_array_equal(sums, c.sum(1))
-    assert set(kernels) == {"warps"}
+    assert set(kernels[1:]) == {"warps"}  # The first plan only checks the arguments.
     assert [store.read(key).facts["kind"] for key, _ in store.listing()].count("tuning") == 1
 
 

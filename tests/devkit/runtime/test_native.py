@@ -62,6 +62,7 @@ class Recorder:
             return replace(leaf, device=0) if isinstance(leaf, Array) else leaf
 
         trees.leaf_of, calls.target_of = on_gpu, lambda _: H100
+        driver.device_count = lambda: 2
         driver.on_device, driver.device_of = lambda _: contextlib.nullcontext(), lambda _: 0
         descriptors._encode = lambda *args: repr(args).encode()[-128:].ljust(128)
         gpu.GpuLauncher.copy = lambda _, *args: self.notes.append(args)

@@ -4,9 +4,9 @@ Two calls may have one native key only if they have the same specs and streams.
 """
 
 import ctypes
-import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,17 +15,15 @@ from ..arrays.array import Array
 from . import routines
 from .routines import Reader
 
+if TYPE_CHECKING:
+    import cupy
+
 _NUMBERS = bytes, bool, int, float, complex, np.bool_, np.inexact, np.integer
-_GEOMETRY = "shape", "strides", "dtype"
 
 
-def _watch(function: Callable[[], Hashable]) -> None:
-    if function not in routines.AMBIENT:
-        routines.AMBIENT.append(function)
-
-
-def _cupys_stream() -> int:
-    return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+def _describe_cupy(array: "cupy.ndarray") -> tuple[Hashable, ...]:
+    stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+    return array.data.ptr, array.shape, array.strides, array.dtype, stream
 
 
 def _describe_in_python(value: object) -> tuple[Hashable, ...]:
@@ -38,20 +36,18 @@ def _describe_in_python(value: object) -> tuple[Hashable, ...]:
 
 def _tensor_reader(kind: type) -> Reader:
     torch = sys.modules["torch"]
-    _watch(torch.is_grad_enabled)
-    if torch.cuda.is_initialized():
-        _watch(torch._C._cuda_getDevice)  # This is where `tensors.maker` may allocate.
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ == "PyCapsule" and kind in (torch.Tensor, torch.nn.Parameter):
         table = dlpack.capsule_pointer(capsule, dlpack.capsule_name(capsule))
         if ctypes.c_uint32.from_address(table).value == 1:  # This is DLPack's major version.
-            return Reader(routines.TENSOR, torch.Tensor.is_neg, torch.Tensor.is_conj, table)
-    return Reader(routines.DESCRIBED, _describe_in_python)
+            flags = torch.is_grad_enabled, torch.Tensor.is_neg, torch.Tensor.is_conj
+            return Reader(routines.TENSOR, (table, *flags))
+    return Reader(routines.DESCRIBED, (_describe_in_python,))
 
 
 def _reader(kind: type) -> Reader:
     if issubclass(kind, trees.Composite):
-        return Reader(routines.COMPOSITE, operator.attrgetter("_parts"))
+        return Reader(routines.COMPOSITE, ("_parts",))
     if issubclass(kind, tuple):
         return Reader(routines.TUPLE)
     if issubclass(kind, _NUMBERS) and not issubclass(kind, np.timedelta64):
@@ -60,12 +56,10 @@ def _reader(kind: type) -> Reader:
     if describe is tensors.of_torch:
         return _tensor_reader(kind)
     if describe is reading.of_numba:
-        address = "gpu_data.device_ctypes_pointer.value"
-        return Reader(routines.DESCRIBED, operator.attrgetter(address, *_GEOMETRY, "stream"))
-    if describe is reading.of_cupy:
-        _watch(_cupys_stream)
-        return Reader(routines.DESCRIBED, operator.attrgetter("data.ptr", *_GEOMETRY))
-    return Reader(routines.DESCRIBED, _describe_in_python)
+        path = "gpu_data", "device_ctypes_pointer", "value"
+        return Reader(routines.ATTRIBUTES, (path, ("shape", "strides", "dtype", "stream")))
+    is_cupy = describe is reading.of_cupy
+    return Reader(routines.DESCRIBED, (_describe_cupy if is_cupy else _describe_in_python,))
 
 
 def register(value: object) -> list[object]:

@@ -110,7 +110,7 @@ def record(
             calls.append((address_of(library.cuLaunchKernelEx), position))
 
     makers: list[Row] = []
-    needs_executor = bool(plan.workspace_bytes)
+    needs_executor, torch_device = bool(plan.workspace_bytes), None
     for allocation in allocations:
         like = leaves[plan.like.owner.number]
         assert isinstance(like, Array)
@@ -118,6 +118,8 @@ def record(
         is_plain = isinstance(make, functools.partial) and not make.keywords
         makers.append((make.func, make.args, address) if is_plain else (make, (), address))  # type: ignore[attr-defined]
         needs_executor |= like.kind != "torch"
+        if like.kind == "torch" and driver.device_count() > 1:
+            torch_device = sys.modules["torch"]._C._cuda_getDevice
     announcements: list[Row] = []
     for buffer in run.written:
         is_tensor = isinstance(given[buffer.number], (torch := sys.modules["torch"]).Tensor)
@@ -143,5 +145,7 @@ def record(
         plan.finish,
         _fail,
         launcher.stream * needs_executor,
+        torch_device,
+        int(launcher.target.device or 0),
         (tables, run.loaded),
     )

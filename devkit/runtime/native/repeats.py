@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import logging
-import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -46,7 +45,7 @@ def _can_repeat(
 class NativePath:
     """`repeat(operation, arguments, options)` makes a recorded call again, or returns `MISSED`.
 
-    It always misses until the first recording, which compiles it in some tens of milliseconds.
+    It always misses until the first recording, which compiles it in about a tenth of a second.
     """
 
     def __init__(self, cache: dict[Hashable, Any]) -> None:
@@ -60,12 +59,9 @@ class NativePath:
         routines.HAS_ONE_GPU = driver.device_count() == 1
         try:
             code = compiler.compile_module(routines, ["key", "repeat"])
-            # This is os.environ's own dictionary, which is many times quicker to look into.
-            look_up, encoded = os.environ._data.get, os.environ.encodekey  # type: ignore[attr-defined]
         except Exception as error:  # The Python executor does the same work, only more slowly.
             logging.getLogger("devkit").warning("devkit: repeated calls will be slow: %s", error)
             return None
-        routines.AMBIENT.append(functools.partial(look_up, encoded("DEVKIT_DEVICE")))
         label = ctypes.c_char_p(b"repeat")
         new = ctypes.PYFUNCTYPE(
             ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p

@@ -6,6 +6,7 @@ of the ordinary is a miss, which has no effect, and leaves the call to the Pytho
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,9 +18,8 @@ _python = functools.partial(CFunction, lambda: ctypes.pythonapi)
 _cuda = functools.partial(CFunction, lambda: driver.library(), returns_int=True)
 retain, release = _python("Py_IncRef"), _python("Py_DecRef")
 call = _python("PyObject_CallFunctionObjArgs", fixed=1)  # A 0 ends its arguments.
-call_with_tuple, dict_item = _python("PyObject_CallObject"), _python("PyDict_GetItem")
+call_with_tuple, dict_item = _python("PyObject_CallObject"), _python("PyDict_GetItemWithError")
 new_tuple, set_item = _python("PyTuple_New"), _python("PyTuple_SetItem")
-list_length, list_item = _python("PyList_Size"), _python("PyList_GetItem")
 new_bytes, get_attribute = _python("PyBytes_FromStringAndSize"), _python("PyObject_GetAttr")
 new_integer, integer = _python("PyLong_FromSsize_t"), _python("PyLong_AsSsize_t")
 has_error, clear_error = _python("PyErr_Occurred"), _python("PyErr_Clear")
@@ -34,20 +34,27 @@ HAS_ONE_GPU = False  # This is set before compiling. With one GPU, every array l
 HEADER, TUPLE_ITEMS, BYTES_DATA = object.__basicsize__, tuple.__basicsize__, bytes.__basicsize__ - 1
 TRUE, NONE, EXCEPTION, REQUIRES_GRAD = True, None, Exception, "requires_grad"
 
-NOTHING, NUMBER, TUPLE, COMPOSITE, DESCRIBED, TENSOR = range(6)
+# This is os.environ's own dictionary, which is many times quicker to look into.
+ENVIRONMENT, DEVICE_VARIABLE = (
+    vars(os.environ).get("_data", {}),
+    os.environ.encodekey("DEVKIT_DEVICE"),
+)
+
+NOTHING, NUMBER, TUPLE, COMPOSITE, DESCRIBED, ATTRIBUTES, TENSOR = range(7)
 
 
 class Reader(NamedTuple):
     """How to read the values of one class.
 
-    A COMPOSITE's `describe` gives its `_parts`, and a DESCRIBED leaf's gives its address and then
-    any facts for the key. A TENSOR is read through DLPack's C table, and `describe` is `is_neg`.
+    The `details` that each method needs are:
+        COMPOSITE: the name "_parts".
+        DESCRIBED: a function that gives a leaf's address and then any facts for the key.
+        ATTRIBUTES: the names that lead from a leaf to its address, and the names of its facts.
+        TENSOR: the address of DLPack's C table, `is_grad_enabled`, `is_neg` and `is_conj`.
     """
 
     method: int
-    describe: Callable[..., object] | None = None
-    is_conj: Callable[..., object] | None = None
-    dlpack_table: int = 0
+    details: tuple[object, ...] = ()
 
 
 class Recording(NamedTuple):
@@ -66,15 +73,14 @@ class Recording(NamedTuple):
     finish: Callable[..., object] | None
     fail: Callable[[int], None]
     uncaptured_stream: int  # If this stream is capturing, the allocations need the executor.
+    torch_device: Callable[[], int] | None  # torch allocates on this GPU. It must be `device`.
+    device: int
     kept: object  # This owns the objects whose addresses are in the tables.
 
 
-METHOD, DESCRIBE, IS_CONJ, DLPACK_TABLE = range(4)
-IMAGE, HAZARDS, ALLOCATIONS, PATCHES, CALLS, ANNOUNCEMENTS, RESULTS, FINISH, FAIL, STREAM = range(
-    10
-)
+IMAGE, HAZARDS, ALLOCATIONS, PATCHES, CALLS, ANNOUNCEMENTS = range(6)
+RESULTS, FINISH, FAIL, STREAM, TORCH_DEVICE, DEVICE = range(6, 12)
 READERS: dict[type, Reader] = {}
-AMBIENT: list[Callable[[], object]] = []  # What these return is part of every key.
 
 # A call's state is five lists on the stack, each a count and then its items, and one flag.
 CAPACITY, MOST_FOR_A_VALUE = 1024, 160
@@ -106,9 +112,9 @@ def add_leaf(state: int, value: int, address: int) -> int:
     return push(state + LEAVES, value)
 
 
-def read_tensor(state: int, tensor: int, reader: int) -> int:
+def read_tensor(state: int, tensor: int, details: int) -> int:
     """A DLTensor's words are its data, device, rank and dtype, shape, strides and offset."""
-    table = integer(item(reader, DLPACK_TABLE))
+    table = integer(item(details, 0))
     found = stack(7)
     if call_c(word(table, 5), tensor, found) or word(found, 2) & 0xFFFFFFFF > 64:
         return 0
@@ -119,13 +125,40 @@ def read_tensor(state: int, tensor: int, reader: int) -> int:
     if call_c(word(table, 6), device & 0xFFFFFFFF, device >> 32, found + 48):
         return 0
     push(state + WORDS, word(found, 6))
-    if not push(state + WORDS, own(state, get_attribute(tensor, id(REQUIRES_GRAD)))):
+    tracks_gradient = own(state, get_attribute(tensor, id(REQUIRES_GRAD)))
+    if tracks_gradient == id(TRUE):
+        tracks_gradient = own(state, call(item(details, 1), 0))
+    if not push(state + WORDS, tracks_gradient):
         return 0
-    for flag in range(DESCRIBE, IS_CONJ + (word(found, 2) >> 32 & 0xFF == DLPACK_COMPLEX)):
-        is_lazy = own(state, call(item(reader, flag), tensor, 0))
+    for flag in range(2, 3 + (word(found, 2) >> 32 & 0xFF == DLPACK_COMPLEX)):
+        is_lazy = own(state, call(item(details, flag), tensor, 0))
         if not is_lazy or is_lazy == id(TRUE):
             return 0
     return add_leaf(state, tensor, word(found, 0) + word(found, 5))
+
+
+def read_address(state: int, value: int, number: int) -> int:
+    """Add a leaf whose address is the Python integer `number`, with the GPU that holds it."""
+    address = integer(number)
+    if address + 1 == 0:
+        return 0
+    if address and not HAS_ONE_GPU:
+        push(state + WORDS, 0)  # The driver writes the number of the GPU here.
+        if pointer_attribute(state + WORDS + 8 * word(state + WORDS, 0), DEVICE_ORDINAL, address):
+            return 0
+    return add_leaf(state, value, address)
+
+
+def read_attributes(state: int, value: int, path: int, names: int) -> int:
+    for i in range(length(names)):
+        if not push(state + FACTS, own(state, get_attribute(value, item(names, i)))):
+            return 0
+    found = value
+    for i in range(length(path)):
+        found = own(state, get_attribute(found, item(path, i)))
+        if not found:
+            return 0
+    return read_address(state, value, found)
 
 
 def read_items(state: int, items: int, first: int) -> int:
@@ -141,31 +174,27 @@ def read(state: int, value: int) -> int:
     used = word(state + WORDS, 0) + word(state + FACTS, 0) + word(state + OWNED, 0)
     if not reader or used > CAPACITY - MOST_FOR_A_VALUE:
         return 0
-    method = integer(item(reader, METHOD))
+    method = integer(item(reader, 0))
+    details = item(reader, 1)
     if method == TENSOR:
-        return read_tensor(state, value, reader)
+        return read_tensor(state, value, details)
+    if method == ATTRIBUTES:
+        return read_attributes(state, value, item(details, 0), item(details, 1))
     if method == NOTHING:
         return 1
     if method == NUMBER:
         return add_leaf(state, value, 0)
     if method == TUPLE:
         return read_items(state, value, 0)
-    found = own(state, call(item(reader, DESCRIBE), value, 0))
+    if method == COMPOSITE:
+        found = own(state, get_attribute(value, item(details, 0)))
+        return found and push(state + FACTS, item(found, 0)) and read_items(state, found, 1)
+    found = own(state, call(item(details, 0), value, 0))
     if not found:
         return 0
-    if method == COMPOSITE:
-        push(state + FACTS, item(found, 0))
-        return read_items(state, found, 1)
     for i in range(1, length(found)):
         push(state + FACTS, item(found, i))
-    address = integer(item(found, 0))
-    push(state + WORDS, 0)  # The driver writes the number of the array's GPU here.
-    device = state + WORDS + 8 * word(state + WORDS, 0)
-    if has_error():
-        return 0
-    if address and not HAS_ONE_GPU and pointer_attribute(device, DEVICE_ORDINAL, address):
-        return 0
-    return add_leaf(state, value, address)
+    return read_address(state, value, item(found, 0))
 
 
 def make_key(state: int, args: int) -> int:
@@ -177,9 +206,9 @@ def make_key(state: int, args: int) -> int:
         return 0
     push(state + FACTS, word(args, 0))
     push(state + FACTS, word(args, 2))
-    for i in range(list_length(id(AMBIENT))):
-        if not push(state + FACTS, own(state, call(list_item(id(AMBIENT), i), 0))):
-            return 0
+    device = dict_item(id(ENVIRONMENT), id(DEVICE_VARIABLE))
+    if device:
+        push(state + FACTS, device)
     if not push(
         state + FACTS, own(state, new_bytes(state + WORDS + 8, 8 * word(state + WORDS, 0)))
     ):
@@ -210,6 +239,9 @@ def is_safe(state: int, recording: int) -> int:
         distance = word(sources, word(row, 0)) - word(sources, word(row, 1))
         if word(row, 2) < distance and distance < word(row, 3) and distance != word(row, 4):
             return 0
+    current = item(recording, TORCH_DEVICE)  # Equal small integers are one object.
+    if current != id(NONE) and own(state, call(current, 0)) != item(recording, DEVICE):
+        return 0
     stream = integer(item(recording, STREAM))
     status = stack(1)
     return not stream or not (capture_status(stream, status) or word(status, 0) & 0xFFFFFFFF)

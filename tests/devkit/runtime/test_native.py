@@ -63,6 +63,7 @@ class Recorder:
 
         trees.leaf_of, calls.target_of = on_gpu, lambda _: H100
         driver.device_count = lambda: 2
+        torch._C._cuda_getDevice = lambda: 0
         driver.on_device, driver.device_of = lambda _: contextlib.nullcontext(), lambda _: 0
         descriptors._encode = lambda *args: repr(args).encode()[-128:].ljust(128)
         gpu.GpuLauncher.copy = lambda _, *args: self.notes.append(args)

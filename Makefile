@@ -6,15 +6,18 @@ CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13
 INSTALLED := $(VENV)/installed-$(CUDA)
 export FILE
 
-.PHONY: demo test test-gpu lint docs benchmarks
+.PHONY: demo test test-slow test-gpu lint docs benchmarks
 
 demo: $(INSTALLED)
 	$(VENV)/bin/python -m samples.bias_gelu_mx $${FILE:+"$$FILE"}
 
 test: $(INSTALLED)
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 -m 'not slow'
 
-test-gpu: test
+test-slow: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 -m slow
+
+test-gpu: test test-slow
 	$(VENV)/bin/python -m pytest -q -m whole_card
 	$(VENV)/bin/python -m tests.numba_suite
 
@@ -28,6 +31,7 @@ docs: $(INSTALLED)
 
 benchmarks: $(INSTALLED)
 	$(VENV)/bin/python -m tests.benchmarks --json docs/benchmarks.json
+	$(VENV)/bin/python -m tests.benchmarks.sweep --json docs/benchmarks.json
 	$(VENV)/bin/python -m tests.benchmarks.page
 
 $(INSTALLED): setup.cfg

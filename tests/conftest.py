@@ -24,6 +24,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave all but the first case of each parametrised test to `make test-slow`."""
+    seen = set()
+    for item in items:
+        if (test := item.nodeid.partition("[")[0]) in seen:
+            item.add_marker(pytest.mark.slow)
+        seen.add(test)
+
+
 @pytest.fixture(autouse=True)
 def _device(request, monkeypatch):
     if request.node.get_closest_marker("gpu") and not dk.uses_gpu():

@@ -40,7 +40,7 @@ def host_microseconds(calls, rounds=15, repeats=500):
 @benchmark
 def launch():
     x, y, out = (cuda.to_device(np.full(SIZE, n, np.float32)) for n in (1, 2, 0))
-    for expected in (3, 5):  # the second launch takes the short path
+    for expected in (3, 5, 7):  # The third launch is native.
         dk.launch(add, 1, SIZE, x, y, out)
         assert (out.copy_to_host() == expected).all()
         x, out = out, x
@@ -57,7 +57,7 @@ def launch():
 def launch_torch():
     import torch
 
-    for _ in range(2):
+    for _ in range(3):
         x, y, out = torch.randn(3, SIZE, device="cuda")
         dk.launch(add, 1, SIZE, x, y, out)
         assert torch.equal(out, x + y)

@@ -148,7 +148,7 @@ EXTENTS = st.one_of(
 @given(m=EXTENTS, n=EXTENTS, k=EXTENTS)
 def test_random_shapes_against_float64(dtype, turns, m, n, k):
     torch, rng = pytest.importorskip("torch"), np.random.default_rng(m)
-    for _ in range(2):  # The second call is a replay, on other arrays.
+    for _ in range(3):  # The third call is native, on other arrays.
         a, b = (
             on_gpu(torch, rng, s, getattr(torch, dtype), t)
             for s, t in zip([(m, k), (k, n)], turns, strict=True)
@@ -160,7 +160,7 @@ def test_random_shapes_against_float64(dtype, turns, m, n, k):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(2100, 2304, 512), (8, 1024, 4096)])
-def test_replays_follow_every_array_and_number(torch, rng, shape):
+def test_repeated_calls_follow_every_array_and_number(torch, rng, shape):
     m, n, k = shape
     kept = []
     for alpha in (0.5, 2.0, 3.0):

@@ -203,7 +203,7 @@ def test_matrices_of_cupy_and_torch(rng, cupy, torch):
     on_torch = dk.sparse.matrix(host, like=torch.empty(0, device="cuda"))
     on_cupy = cupyx.scipy.sparse.dia_matrix((cupy.asarray(host.data), host.offsets), host.shape)
     rows = torch.tensor(host.toarray(), device="cuda").to_sparse_csr()
-    for x in small(rng, (2, 5000)):  # the second call is a replay
+    for x in small(rng, (3, 5000)):  # The third call is native.
         assert_allclose(matmul(on_cupy, cupy.asarray(x)).get(), host @ x)
         for a in (on_torch, rows):
             assert_allclose(matmul(a, torch.tensor(x).cuda()).cpu(), host @ x)

@@ -1,1 +1,1 @@
-"""What one process compiles or tunes, kept on disk for the next."""
+"""Keeps what one process compiles or tunes on disk for the next."""

@@ -1,13 +1,14 @@
-"""Kernels, and what typing finds out about epilogs, through the cache."""
+"""Takes kernels, and what typing finds out about epilogs, from the cache or compiles them."""
 
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from numba import cuda
 
-from typing_ext.compat import dependencies, stored
+from typing_ext.compat import CUDADispatcher, dependencies, stored, types
+from typing_ext.compat.stored import CompiledKernel
 from typing_ext.core.formats import COMPLEX, FORMATS, Format
 from typing_ext.language import epilog
 
@@ -23,12 +24,20 @@ _log = logging.getLogger("devkit.cache")
 
 def through_cache(
     name: str,
-    subject: tuple[Any, ...],
+    subject: tuple[object, ...],
     compute: Callable[[], Result],
     to_entry: Callable[[Result, Identity], Entry],
     from_entry: Callable[[Entry], Result],
 ) -> Result:
-    """`compute()`, unless the `subject` has an entry. `to_entry` may raise Uncacheable."""
+    """Return the stored result for `subject`, or compute it and store it.
+
+    Args:
+        name: What the log and the cache's listing call the result.
+        subject: The objects that decide the result. The key covers all that they lead to.
+        compute: Makes the result on a miss.
+        to_entry: Turns a result into an entry. It may raise Uncacheable to store nothing.
+        from_entry: Turns an entry back into a result.
+    """
 
     def identify() -> Identity:
         extensions.refresh()
@@ -59,17 +68,17 @@ def through_cache(
     return result
 
 
-def load(kernel: Any, parameters: tuple[Any, ...]) -> Any:
-    """Numba's compiled kernel for the current device, which plain launches share."""
+def load(kernel: CUDADispatcher, parameters: tuple[types.Type, ...]) -> CompiledKernel:
+    """Return Numba's compiled kernel for the current device, which plain launches share."""
     if loaded := kernel.overloads.get(parameters):
         return loaded
     architecture = stored.current_architecture()
 
-    def compile_it() -> Any:
+    def compile_it() -> CompiledKernel:
         stored.forget_linked_files()
         return kernel.compile(parameters)
 
-    def to_entry(loaded: Any, identity: Identity) -> Entry:
+    def to_entry(loaded: CompiledKernel, identity: Identity) -> Entry:
         if not (found := stored.cubin_of(loaded)):
             raise Uncacheable("launching it needs more than its cubin")
         if dependencies.linked_files(loaded) - identity.files:
@@ -89,7 +98,7 @@ def load(kernel: Any, parameters: tuple[Any, ...]) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def result_format(chain: epilog.EpilogType, format: Format, count: int, rank: int) -> Format:
-    """Of the stages, on such a value. Afterwards their slots' uses are known."""
+    """Return the format that the stages give for such a vector, and fill in their slots' uses."""
     if not chain.stages:
         return format.widened
     return through_cache(

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from typing_ext.compat import dependencies
 
 from .origins import Uncacheable
 
+LinkedFile: TypeAlias = str | dependencies.LinkableCode
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*(?:["<]([^">\n]+)[">])?', re.MULTILINE)
 
 
 def _headers(source: bytes, folder: Path, seen: set[Path]) -> Iterator[bytes]:
-    """One that is in none of these folders is the toolkit's."""
+    """Yield the text of each header under a source. One that is not found is the toolkit's."""
     for name in _INCLUDE.findall(source):
         if not name:
             raise Uncacheable("a macro names an included file")
@@ -25,13 +26,16 @@ def _headers(source: bytes, folder: Path, seen: set[Path]) -> Iterator[bytes]:
                 yield from _headers(text, header.parent, seen)
 
 
-def contents(file: Any) -> tuple[Any, ...]:
-    """Of a path or a LinkableCode."""
+def contents(file: LinkedFile) -> tuple[object, ...]:
+    """Return a linked file's kind and bytes, followed by the bytes of its headers."""
     try:
         if isinstance(file, str):
             kind, data, name = Path(file).suffix[1:], Path(file).read_bytes(), file
         else:
             kind, data, name = str(file.kind), file.data, file.name
+            # A kernel with any of these is never stored, and must not find the entry of its twin.
+            if file.setup_callback or file.teardown_callback or file.nrt:
+                return kind, None
         data = data.encode() if isinstance(data, str) else bytes(data)
         return kind, data, *(_headers(data, Path(name).parent, set()) if kind == "cu" else ())
     except (OSError, AttributeError) as error:  # The compile will report it.

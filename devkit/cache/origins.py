@@ -1,4 +1,4 @@
-"""Whose code a file holds, and a stamp for each compiler and library behind a cubin."""
+"""Tells whose code a file holds, and stamps each compiler and library behind a cubin."""
 
 import enum
 import functools
@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import llvmlite
 import ml_dtypes
@@ -28,12 +28,16 @@ class Uncacheable(Exception):
 
 
 class Origin(enum.Enum):
-    """Every key holds the versions of KNOWN code, so there a name stands for the rest."""
+    """Whose code something is.
+
+    KNOWN code is that of Python, devkit, Numba and their dependencies. Every key holds its
+    versions, so a function or class of it is identified by its name.
+    """
 
     KNOWN, INSTALLED, USER = range(3)
 
 
-def _prefixes(*folders: Any) -> tuple[str, ...]:
+def _prefixes(*folders: Path) -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)
 
 
@@ -49,15 +53,29 @@ def origin_of_file(file: str) -> Origin:
     return Origin.KNOWN if file.startswith(_prefixes(Path(os.__file__).parent)) else Origin.USER
 
 
-def origin_of_module(module: Any) -> Origin:
+def origin_of_module(module: ModuleType) -> Origin:
     if file := vars(module).get("__file__"):
         return origin_of_file(file)
+    if folders := list(vars(module).get("__path__") or ()):  # a namespace package
+        return max((origin_of_file(os.path.join(f, "")) for f in folders), key=lambda o: o.value)
     return Origin.KNOWN if module.__name__ in sys.builtin_module_names else Origin.USER
 
 
-def stamp(file: Any) -> tuple[str, int, int]:
+def origin_of_class(kind: type) -> Origin:
+    module = sys.modules.get(kind.__module__)
+    return origin_of_module(module) if module else Origin.USER
+
+
+def stamp(file: str | Path) -> tuple[str, int, int]:
+    """Return a file's path, size and time of modification."""
     status = os.stat(file)
     return str(file), status.st_size, status.st_mtime_ns
+
+
+def stamp_of_module(name: str) -> tuple[str, int, int] | None:
+    """Return the stamp of a module's file, or None if it has none or its version is in the key."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return stamp(file) if file and origin_of_file(file) is not Origin.KNOWN else None
 
 
 @functools.cache
@@ -71,8 +89,11 @@ def _own_source() -> str:
 
 
 @functools.cache
-def _compilers() -> list[Any]:
-    """Asking NVVM and NVRTC would load them, which takes longer than the rest of a warm start."""
+def _compilers() -> list[object]:
+    """Return stamps of the CUDA compilers' files.
+
+    Asking NVVM and NVRTC for versions would load them, which takes longer than a warm start.
+    """
     libdevice = Path(dependencies.libdevice_path())
     folders = [libdevice.parents[1] / "lib64"]
     if linker := pathfinder.load_nvidia_dynamic_lib("nvJitLink").abs_path:
@@ -84,11 +105,11 @@ def _compilers() -> list[Any]:
         if folder.name.endswith("-packages")
         for wheel in folder.glob("nvidia_*.dist-info")
     ]
-    return sorted(map(stamp, files)) + sorted(wheels)
+    return [*sorted(map(stamp, files)), *sorted(wheels)]
 
 
 def environment() -> str:
-    """Everything outside a kernel and its architecture that decides its code."""
+    """Describe everything outside a kernel and its architecture that decides its code."""
     variables = {
         name: value
         for name, value in sorted(os.environ.items())

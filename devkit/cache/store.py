@@ -27,7 +27,7 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Entry:
-    """`facts` always has the entry's "kind" and "name"."""
+    """One stored result. `facts` is its JSON, which always has a "kind" and a "name"."""
 
     facts: dict[str, Any]
     data: bytes = b""
@@ -40,7 +40,7 @@ def directory() -> Path:
 
 
 def size_cap() -> int:
-    """0 turns the cache off."""
+    """Return the most bytes that the cache may hold. 0 means that the cache is off."""
     written = os.environ.get("DEVKIT_CACHE_SIZE") or "1 GiB"
     with contextlib.suppress(ValueError):
         if "%" not in written:
@@ -53,11 +53,12 @@ def _checksum(key: str, body: bytes) -> bytes:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """A cubin is code, so one that another user could have written is not run."""
+    """Return whether only this user can have written the file, which holds code to be run."""
     return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & 0o22)
 
 
 def read(key: str, is_use: bool = True) -> Entry | None:
+    """Return the key's entry, or None on a miss. With `is_use`, a hit delays its eviction."""
     path = directory() / (key + _WHOLE)
     try:
         with path.open("rb") as file:
@@ -108,13 +109,13 @@ def _files(suffix: str) -> Iterator[tuple[Path, os.stat_result]]:
                 yield path, path.stat()
 
 
-def _remove(path: Any) -> None:
+def _remove(path: str | Path) -> None:
     with contextlib.suppress(OSError):
         os.unlink(path)
 
 
 def listing() -> list[tuple[str, os.stat_result]]:
-    """Each key and its file's status, the last used first."""
+    """Return each key with its file's status, the most recently used first."""
     files = [(path.stem, status) for path, status in _files(_WHOLE)]
     return sorted(files, key=lambda file: -file[1].st_mtime_ns)
 
@@ -129,6 +130,6 @@ def _evict(room: int) -> None:
 
 
 def clear() -> None:
-    """Other files in the folder stay."""
+    """Remove every entry, and leave other files in the folder alone."""
     for path, _ in (*_files(_WHOLE), *_files(_PARTIAL)):
         path.unlink(missing_ok=True)

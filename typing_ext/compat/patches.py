@@ -144,7 +144,21 @@ PATCHES = (
         "compile_device",
         dependencies.announce_device_function,
         when="import",
-        why="`before_lowering_device_functions` shows the cache which globals Numba freezes.",
+        why="`before_freezing_globals` shows the cache the globals that a device function keeps.",
+    ),
+    Patch(
+        "numba.cuda.typing.templates:_OverloadFunctionTemplate",
+        "_build_impl",
+        dependencies.announce_overload,
+        when="import",
+        why="`before_freezing_globals` also reports an @overload, whose result Numba keeps.",
+    ),
+    Patch(
+        "numba.cuda.typing.templates:_IntrinsicTemplate",
+        "generic",
+        dependencies.announce_intrinsic,
+        when="import",
+        why="`before_freezing_globals` also reports an @intrinsic, whose result Numba keeps.",
     ),
     Patch(
         "numba.cuda.typing.context:BaseContext",

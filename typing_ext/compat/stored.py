@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from cuda.core import ObjectCode
 from numba import cuda
@@ -13,6 +13,7 @@ from numba.cuda.cudadrv.driver import CudaPythonFunction
 from numba.cuda.dispatcher import CUDADispatcher, _Kernel
 from numba.cuda.typing import signature
 
+CompiledKernel: TypeAlias = _Kernel
 compiler_lock = global_compiler_lock
 forget_linked_files = utils.cached_file_read.cache_clear  # Numba reads each file only once.
 

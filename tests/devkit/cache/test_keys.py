@@ -116,7 +116,7 @@ def test_linked_files_and_their_headers(tmp_path):
 
 
 def test_what_cannot_be_described_is_not_cached():
-    for value in (open, types.SimpleNamespace(a=1)):
+    for value in (len, types.SimpleNamespace(a=1)):
         Identity(value)
     for value in ((n for n in range(3)), type("OnGPU", (), {"__cuda_array_interface__": {}})()):
         with pytest.raises(Uncacheable):
@@ -175,8 +175,6 @@ def test_code_that_numba_froze_before_an_edit_is_not_stored(cache_folder):
 SCRIPT = """
 import sys, numpy as np, devkit as dk
 from numba import cuda
-from devkit.epilogs.fusion import check_fusion
-from devkit.runtime.arrays import require
 
 @cuda.jit(device=True)
 def scaled(v):
@@ -193,7 +191,7 @@ def kernel(x):
 
 x = np.ones(8, np.float32)
 try:
-    check_fusion(keep(np.ones(7, np.float32)), 4, dict(x=require("x", x)), dict())
+    dk.apply(x, keep(np.ones(7, np.float32)))
 except ValueError as error:
     print("side" in str(error), end=" ")
 if dk.uses_gpu():
@@ -205,6 +203,7 @@ print(all(".entry" in ptx for ptx in kernel.inspect_asm().values()))
 """
 
 
+@pytest.mark.slow
 def test_a_warm_start_types_nothing_and_still_checks_operands(cache_folder):
     def run(gain):
         finished = python("-c", SCRIPT.format(gain=gain))

@@ -6,6 +6,8 @@ import pytest
 from numba import cuda
 
 import devkit as dk
+from devkit.runtime.calls import plan_of
+from devkit.runtime.user_launch import plan_launch
 
 SPELLINGS = {
     "float4": dk.float32x4,
@@ -232,7 +234,6 @@ X, BY = np.arange(8, dtype=np.float32), dk.float32x4(0, 0, 0, 2)
         (0, X.astype(np.int32), TypeError, "argument 1 of .* int32, .* 32-bit floats"),
         (0, X[::2], ValueError, "not contiguous"),
         (1, np.broadcast_to(X, 8), ValueError, "read-only"),
-        (2, 1 << 15, OverflowError, "int16"),
         (2, 1.0, TypeError, "integer"),
         (3, 2.0, TypeError, "16 bytes"),
         (4, X, TypeError, "real number"),
@@ -243,6 +244,15 @@ def test_arguments_are_checked_against_the_cpp_signature(place, value, error, me
     arguments[place] = value
     with pytest.raises(error, match=message):
         dk.launch(dk.cpp.kernel(SCALE, "scale<float>"), 1, 8, *arguments)
+
+
+def test_each_run_checks_that_an_integer_fits():
+    kernel = dk.cpp.kernel("__global__ void k(short n) {}", "k")
+    (launch,) = plan_of(plan_launch, ((1,),), (kernel, 1, 1, 0, None)).launches
+    (binding,) = launch.parameters.bindings
+    assert launch.parameters.bound({binding.source: -(1 << 15)}) == b"\x00\x80"
+    with pytest.raises(OverflowError, match=r"argument 1 of k is 32768, .* int16"):
+        launch.parameters.bound({binding.source: 1 << 15})
 
 
 @pytest.mark.gpu

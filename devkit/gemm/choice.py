@@ -27,6 +27,7 @@ _TMA_EXTENT_LIMIT = 2**31 - 256  # Coordinates have 32 bits, and a tile may reac
 
 
 def can_run(job: Job, config: Config) -> bool:
+    """Return whether the config's kernel can do this product on the job's target."""
     target, format = job.plan.target, tensor_format(job.a, job.b)
     if isinstance(config, PlainConfig):
         return True
@@ -66,7 +67,7 @@ def _best_for_hopper(job: Job) -> HopperConfig:
 
 
 def choose(job: Job, preferred: Config | None, forces_float32: bool) -> Config:
-    """Return `preferred` if it suits the job, since it may have been tuned on a similar one."""
+    """Return the fastest config by rule, or `preferred`, a tuning result, if it can run the job."""
     ranked: list[Config] = [
         *_SKINNY,
         WarpsConfig(),

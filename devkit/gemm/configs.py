@@ -16,10 +16,11 @@ WARPGROUP, _MOST_STAGES = 128, 8
 
 @dataclass(frozen=True)
 class HopperConfig:
-    """TMA and wgmma. The last `deferred` chunks of a tile are written while the next is multiplied.
+    """The config of the kernel that uses TMA and wgmma.
 
-    With `promotes`, each step's FP8 products, which the tensor cores add in about 14 bits, go
-    into float32 sums.
+    The last `deferred` chunks of a tile are written while the next tile is multiplied. With
+    `promotes`, each step's FP8 products, which the tensor cores add in about 14 bits, go into
+    float32 sums.
     """
 
     rows: int
@@ -57,7 +58,10 @@ class HopperConfig:
 
 @dataclass(frozen=True)
 class SkinnyConfig:
-    """A few rows. A block's `warps` take turns along K, and each copies B `stages` turns ahead."""
+    """The config of the kernel for a few rows.
+
+    A block's `warps` take turns along K, and each copies B `stages` turns ahead.
+    """
 
     warps: int
     stages: int = 2
@@ -79,7 +83,7 @@ class SkinnyConfig:
 
 @dataclass(frozen=True)
 class WarpsConfig:
-    """mma.sync, for any card. Its two stages take all the shared memory that Turing has."""
+    """The config of the mma.sync kernel, whose two stages take all of Turing's shared memory."""
 
     rows: ClassVar[int] = 128
     columns: ClassVar[int] = 128
@@ -91,7 +95,7 @@ class WarpsConfig:
 
 @dataclass(frozen=True)
 class PlainConfig:
-    """Fused multiply-adds, with no tensor cores."""
+    """The config of the kernel that uses fused multiply-adds and no tensor cores."""
 
     rows: int
     columns: ClassVar[int] = 128

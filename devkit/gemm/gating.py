@@ -1,4 +1,4 @@
-"""Cutting b, and what scales its columns, into the two sides of a gate."""
+"""Cuts b, and what scales its columns, into the two sides of a gate."""
 
 from dataclasses import replace
 from typing import Literal
@@ -32,6 +32,7 @@ def can_cut(b: Operand, pairs: Pairs) -> bool:
 
 
 def side_of(b: Operand, pairs: Pairs, side: int) -> Operand:
+    """Return a view of the columns of b that form side 0 or side 1 of the gate."""
     axis, stored = -2 if b.is_k_major else -1, b.stored
     if isinstance(stored, Array):
         return replace(b, stored=_side(stored, axis, pairs, side))

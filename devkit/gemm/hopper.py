@@ -6,12 +6,13 @@ half of their common B for both.
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 from numba import cuda
 
-from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
+from typing_ext.compat import CUDADispatcher, types
+from typing_ext.core.hints import Index, Shape
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import grid_index, moved_by
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
@@ -21,6 +22,7 @@ from .. import tile
 from ..tile.early_start import follow_earlier_kernel
 from ..tile.tensor_map import TensorMapType
 from .configs import WARPGROUP, HopperConfig
+from .hints import Accumulator, DeviceTensorMap, Matrix, Pipeline, Schedule, Stages, Tile
 from .variant import Variant, corner_finder, orienter, step_finder, stored_shape
 from .writers import SCRATCH_BYTES, InPairs, InRuns
 
@@ -28,38 +30,38 @@ _BAND_ROWS = 2048  # The tiles that run at one time cover about a square, which 
 
 
 @specialised
-def _shape_of(out: Any) -> Any:
+def _shape_of(out: types.Type) -> DeviceFunction:
     return (
         (lambda out: out.array.shape) if isinstance(out, TensorMapType) else lambda out: out.shape
     )
 
 
-def _tile_maker(variant: Variant, config: HopperConfig) -> Any:
-    """Gives the first stage's tiles of a and b, as they are stored."""
+def _tile_maker(variant: Variant, config: HopperConfig) -> DeviceFunction:
+    """Return a function that gives the first stage's tiles of a and b, as they are stored."""
     a_dtype, b_dtype = (format.dtype for format in variant.formats)
     depth, b_offset = PANEL_BYTES // a_dtype.itemsize, config.stages * config.rows * PANEL_BYTES
     a_rows, a_columns = stored_shape(variant.is_k_major[0], config.rows, depth)
     b_rows, b_columns = stored_shape(variant.is_k_major[1], config.columns, depth)
 
     @inlined
-    def tiles() -> Any:
+    def tiles() -> tuple[Tile, Tile]:
         a_tiles = tile.shared(a_dtype, a_rows, a_columns)
         return a_tiles, tile.shared(b_dtype, b_rows, b_columns, b_offset)
 
     return tiles
 
 
-def _locator(variant: Variant, config: HopperConfig) -> Any:
-    """Gives the index of this block's tile in a cluster's n-th piece of work."""
+def _locator(variant: Variant, config: HopperConfig) -> DeviceFunction:
+    """Return a function that gives the index of a block's tile in a cluster's piece of work."""
     rows, cluster, columns = config.rows, config.cluster, variant.result_columns(config.columns)
     band = _BAND_ROWS // (rows * cluster)
 
     @inlined
-    def locate(extents: Any, plan: Any, work: int, rank: int) -> Any:
+    def locate(extents: Shape, plan: Schedule, work: int, rank: int) -> Index:
         down, across = plan[1], plan[2]
         matrix, within = divmod(np.uint32(work), np.uint32(down * across))
         first = np.uint32(within // np.uint32(band * across) * band)
-        column, row = divmod(np.uint32(within - first * across), np.uint32(min(down - first, band)))
+        column, row = divmod(np.uint32(within - first * across), np.uint32(min(down - first, band)))  # type: ignore[arg-type]
         return grid_index(
             extents, matrix, (np.int64(first + row) * cluster + rank) * rows, column * columns
         )
@@ -67,7 +69,10 @@ def _locator(variant: Variant, config: HopperConfig) -> Any:
     return locate
 
 
-def _producer(variant: Variant, config: HopperConfig, tiles: Any, locate: Any) -> Any:
+def _producer(
+    variant: Variant, config: HopperConfig, tiles: DeviceFunction, locate: DeviceFunction
+) -> DeviceFunction:
+    """Return the loop of the one thread that fills the pipeline."""
     a_corner, b_corner = map(corner_finder, variant.is_k_major)
     find_steps, cluster = step_finder(variant.is_split), config.cluster
     depth, size = (
@@ -77,7 +82,15 @@ def _producer(variant: Variant, config: HopperConfig, tiles: Any, locate: Any) -
     b_axis, beside = int(not variant.is_k_major[1]), config.columns // 2 * (not variant.is_gated)
 
     @inlined
-    def produce(ring: Any, a: Any, b: Any, second: Any, extents: Any, plan: Any, rank: int) -> None:
+    def produce(
+        ring: Pipeline,
+        a: DeviceTensorMap,
+        b: DeviceTensorMap,
+        second: DeviceTensorMap,
+        extents: Shape,
+        plan: Schedule,
+        rank: int,
+    ) -> None:
         (a_tiles, b_tiles), step, work = tiles(), 0, cuda.blockIdx.x // cluster
         while work < plan[0]:
             index = locate(extents, plan, work, rank)
@@ -98,18 +111,22 @@ def _producer(variant: Variant, config: HopperConfig, tiles: Any, locate: Any) -
     return produce
 
 
-def _multiplier(variant: Variant, config: HopperConfig, tiles: Any) -> tuple[Any, Any]:
-    """Gives a warpgroup's step along K, and what follows the last one."""
+def _multiplier(
+    variant: Variant, config: HopperConfig, tiles: DeviceFunction
+) -> tuple[DeviceFunction, DeviceFunction]:
+    """Return the functions for a warpgroup's step along K, and for what follows the last step."""
     as_a, as_b = orienter(not variant.is_k_major[0]), orienter(variant.is_k_major[1])
     groups, parts = config.rows // 64, config.columns // 128
 
     @inlined
-    def operands(ring: Any, step: int, group: int) -> Any:
+    def operands(ring: Pipeline, step: int, group: int) -> tuple[Tile, Tile]:
         (a_tiles, b_tiles), stage = tiles(), tile.receive(ring, step)
         return as_a(a_tiles[stage]).part(group, groups), as_b(b_tiles[stage])
 
     @inlined
-    def overlapped(ring: Any, step: int, group: int, sums: Any, is_first: bool) -> None:
+    def overlapped(
+        ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool
+    ) -> None:
         a, b = operands(ring, step, group)
         tile.wgmma(sums, a, b, not is_first)
         tile.wgmma_wait(sums, 1)
@@ -117,12 +134,12 @@ def _multiplier(variant: Variant, config: HopperConfig, tiles: Any) -> tuple[Any
             tile.release(ring, step - 1)
 
     @inlined
-    def end_overlapped(ring: Any, steps: int, sums: Any) -> None:
+    def end_overlapped(ring: Pipeline, steps: int, sums: Accumulator) -> None:
         tile.wgmma_wait(sums)
         tile.release(ring, steps - 1)
 
     @inlined
-    def promoted(ring: Any, step: int, group: int, sums: Any, is_first: bool) -> None:
+    def promoted(ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool) -> None:
         (a, b), partial = operands(ring, step, group), tile.accumulator(16, 128)
         for part in unroll(parts):
             tile.wgmma(partial, a, b.part(part, parts, 1), False)
@@ -138,8 +155,13 @@ def _multiplier(variant: Variant, config: HopperConfig, tiles: Any) -> tuple[Any
 
 
 def _consumer(
-    variant: Variant, config: HopperConfig, way: InRuns | InPairs, tiles: Any, locate: Any
-) -> Any:
+    variant: Variant,
+    config: HopperConfig,
+    way: InRuns | InPairs,
+    tiles: DeviceFunction,
+    locate: DeviceFunction,
+) -> DeviceFunction:
+    """Return the loop of a warp that multiplies tiles and writes their rows."""
     multiply, end_products = _multiplier(variant, config, tiles)
     find_steps, cluster, columns = step_finder(variant.is_split), config.cluster, config.columns
     scratch_offset, deferred, promotes = config.scratch_offset, config.deferred, config.promotes
@@ -151,7 +173,14 @@ def _consumer(
     )
 
     @inlined
-    def consume(ring: Any, stages: Any, out: Any, plan: Any, rank: int, warp: int) -> None:
+    def consume(
+        ring: Pipeline,
+        stages: Stages,
+        out: Matrix | DeviceTensorMap,
+        plan: Schedule,
+        rank: int,
+        warp: int,
+    ) -> None:
         sums, held = tile.accumulator(16, columns), tile.accumulator(16, columns)
         extents, offset = _shape_of(out), scratch_offset + warp * SCRATCH_BYTES
         step, work, group = 0, cuda.blockIdx.x // cluster, warp >> 2
@@ -186,8 +215,8 @@ def _consumer(
 
 
 @functools.cache
-def kernel(variant: Variant, config: HopperConfig, way: InRuns | InPairs) -> Any:
-    """Its `plan` counts the clusters' pieces of work, those down and across a matrix, and steps."""
+def kernel(variant: Variant, config: HopperConfig, way: InRuns | InPairs) -> CUDADispatcher:
+    """Return the kernel, which writes its result with the store strategy `way`."""
     tiles, locate = _tile_maker(variant, config), _locator(variant, config)
     produce, consume = (
         _producer(variant, config, tiles, locate),
@@ -202,9 +231,16 @@ def kernel(variant: Variant, config: HopperConfig, way: InRuns | InPairs) -> Any
     is_short_of_registers = config.threads > 2 * WARPGROUP
 
     @cuda.jit(launch_bounds=(config.threads, 1))
-    def matmul_hopper(a: Any, b: Any, second: Any, stages: Any, out: Any, plan: Any) -> None:
+    def matmul_hopper(
+        a: DeviceTensorMap,
+        b: DeviceTensorMap,
+        second: DeviceTensorMap,
+        stages: Stages,
+        out: Matrix | DeviceTensorMap,
+        plan: Schedule,
+    ) -> None:
         rank, ring = tile.cluster(cluster), tile.pipeline(ring_offset, ring_stages, warps, cluster)
-        warp = shuffle(np.int32(cuda.threadIdx.x >> 5), 0)  # which the assembler knows is uniform
+        warp = shuffle(np.int32(cuda.threadIdx.x >> 5), 0)  # ptxas knows that this is uniform.
         follow_earlier_kernel()
         if warp >= warps:
             if is_short_of_registers:

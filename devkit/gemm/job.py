@@ -21,6 +21,8 @@ from .variant import Variant
 
 
 class Settings(NamedTuple):
+    """The options of `matmul` that steer its kernel and workspace."""
+
     fast_accumulation: bool = False
     memory_limit: int | None = None
     sm_count: int | None = None
@@ -50,7 +52,10 @@ def has_regular_operands(stages: tuple[Epilog, ...], shape: Shape, lanes: int) -
 
 @dataclass
 class Job:
-    """`sides` is b, or its two sides of a gate. `stages` are as `finish.finished` takes them."""
+    """A checked product, with the plan that its launches go into.
+
+    `sides` holds b, or its two sides of a gate. `stages` are as `finish.finished` takes them.
+    """
 
     plan: LaunchPlan
     a: Operand
@@ -76,7 +81,7 @@ class Job:
 
     @property
     def lanes(self) -> int:
-        """Enough for one 128-bit store, or for an MX block."""
+        """The lanes that go through the epilog at once: enough for a 128-bit store or MX block."""
         return BLOCK if isinstance(self.out, Blocks) else max(8, 16 // self.out.dtype.itemsize)
 
     def tiles(self, rows: int, columns: int) -> Matrices:
@@ -106,6 +111,9 @@ class Job:
         return Variant(formats, majors, len(self.sides) > 1, is_split, lanes, trusts)
 
     def result_argument(self, lanes: int) -> Array | Blocks:
-        """Return it as regular if it can be. Threads that share an MX block must all shuffle."""
+        """Return the result as a kernel's argument, with the regular layout if it can have that.
+
+        With fewer lanes than an MX block it cannot, since threads that share one must all shuffle.
+        """
         use = self.out if isinstance(self.out, Blocks) else Use(self.out, lanes, is_written=True)
         return use.argument("regular" if use.is_regular() and lanes >= self.lanes else "A")

@@ -1,9 +1,8 @@
-"""Adding each kernel's launches to a job's plan."""
+"""Adds each kernel's launches to a job's plan."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,10 @@ from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_o
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
 from ..memory.sizes import ceil_div
+from ..mx.argument import Blocks
 from ..runtime.arrays.array import Array, Layout
 from ..runtime.launch.descriptors import obstacle
+from ..runtime.operations.tiling import Use
 from ..tile import TensorMap
 from . import hopper, plain, skinny, warps
 from .configs import Config, HopperConfig, PlainConfig, SkinnyConfig, WarpsConfig
@@ -72,6 +73,13 @@ def _add_skinny(job: Job, config: SkinnyConfig) -> None:
     )
 
 
+def _use_of(operand: Operand) -> Use:
+    """Return the use of an operand that is known not to be MX."""
+    use = operand.use(1)
+    assert isinstance(use, Use)
+    return use
+
+
 def _hopper_formats(job: Job) -> tuple[Format, Format]:
     a, b = job.a.format, job.b.format
     return (a, b) if a and b and a.bits == b.bits == 8 else (_halves(job), _halves(job))
@@ -83,12 +91,13 @@ def _to_repack(job: Job) -> list[tuple[Operand, Format, bool]]:
     planned = []
     for format, group in ((a_format, [job.a]), (b_format, job.sides)):
         turned = [x if x.is_k_major or format.bits > 8 else x.turned() for x in group]
-        is_copied = any(x.format is not format or obstacle(x.use(1).array) for x in turned)
+        is_copied = any(x.format is not format or obstacle(_use_of(x).array) for x in turned)
         planned += [(operand, format, is_copied) for operand in turned]
     return planned
 
 
 def hopper_workspace(job: Job) -> int:
+    """Return the bytes that the Hopper kernel needs for copies of operands that TMA cannot read."""
     return sum(repacked_bytes(x, format) for x, format, is_copied in _to_repack(job) if is_copied)
 
 
@@ -120,7 +129,7 @@ def _add_hopper(job: Job, config: HopperConfig) -> None:
     most_clusters = max(1, job.multiprocessors // config.cluster)
 
     def mapped(operand: Operand, lines: int) -> TensorMap:
-        return TensorMap(operand.use(1).argument("A"), lines if operand.is_k_major else depth)
+        return TensorMap(_use_of(operand).argument("A"), lines if operand.is_k_major else depth)
 
     def multiply(job: Job, is_split: bool) -> None:
         way = _store_strategy(job, job.variant(formats, is_split, job.lanes), config)
@@ -140,8 +149,10 @@ def _add_hopper(job: Job, config: HopperConfig) -> None:
             mapped(job.a, config.rows),
             *(mapped(job.sides[i], config.columns // 2) for i in (0, -1)),
         )
-        out: Any = job.result_argument(job.lanes)
-        out = TensorMap(replace(out, layout="A"), 16) if isinstance(way, InPairs) else out
+        out: Array | Blocks | TensorMap = job.result_argument(job.lanes)
+        if isinstance(way, InPairs):
+            assert isinstance(out, Array)
+            out = TensorMap(replace(out, layout="A"), 16)
         args = *maps, job.stages, out, tuple(map(np.int32, (works, down, across, steps)))
         job.plan.launch(
             kernel, clusters * config.cluster, config.threads, args, config.shared_bytes
@@ -151,13 +162,13 @@ def _add_hopper(job: Job, config: HopperConfig) -> None:
     job.split_k(parts, FLOAT32, multiply)
 
 
-_ADDERS: dict[type, Callable[[Job, Any], None]] = {
-    HopperConfig: _add_hopper,
-    SkinnyConfig: _add_skinny,
-    WarpsConfig: _add_warps,
-    PlainConfig: _add_plain,
-}
-
-
 def add_product(job: Job, config: Config) -> None:
-    _ADDERS[type(config)](job, config)
+    """Add the launches that do the job with the config's kernel."""
+    if isinstance(config, HopperConfig):
+        _add_hopper(job, config)
+    elif isinstance(config, SkinnyConfig):
+        _add_skinny(job, config)
+    elif isinstance(config, WarpsConfig):
+        _add_warps(job, config)
+    else:
+        _add_plain(job, config)

@@ -1,4 +1,4 @@
-"""`matmul`."""
+"""The public `matmul`, and the tuning of its choice of a kernel."""
 
 import operator
 from collections.abc import Hashable
@@ -59,6 +59,7 @@ def _plan_trial(
 def plan_matmul(
     target: Target, product: Product, options: Options, forces_float32: bool, follows_tuning: bool
 ) -> LaunchPlan:
+    """Return the plan for a product, with the tuned config if there is one."""
     job = checked_job(target, product, *options)
     if all(job.out.shape):
         tuned = follows_tuning and _trial._found((target, _class_of(product, None, options)))
@@ -67,6 +68,7 @@ def plan_matmul(
 
 
 def multiply(product: Product, options: Options, tune: bool = False) -> Any:
+    """Run a product whose options are checked, and return its result. `tune` times it first."""
     arguments, switched = (product,), (options, _forces_float32(), is_enabled())
     if tune:
         plan_of(plan_matmul, arguments, switched)  # Bad arguments are no failed configuration.
@@ -108,12 +110,36 @@ def matmul(
 ) -> Any:
     """Return epilog(alpha * a_scale * b_scale * (a @ b) + beta * c), as an array of a's kind.
 
-    `a` and `b` are arrays, `MXArray`s or `FP8Array`s; `dtype` may be an `mx.DType`. With `gate`,
-    the columns pair up as `pairs` says, and the epilog sees gate(first) * second. `tune` times
-    every kernel now, for this call and later ones like it.
+    Args:
+        a: An array, `MXArray` or `FP8Array` of shape (..., M, K), or a vector.
+        b: The same, of shape (..., K, N). Batch axes broadcast.
+        epilog: Stages that run on the sums before they are stored.
+        out: An array or `MXArray` to write to. It may be `c`.
+        dtype: The result's type. An `mx.DType` makes it an `MXArray`. The default is out's, or
+            that of the operands, or bfloat16 if both are FP8 or MX.
+        alpha: A factor for the product.
+        c: An array to add, which broadcasts to the product's shape.
+        beta: A factor for `c`, by default 1. With 0, `c` is not read.
+        a_scale: A number, or an array with one scale, or with one for each row of `a`.
+        b_scale: The same for the columns of `b`.
+        gate: An activation. The columns pair up, and the epilog sees gate(first) * second.
+        pairs: Whether a gate pairs the two halves of the columns, or even columns with odd ones.
+        fast_accumulation: On Hopper, keep FP8 sums in the tensor cores' 14 or so bits.
+        memory_limit: The most workspace to take, in bytes or as a size such as "64 MiB".
+        sm_count: The most multiprocessors that the Hopper kernel may fill.
+        tune: Time every kernel now, and use the fastest for this call and later ones like it.
 
-    Raises ValueError, with nothing written, for shapes that do not fit, and for an `out` that
-    overlaps `a` or `b`.
+    Returns:
+        `out`, or a new array or `MXArray`.
+
+    Raises:
+        ValueError: The shapes do not fit, an option is out of range, or `out` overlaps `a` or `b`.
+            Nothing has been written.
+        TypeError: An operand is no array of floats, or the two have different wide types.
+
+    Example:
+        >>> x, w = np.ones((8, 64), np.float16), np.ones((64, 32), np.float16)
+        >>> y = dk.matmul(x, w, dk.bias(np.ones(32, np.float16)) | dk.gelu)
     """
     scaling, settings = None, _DEFAULT_SETTINGS
     is_unscaled = a_scale is None and b_scale is None and type(alpha) is int and alpha == 1

@@ -1,7 +1,6 @@
 """A factor of the product, as kernels take it: with its contiguous axis last."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.core.errors import DTypeError
@@ -19,7 +18,7 @@ Factor = ArrayLike | MXArray | FP8Array
 
 @dataclass(frozen=True)
 class Operand:
-    """Its `lines` are a's rows or b's columns. If `is_k_major`, its last axis is K."""
+    """One factor. Its `lines` are a's rows or b's columns. If `is_k_major`, K is its last axis."""
 
     name: str
     stored: Array | Blocks
@@ -51,15 +50,16 @@ class Operand:
         return {self.name: self.stored}
 
     def turned(self) -> "Operand":
+        """Return the same factor with its last two axes swapped."""
         assert isinstance(self.stored, Array)
         return Operand(self.name, self.stored.moveaxis(-1, -2), not self.is_k_major)
 
-    def use(self, lanes: int) -> Any:
+    def use(self, lanes: int) -> Use | Blocks:
         return self.stored if isinstance(self.stored, Blocks) else Use(self.stored, lanes)
 
 
 def _without_repeats(array: Array) -> Array:
-    """A batch axis that only repeats a matrix broadcasts instead."""
+    """Return the array with an extent of 1 for each batch axis that only repeats a matrix."""
     pairs = zip(array.shape[:-2], array.strides, strict=False)
     return replace(
         array, shape=(*(n if step else min(n, 1) for n, step in pairs), *array.shape[-2:])
@@ -108,4 +108,5 @@ def tensor_format(a: Operand, b: Operand) -> Format | None:
 
 
 def sums_format(a: Operand, b: Operand) -> Format:
+    """Return the format of the accumulator."""
     return FLOAT32 if tensor_format(a, b) else natural_format(a, b).widened

@@ -2,12 +2,13 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
 
 from numba import cuda
 
-from typing_ext.codegen.define import specialised
+from typing_ext.codegen.define import DeviceFunction, specialised
 from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.compat import CUDADispatcher, types
+from typing_ext.core.hints import DeviceArray, Index, Vector
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import grid_index
 from typing_ext.memory.shifted import load_shifted
@@ -20,13 +21,16 @@ from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
 from ..tile.early_start import follow_earlier_kernel
 from .finish import run_writer
+from .hints import Matrix, Stages
 
 _TRANSPOSING_BLOCK = 2, 64, 1  # Neighbouring rows share the sectors that each reads a lane of.
 
 
 @specialised
-def _load_anywhere(array: Any, index: Any, lanes: Any) -> Any:
-    def load_run(array: Any, index: Any, lanes: int) -> Any:
+def _load_anywhere(array: types.Type, index: types.Type, lanes: types.Type) -> DeviceFunction:
+    """Load a run at any alignment, with wide accesses if it is far enough from the edges."""
+
+    def load_run(array: DeviceArray, index: Index, lanes: int) -> Vector:
         if (
             array.strides[-1] == array.itemsize
             and count <= index[-1] <= array.shape[-1] - 2 * count
@@ -39,9 +43,9 @@ def _load_anywhere(array: Any, index: Any, lanes: Any) -> Any:
 
 
 @functools.cache
-def _repacker(lanes: int) -> Any:
+def _repacker(lanes: int) -> CUDADispatcher:
     @cuda.jit
-    def repack(out: Any, source: Any, plan: Any) -> None:
+    def repack(out: DeviceArray, source: DeviceArray, plan: Index) -> None:
         place = locate(out, plan, lanes)
         if is_inside(out, plan, *place):
             index = grid_index(out.shape, *place)
@@ -51,7 +55,7 @@ def _repacker(lanes: int) -> Any:
 
 
 def repack(plan: LaunchPlan, source: Array | Blocks, padded: Array) -> None:
-    """Copy or dequantise into an array with longer, aligned rows."""
+    """Add a pass that copies or dequantises `source` into an array with longer, aligned rows."""
     if isinstance(source, Blocks):
         return write_values(plan, source, replace(padded, shape=source.shape))
     lanes = WIDEST_ACCESS // padded.dtype.itemsize
@@ -61,11 +65,11 @@ def repack(plan: LaunchPlan, source: Array | Blocks, padded: Array) -> None:
 
 
 @functools.cache
-def _adder(lanes: int) -> Any:
+def _adder(lanes: int) -> CUDADispatcher:
     write = run_writer(False)
 
     @cuda.jit
-    def add_parts(out: Any, parts: Any, stages: Any, plan: Any) -> None:
+    def add_parts(out: Matrix, parts: DeviceArray, stages: Stages, plan: Index) -> None:
         follow_earlier_kernel()
         place = locate(parts, plan, lanes)
         if is_inside(parts, plan, *place):

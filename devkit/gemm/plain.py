@@ -1,11 +1,12 @@
 """The kernel with no tensor cores: each product is a fused multiply-add in the operands' type."""
 
 import functools
-from typing import Any
 
 from numba import cuda
 
-from typing_ext.codegen.define import inlined
+from typing_ext.codegen.define import DeviceFunction, inlined
+from typing_ext.compat import CUDADispatcher
+from typing_ext.core.hints import DeviceArray, Index
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import moved_by
@@ -14,20 +15,24 @@ from typing_ext.vectors.classes import vector
 from typing_ext.vectors.complex_math import multiply_add
 from typing_ext.vectors.rearrange import concat
 
+from ..runtime.arrays import DTypeLike
 from .configs import PlainConfig
 from .finish import run_writer
+from .hints import Matrix, Stages
 from .variant import Variant, corner_finder, step_finder, tile_of_block
 
 COLUMNS, DEPTH, LANES = PlainConfig.columns, PlainConfig.depth, PlainConfig.lanes
 _SIDE, _PADDING = 16, 4
 
 
-def _filler(is_k_major: bool, lines: int, dtype: Any) -> Any:
-    """Gives `fill(tile, start, operand, index, line, k)`. A tile has a row for each k."""
+def _filler(is_k_major: bool, lines: int, dtype: DTypeLike) -> DeviceFunction:
+    """Return `fill(tile, start, operand, index, line, k)`. A tile has a row for each k."""
     corner, runs = corner_finder(is_k_major), (DEPTH if is_k_major else lines) // LANES
 
     @inlined
-    def fill(tile: Any, start: int, operand: Any, index: Any, line: int, k: int) -> None:
+    def fill(
+        tile: DeviceArray, start: int, operand: Matrix, index: Index, line: int, k: int
+    ) -> None:
         if cuda.threadIdx.x < lines * DEPTH // LANES:
             row, column = cuda.threadIdx.x // runs, cuda.threadIdx.x % runs * LANES
             at = moved_by(corner(operand.shape, index, line, k), row, column)
@@ -42,7 +47,8 @@ def _filler(is_k_major: bool, lines: int, dtype: Any) -> Any:
 
 
 @functools.cache
-def kernel(variant: Variant, config: PlainConfig) -> Any:
+def kernel(variant: Variant, config: PlainConfig) -> CUDADispatcher:
+    """Return the kernel, in which each thread sums a few rows of two runs of columns."""
     dtype, rows = variant.formats[0].dtype, config.rows
     own, columns, is_gated = rows // _SIDE, variant.result_columns(COLUMNS), variant.is_gated
     fill_a, fill_b = (
@@ -53,7 +59,9 @@ def kernel(variant: Variant, config: PlainConfig) -> Any:
     find_steps, write = step_finder(variant.is_split), run_writer(False)
 
     @cuda.jit(launch_bounds=(config.threads, 2))
-    def matmul_plain(a: Any, b: Any, second: Any, stages: Any, out: Any, steps: int) -> None:
+    def matmul_plain(
+        a: Matrix, b: Matrix, second: Matrix, stages: Stages, out: Matrix, steps: int
+    ) -> None:
         a_tile = as_regular(cuda.shared.array((DEPTH, a_width), dtype))
         b_tile = as_regular(cuda.shared.array((DEPTH, b_width), dtype))
         index, sums = tile_of_block(out.shape, rows, columns), cuda.local.array(own, row_of_sums)

@@ -1,4 +1,4 @@
-"""From `matmul`'s arguments to a checked job."""
+"""Checks `matmul`'s arguments, and turns them into a job."""
 
 from typing import NamedTuple
 
@@ -67,6 +67,7 @@ def _stages(
 def checked_job(
     target: Target, given: Product, dtype: ResultType, pairs: gating.Pairs, settings: Settings
 ) -> Job:
+    """Check the arguments, declare them in a new plan, and return a job with no launches yet."""
     plan, is_gated = LaunchPlan(target, allocator=settings.allocator), given.gate is not None
     (a, a_shape), (b, b_shape) = operand("a", given.a), operand("b", given.b)
     for name, array in (a.named_arrays() | b.named_arrays()).items():

@@ -1,4 +1,4 @@
-"""alpha, the operands' scales and beta C, as stages in front of the gate and the epilog."""
+"""Turns alpha, the operands' scales and beta C into stages in front of the gate and the epilog."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ class Scaling(NamedTuple):
         return cls(scales[0], scales[1], None if factor == 1 else factor, c, weight)
 
 
-def by_lines(name: str, scales: list[Any], axis: int, product: Shape) -> Epilog:
+def by_lines(name: str, scales: list[Scale | None], axis: int, product: Shape) -> Epilog:
     """Return the stages that scale the product's rows (axis -2) or columns (axis -1)."""
     chain, lines = (
         identity,

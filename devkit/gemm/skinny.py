@@ -8,14 +8,15 @@ converted values need no move into place.
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 from numba import cuda
 
-from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.compat import CUDADispatcher, types
 from typing_ext.core.formats import BFLOAT16, Format
+from typing_ext.core.hints import DeviceArray, Index, Vector
 from typing_ext.core.types import format_of, named_format
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load
@@ -37,6 +38,7 @@ from ..mx.elements import decoder
 from ..mx.scales import decode_scale
 from ..tile.early_start import follow_earlier_kernel, prefetch
 from .configs import SkinnyConfig
+from .hints import Accumulator, Matrix, Stages
 from .variant import Variant, step_finder, tile_of_block
 from .writers import SCRATCH_BYTES, scratch_at, scratch_row, scratch_writer
 
@@ -46,15 +48,18 @@ _SUMS, _WORDS = vector(np.float32, 4), vector(np.uint32, 4)
 
 
 @inlined
-def _at(operand: Any, index: Any, line: int, k: int, is_inside: bool) -> Any:
-    """In 32 bits, which halves the loop. A line past the end reads the last instead."""
+def _at(operand: Matrix, index: Index, line: int, k: int, is_inside: bool) -> Index:
+    """Return the operand's index for a line and k. A line past the end reads the last instead.
+
+    The arithmetic has 32 bits, which halves the instructions of the main loop.
+    """
     safe = np.uint32(line) if is_inside else min(np.uint32(line), np.uint32(operand.shape[-2] - 1))
     return broadcast_index(operand.shape, index, safe, np.uint32(k))
 
 
 @specialised
-def _in_storage(function: Any, b: Any, index: Any) -> Any:
-    """`function(array, index)` at the element's place in the array that holds it."""
+def _in_storage(function: types.Type, b: types.Type, index: types.Type) -> DeviceFunction:
+    """Call `function(array, index)` at the element's place in the array that holds it."""
     if not isinstance(b, MXType):
         return lambda function, b, index: function(b, index)
     shift = b.element.packing - 1
@@ -62,21 +67,24 @@ def _in_storage(function: Any, b: Any, index: Any) -> Any:
 
 
 @specialised
-def _prefetch_scale(b: Any, index: Any) -> Any:
+def _prefetch_scale(b: types.Type, index: types.Type) -> DeviceFunction:
     if isinstance(b, MXType):
         return lambda b, index: prefetch(b.scales, scale_index(b, index))
     return lambda: None
 
 
 @specialised
-def _scale_byte(b: Any, index: Any) -> Any:
+def _scale_byte(b: types.Type, index: types.Type) -> DeviceFunction:
     if isinstance(b, MXType):
         return lambda b, index: b.scales[scale_index(b, index)]
     return lambda: np.uint8(0)
 
 
 @specialised
-def _decoded(b: Any, words: Any, byte: Any, dtype: Any) -> Any:
+def _decoded(
+    b: types.Type, words: types.Type, byte: types.Type, dtype: types.Type
+) -> DeviceFunction:
+    """Return 16 bytes of B as lanes of `dtype`. For MX, `byte` is their block's scale."""
     format: Format = named_format(dtype)
     wanted = format.dtype
     if not isinstance(b, MXType):
@@ -89,7 +97,7 @@ def _decoded(b: Any, words: Any, byte: Any, dtype: Any) -> Any:
 
 
 @inlined
-def _put_transposed(offset: int, sums: Any) -> None:
+def _put_transposed(offset: int, sums: Accumulator) -> None:
     column, row = tile.fragment_place()
     for i in unroll(_FRAGMENTS):
         for n in unroll(8):
@@ -98,10 +106,10 @@ def _put_transposed(offset: int, sums: Any) -> None:
 
 
 @functools.cache
-def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> Any:
-    """Operands are regular, a `run` of B is 16 bytes, and K is a multiple of a step: 4 runs.
+def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> CUDADispatcher:
+    """Return the kernel, for regular operands and a K that is a multiple of a step of 4 runs.
 
-    `is_whole`: B's columns fill the tiles.
+    A `run` of B's elements takes 16 bytes. `is_whole` says that B's columns fill the tiles.
     """
     warps, stages = config.warps, config.stages
     dtype, columns = variant.formats[0].dtype, variant.result_columns(COLUMNS)
@@ -109,26 +117,28 @@ def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> 
     write = scratch_writer(variant.lanes, variant.is_gated, variant.trusts)
 
     @inlined
-    def line_at(b: Any, index: Any, j: int, k: int) -> Any:
+    def line_at(b: Matrix, index: Index, j: int, k: int) -> Index:
         column = index[-1] + (cuda.laneid >> 2) + (j // 4 * beside + j % 4 * 8)
         return _at(b, index, column, k, is_whole)
 
     @inlined
-    def slot(turn: int, j: int) -> Any:
+    def slot(turn: int, j: int) -> int:
         stage = np.uint32(turn) % np.uint32(stages)
         return shared_address(
             ((stage * _LINES + j) * 32 * warps + cuda.threadIdx.x) * WIDEST_ACCESS
         )
 
     @inlined
-    def rows_at(a: Any, index: Any, k: int) -> Any:
+    def rows_at(a: Matrix, index: Index, k: int) -> tuple[Vector, Vector]:
         row = index[-2] + (cuda.laneid >> 2)
         return load(a, _at(a, index, row, k, False), run), load(
             a, _at(a, index, row + 8, k, False), run
         )
 
     @inlined
-    def multiply(sums: Any, rows: Any, b: Any, turn: int, scales: Any) -> None:
+    def multiply(
+        sums: Accumulator, rows: tuple[Vector, Vector], b: Matrix, turn: int, scales: DeviceArray
+    ) -> None:
         top, bottom = rows[0].astype(dtype).view(np.uint32), rows[1].astype(dtype).view(np.uint32)
         tile.wait_copies(pending)
         for j in unroll(0, _LINES, 2):
@@ -146,7 +156,9 @@ def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> 
     pending, stride = stages - 1, 4 * run * warps
 
     @cuda.jit(launch_bounds=(32 * warps, 1))
-    def matmul_skinny(a: Any, b: Any, second: Any, chains: Any, out: Any, steps: int) -> None:
+    def matmul_skinny(
+        a: Matrix, b: Matrix, second: Matrix, chains: Stages, out: Matrix, steps: int
+    ) -> None:
         index, warp = tile_of_block(out.shape, ROWS, columns), cuda.threadIdx.x >> 5
         (first, count), sums = find_steps(out.shape, index, steps), tile.accumulator(COLUMNS, ROWS)
         start, turns = (

@@ -7,21 +7,26 @@ for column; without one, `second` is `b` again and the halves lie side by side.
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 from numba import cuda
 
-from typing_ext.codegen.define import inlined
+from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.formats import Format
+from typing_ext.core.hints import Index, Shape
 from typing_ext.memory.position import broadcast_index, grid_index
 
 
 @dataclass(frozen=True)
 class Variant:
-    """`formats` are those that a and b are multiplied in.
+    """The facts about a product that a kernel is compiled for.
 
-    If `is_split`, the first axis of `out` counts parts of K. `lanes` go through the epilog at
-    once, and it `trusts` its operands to be regular.
+    Attributes:
+        formats: The formats in which a and b are multiplied.
+        is_k_major: Whether K is the last axis of a, and of b.
+        is_gated: Whether the two halves of a tile's columns meet in a gate.
+        is_split: Whether this is split-K, in which the first axis of `out` counts the parts.
+        lanes: How many lanes go through the epilog at once.
+        trusts: Whether the epilog may load its operands with no check of bounds or alignment.
     """
 
     formats: tuple[Format, Format]
@@ -36,26 +41,27 @@ class Variant:
 
 
 @functools.cache
-def corner_finder(is_k_major: bool) -> Any:
-    """Gives the index in an operand, for the result's `index`, of a row or column and of k."""
+def corner_finder(is_k_major: bool) -> DeviceFunction:
+    """Return a function that gives an operand's index for a line and k, in the batch of `index`."""
     if is_k_major:
         return inlined(lambda shape, index, line, k: broadcast_index(shape, index, line, k))
     return inlined(lambda shape, index, line, k: broadcast_index(shape, index, k, line))
 
 
 @functools.cache
-def orienter(turns: bool) -> Any:
+def orienter(turns: bool) -> DeviceFunction:
+    """Return a function that transposes a tile if `turns`, and otherwise leaves it as it is."""
     return inlined(lambda tile: tile.T) if turns else inlined(lambda tile: tile)
 
 
 @functools.cache
-def step_finder(is_split: bool) -> Any:
-    """Gives the first of K's `steps` for the result's `index`, and how many follow."""
+def step_finder(is_split: bool) -> DeviceFunction:
+    """Return a function that gives the first step of K for the result's `index`, and the count."""
     if not is_split:
         return inlined(lambda shape, index, steps: (0, steps))
 
     @inlined
-    def find(shape: Any, index: Any, steps: int) -> Any:
+    def find(shape: Shape, index: Index, steps: int) -> tuple[int, int]:
         first = steps * index[0] // shape[0]
         return first, steps * (index[0] + 1) // shape[0] - first
 
@@ -67,8 +73,11 @@ def stored_shape(is_k_major: bool, lines: int, depth: int) -> tuple[int, int]:
 
 
 @inlined
-def tile_of_block(shape: Any, rows: int, columns: int) -> Any:
-    """For a grid of one block a tile. Neighbours lie one above the other, and so share B."""
+def tile_of_block(shape: Shape, rows: int, columns: int) -> Index:
+    """Return the index of this block's tile, in a grid that has one block for each tile.
+
+    Neighbouring blocks lie one above the other, and so share B.
+    """
     rest, row = divmod(cuda.blockIdx.x, (shape[-2] + rows - 1) // rows)
     matrix, column = divmod(rest, (shape[-1] + columns - 1) // columns)
     return grid_index(shape, matrix, row * rows, column * columns)

@@ -1,16 +1,17 @@
 """The mma.sync kernel, for any card and any operands: it converts them as it loads them."""
 
 import functools
-from typing import Any
 
 from numba import cuda
 
 from typing_ext.codegen.define import inlined
+from typing_ext.compat import CUDADispatcher
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import moved_by
 
 from .. import tile
 from .configs import WarpsConfig
+from .hints import Matrix, Stages, Tile
 from .variant import Variant, corner_finder, orienter, step_finder, stored_shape, tile_of_block
 from .writers import SCRATCH_BYTES, InRuns
 
@@ -19,7 +20,8 @@ _TILE_BYTES = ROWS * DEPTH * 2
 
 
 @functools.cache
-def kernel(variant: Variant) -> Any:
+def kernel(variant: Variant) -> CUDADispatcher:
+    """Return the kernel, which copies one step's tiles while it multiplies those of the last."""
     dtype, columns = variant.formats[0].dtype, variant.result_columns(COLUMNS)
     (a_rows, a_columns), (b_rows, b_columns) = (
         stored_shape(k, ROWS, DEPTH) for k in variant.is_k_major
@@ -30,12 +32,14 @@ def kernel(variant: Variant) -> Any:
     find_steps, write = step_finder(variant.is_split), InRuns(variant, COLUMNS).writer(0, 2)
 
     @inlined
-    def tiles(step: int) -> Any:
+    def tiles(step: int) -> tuple[Tile, Tile]:
         a_tile = tile.shared(dtype, a_rows, a_columns)[step & 1]
         return a_tile, tile.shared(dtype, b_rows, b_columns, 2 * _TILE_BYTES)[step & 1]
 
     @cuda.jit(launch_bounds=WarpsConfig.threads)
-    def matmul_warps(a: Any, b: Any, second: Any, stages: Any, out: Any, steps: int) -> None:
+    def matmul_warps(
+        a: Matrix, b: Matrix, second: Matrix, stages: Stages, out: Matrix, steps: int
+    ) -> None:
         index, warp = tile_of_block(out.shape, ROWS, columns), cuda.threadIdx.x >> 5
         (first, count), sums = find_steps(out.shape, index, steps), tile.accumulator(32, COLUMNS)
         for step in range(first - 1, first + count):

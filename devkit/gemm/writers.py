@@ -1,4 +1,4 @@
-"""Two ways out for a warp's accumulator, a chunk of columns at a time, through 4 KiB of scratch.
+"""Two store strategies, which write an accumulator in chunks of columns through 4 KiB of scratch.
 
 A writer for some chunks is `write(offset, sums, i, out, index, stages)`: `offset` is the
 scratch's, `i` picks 16 rows of the sums, and `index` is the place of their first element.
@@ -6,13 +6,13 @@ scratch's, `i` picks 16 rows of the sums, and `index` is the place of their firs
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numba import cuda
 
-from typing_ext.codegen.define import inlined
+from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.formats import Format
+from typing_ext.core.hints import Index
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import contains, moved_by, regular_position
 from typing_ext.vectors.classes import vector
@@ -20,25 +20,26 @@ from typing_ext.vectors.rearrange import concat
 
 from .. import tile
 from .finish import finished, run_writer
+from .hints import Accumulator, DeviceTensorMap, Matrix, Stages, Tile
 from .variant import Variant
 
 SCRATCH_BYTES = 4096
 
 
 @inlined
-def scratch_at(offset: int) -> Any:
+def scratch_at(offset: int) -> Tile:
     return tile.shared(np.float32, 16, 64, offset)
 
 
 @inlined
 def scratch_row(row: int) -> int:
-    """Rows are shuffled, so that neither fragments nor runs meet a bank twice."""
+    """Return where a row lies in the scratch. This order keeps all accesses free of conflicts."""
     return row & 8 | (row & 3) << 1 | row >> 2 & 1
 
 
 @inlined
-def _put(offset: int, sums: Any, i: int, left: int, right: int) -> None:
-    """Four fragments from `left` on, beside four from `right`."""
+def _put(offset: int, sums: Accumulator, i: int, left: int, right: int) -> None:
+    """Store four fragments from `left` on in the scratch, beside four from `right` on."""
     scratch, (row, column) = scratch_at(offset), tile.fragment_place()
     place = scratch_row(row)
     for j in unroll(8):
@@ -48,13 +49,13 @@ def _put(offset: int, sums: Any, i: int, left: int, right: int) -> None:
 
 
 @functools.cache
-def scratch_writer(lanes: int, is_gated: bool, trusts: bool) -> Any:
-    """Gives `write(offset, out, index, stages)`, for 16 x 64 sums in the scratch."""
-    write, threads = run_writer(trusts), 32 // lanes  # to a row of a half
+def scratch_writer(lanes: int, is_gated: bool, trusts: bool) -> DeviceFunction:
+    """Return `write(offset, out, index, stages)`, which writes the scratch's 16 x 64 sums."""
+    write, threads = run_writer(trusts), 32 // lanes  # So many share half a row.
     runs = 16 * threads * (1 if is_gated else 2)
 
     @inlined
-    def write_scratch(offset: int, out: Any, index: Any, stages: Any) -> None:
+    def write_scratch(offset: int, out: Matrix, index: Index, stages: Stages) -> None:
         scratch, run = scratch_at(offset), cuda.laneid
         while run < runs:
             place, column = run // threads & 15, run % threads * lanes + run // (16 * threads) * 32
@@ -68,7 +69,7 @@ def scratch_writer(lanes: int, is_gated: bool, trusts: bool) -> Any:
 
 @dataclass(frozen=True)
 class InRuns:
-    """Transposes the sums, so that the epilog sees long runs. It takes any result."""
+    """This strategy transposes the sums, so that the epilog sees long runs. It takes any result."""
 
     variant: Variant
     columns: int
@@ -77,13 +78,15 @@ class InRuns:
     def chunks(self) -> int:
         return self.columns // 64
 
-    def writer(self, first: int, last: int) -> Any:
+    def writer(self, first: int, last: int) -> DeviceFunction:
         variant, width = self.variant, self.variant.result_columns(64)
         step, distance = width // 8, self.columns // 16 if variant.is_gated else 4
         write_scratch = scratch_writer(variant.lanes, variant.is_gated, variant.trusts)
 
         @inlined
-        def write(offset: int, sums: Any, i: int, out: Any, index: Any, stages: Any) -> None:
+        def write(
+            offset: int, sums: Accumulator, i: int, out: Matrix, index: Index, stages: Stages
+        ) -> None:
             for chunk in range(first, last):  # One copy of the epilog serves them all.
                 cuda.syncwarp()
                 for constant in unroll(first, last):
@@ -97,9 +100,10 @@ class InRuns:
 
 @dataclass(frozen=True)
 class InPairs:
-    """Runs the epilog where the sums are, and leaves the 16-bit result to TMA: half the traffic.
+    """This strategy runs the epilog on the fragments, and stores a 16-bit result with TMA.
 
-    `out` is a TensorMap. Unless `is_whole`, rows and chunks outside it must skip the epilog.
+    That halves the traffic in shared memory. Unless `is_whole`, rows and chunks outside the result
+    must skip the epilog.
     """
 
     variant: Variant
@@ -111,11 +115,18 @@ class InPairs:
     def chunks(self) -> int:
         return self.variant.result_columns(self.columns) // 64
 
-    def writer(self, first: int, last: int) -> Any:
+    def writer(self, first: int, last: int) -> DeviceFunction:
         write_chunk = _pair_writer(self)
 
         @inlined
-        def write(offset: int, sums: Any, i: int, out: Any, index: Any, stages: Any) -> None:
+        def write(
+            offset: int,
+            sums: Accumulator,
+            i: int,
+            out: DeviceTensorMap,
+            index: Index,
+            stages: Stages,
+        ) -> None:
             for chunk in unroll(first, last):
                 write_chunk(offset, sums, i, chunk, out, moved_by(index, 0, 64 * chunk), stages)
 
@@ -123,14 +134,20 @@ class InPairs:
 
 
 @functools.cache
-def _pair_writer(way: InPairs) -> Any:
+def _pair_writer(way: InPairs) -> DeviceFunction:
     dtype, is_whole = way.format.dtype, way.is_whole
     distance, pair = way.columns // 16 * way.variant.is_gated, vector(dtype, 2)
     pending = 1 - way.chunks % 2  # Two buffers take turns, unless a tile has one chunk.
 
     @inlined
     def write_chunk(
-        offset: int, sums: Any, i: int, chunk: int, out: Any, index: Any, stages: Any
+        offset: int,
+        sums: Accumulator,
+        i: int,
+        chunk: int,
+        out: DeviceTensorMap,
+        index: Index,
+        stages: Stages,
     ) -> None:
         (row, column), shape = tile.fragment_place(), out.array.shape
         pairs = cuda.local.array(16, pair)

@@ -1,4 +1,4 @@
-"""Both ways between Python device code and CUDA C++."""
+"""Lets CUDA C++ call Python device functions, and Python kernels call CUDA C++."""
 
 from .compiler import CompileError
 from .exported import Code, compile

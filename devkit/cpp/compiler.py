@@ -1,13 +1,17 @@
-"""NVRTC and nvJitLink, through cuda.core."""
+"""Compiles with NVRTC and links with nvJitLink, through cuda.core."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, TypeAlias
 
 from cuda.core import Linker, LinkerOptions, ObjectCode, Program, ProgramOptions
 from numba import cuda
 
-from typing_ext.compat import dependencies, libraries
+from typing_ext.compat import libraries
+from typing_ext.compat.dependencies import LinkableCode
 
+from ..runtime.device.architecture import Architecture
+
+Linkable: TypeAlias = str | bytes | ObjectCode | LinkableCode
 MOST_BYTES = 16 << 20
 _LOADERS = {
     cuda.LTOIR: ObjectCode.from_ltoir,
@@ -30,7 +34,8 @@ class CompileError(RuntimeError):
         self.log = log
 
 
-def require_source(name: str, source: Any) -> str:
+def require_source(name: str, source: object) -> str:
+    """Return the argument called `name`, after checking that it can be C++ source."""
     if not isinstance(source, str):
         raise TypeError(f"{name} must be C++ in a string, not {type(source).__name__}")
     if len(source) > MOST_BYTES or "\0" in source:
@@ -38,9 +43,9 @@ def require_source(name: str, source: Any) -> str:
     return source
 
 
-def linkable(name: str, code: Any) -> Any:
-    """Numba's wrapper for C++ source, LTO-IR, PTX, or what cuda.core compiled."""
-    if isinstance(code, dependencies.LinkableCode):
+def linkable(name: str, code: Linkable) -> LinkableCode:
+    """Return Numba's wrapper for C++ source, LTO-IR, PTX, or what cuda.core compiled."""
+    if isinstance(code, LinkableCode):
         return code
     if isinstance(code, str):
         return cuda.CUSource(require_source(name, code), "linked.cu")
@@ -54,12 +59,14 @@ def linkable(name: str, code: Any) -> Any:
     raise ValueError(f"{name} is neither LTO-IR nor PTX; C++ source goes in a str")
 
 
-def _architecture(cc: tuple[Any, ...]) -> str:
+def _architecture(cc: Architecture) -> str:
     return "sm_" + "".join(map(str, cc))
 
 
-def compile_source(source: str, name: str, cc: tuple[Any, ...], symbols: Sequence[str] = ()) -> Any:
-    """LTO-IR, with the linker's names for the C++ expressions in `symbols`."""
+def compile_source(
+    source: str, name: str, cc: Architecture, symbols: Sequence[str] = ()
+) -> ObjectCode:
+    """Compile C++ to LTO-IR, which knows the mangled names of the expressions in `symbols`."""
     options = ProgramOptions(
         name=name,
         arch=_architecture(cc),
@@ -76,14 +83,21 @@ def compile_source(source: str, name: str, cc: tuple[Any, ...], symbols: Sequenc
         raise CompileError(f"{name} does not compile", log) from None
 
 
-def object_code(file: Any, cc: tuple[Any, ...]) -> Any:
+def object_code(file: LinkableCode, cc: Architecture) -> ObjectCode:
+    """Return a linked file in the form that cuda.core's linker takes, compiling it if it is C++."""
     if isinstance(file, cuda.CUSource):
         text = file.data if isinstance(file.data, str) else file.data.decode()
         return compile_source(text, file.name, cc)
     return _LOADERS[type(file)](file.data.encode() if isinstance(file.data, str) else file.data)
 
 
-def link(name: str, objects: Sequence[Any], cc: tuple[Any, ...], output: str = "cubin") -> bytes:
+def link(
+    name: str,
+    objects: Sequence[ObjectCode],
+    cc: Architecture,
+    output: Literal["cubin", "ptx"] = "cubin",
+) -> bytes:
+    """Link the objects with link-time optimisation, and return the cubin or its PTX."""
     options = LinkerOptions(
         arch=_architecture(cc), link_time_optimization=True, ptx=output == "ptx" or None
     )

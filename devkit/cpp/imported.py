@@ -1,14 +1,22 @@
-"""A C++ device function, called from a kernel."""
+"""Lets a Python kernel call a C++ device function."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
+from llvmlite import ir
 from numba import cuda
 
 from typing_ext.codegen.asm import OLDEST_ARCHITECTURE, is_at_least
-from typing_ext.codegen.define import Plan, Value, device_function, inlined, plan_call
-from typing_ext.compat import dependencies, libraries, types
+from typing_ext.codegen.define import (
+    DeviceFunction,
+    Plan,
+    Value,
+    device_function,
+    inlined,
+    plan_call,
+)
+from typing_ext.compat import libraries, types
+from typing_ext.compat.dependencies import LinkableCode
 from typing_ext.core.errors import refuse
 from typing_ext.core.types import describe
 from typing_ext.language.cpp_abi import Prototype
@@ -16,8 +24,8 @@ from typing_ext.memory.transfer import branch
 
 from ..runtime.device.architecture import architecture_for
 from . import compiler
-from .exported import converted, converts, files_of
-from .prototypes import prototype
+from .exported import Code, converted, converts, files_of
+from .prototypes import CppType, prototype
 
 # Types that are passed alike count as one: long and long long, and all pointers.
 _SAME_SIGNATURE = """
@@ -33,12 +41,16 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 }
 """
-_copies: dict[Any, Any] = {}  # Two functions from one source must not link it twice.
+# Two functions from one source must not link it twice.
+_copies: dict[str | bytes, LinkableCode] = {}
 
 
 @functools.lru_cache(maxsize=256)
 def _check(source: str, name: str, preamble: str, signature: str) -> None:
-    """Numba would link a function of other types, or report its errors without the source's."""
+    """Raise CompileError unless the source compiles and defines the function as declared.
+
+    Numba would link a function of other types, and would report errors without the compiler's log.
+    """
     ours = "devkit_check::signature((devkit_declared*) nullptr)"
     checks = (
         f"{preamble}{_SAME_SIGNATURE}using devkit_declared = {signature};\n"
@@ -51,20 +63,25 @@ def _check(source: str, name: str, preamble: str, signature: str) -> None:
     )
 
 
-def _fits(given: Any, parameter: Any) -> bool:
+def _fits(given: types.Type, parameter: types.Type) -> bool:
     if isinstance(given, types.Array) and isinstance(parameter, types.CPointer):
         return bool(given.dtype == parameter.dtype)
     return converts(given, parameter)
 
 
-def _argument(value: Value, parameter: Any) -> Value:
+def _argument(value: Value, parameter: types.Type) -> Value:
     if not isinstance(value.type, types.Array):
         return converted(value, parameter)
     fields = value.context.make_array(value.type)(value.context, value.builder, value.llvm)
     return value.beside(parameter, fields.data)
 
 
-def _plan(declared: Prototype, files: list[Any], fallback: Any, given: tuple[Any, ...]) -> Plan:
+def _plan(
+    declared: Prototype,
+    files: list[LinkableCode],
+    fallback: DeviceFunction | None,
+    given: tuple[types.Type, ...],
+) -> Plan:
     parameters = declared.parameters
     if len(given) != len(parameters) or not all(map(_fits, given, parameters)):
         expected, got = (", ".join(map(describe, listed)) for listed in (parameters, given))
@@ -72,17 +89,18 @@ def _plan(declared: Prototype, files: list[Any], fallback: Any, given: tuple[Any
     if isinstance(files[0], cuda.CUSource):
         text = files[0].data if isinstance(files[0].data, str) else files[0].data.decode()
         _check(text, declared.name, declared.preamble(), declared.spelled())
-    portable = fallback and plan_call(fallback, *parameters)
+    portable = plan_call(fallback, *parameters) if fallback else None
 
-    def emit(site: Value, *values: Value) -> Any:
+    def emit(site: Value, *values: Value) -> ir.Value:
         for file in files:
             libraries.link_with(site.context, file)
         arguments = list(map(_argument, values, parameters))
 
-        def native() -> list[Any]:
+        def native() -> list[ir.Value]:
             return [declared.call(site, arguments) or site.llvm]
 
-        def emulated() -> list[Any]:
+        def emulated() -> list[ir.Value]:
+            assert portable
             result = site.beside(portable.result, portable.emit(*arguments, site=site))
             return [
                 site.llvm
@@ -100,21 +118,38 @@ def _plan(declared: Prototype, files: list[Any], fallback: Any, given: tuple[Any
 
 
 def function(
-    code: Any, name: str, result: Any, *parameters: Any, portable: Callable[..., Any] | None = None
-) -> Any:
-    """The `extern "C"` device function `name`, for kernels to call.
+    code: Code | compiler.Linkable,
+    name: str,
+    result: CppType | None,
+    *parameters: CppType,
+    portable: Callable[..., object] | None = None,
+) -> DeviceFunction:
+    """Return a function through which kernels call an `extern "C"` device function.
 
-    `code` is C++ source, LTO-IR or PTX. Types are as for `compile`, and a `pointer` parameter
-    takes an array. `portable`, a Python function, runs instead on the emulator.
+    Args:
+        code: C++ source, LTO-IR, PTX or a `Code` that defines it.
+        name: Its C symbol.
+        result: The type of its result, or None for void.
+        *parameters: The type of each parameter, as for `compile`. A `pointer` takes an array.
+        portable: A Python function that runs in its place on the emulator.
+
+    Raises:
+        TypeError: `code` or `portable` is none of these.
+        ValueError: `name` is no C identifier, a type is not supported, or bytes are neither LTO-IR
+            nor PTX. Errors in C++ source are raised when a kernel that calls it is compiled.
+
+    Example:
+        >>> source = 'extern "C" __device__ float twice(float x) { return 2 * x; }'
+        >>> twice = dk.cpp.function(source, "twice", np.float32, np.float32)
     """
     if portable is not None and not callable(portable):
         raise TypeError(f"portable must be a function, not {type(portable).__name__}")
     declared, files = prototype(name, result, parameters), files_of("code", code)
-    if not isinstance(code, dependencies.LinkableCode):
+    if not isinstance(code, LinkableCode):
         files[0] = _copies.setdefault(files[0].data, files[0])
     fallback = portable and inlined(getattr(portable, "py_func", portable))
 
-    def call_cpp(*given: Any) -> Plan:
+    def call_cpp(*given: types.Type) -> Plan:
         return _plan(declared, files, fallback, given)
 
     call_cpp.__name__ = name

@@ -1,10 +1,10 @@
-"""A C++ kernel, linked and launched."""
+"""Compiles and links a C++ kernel for `devkit.launch`."""
 
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
 
+from cuda.core import ObjectCode
 from numba import cuda
 
 from typing_ext.compat import stored
@@ -23,7 +23,11 @@ class Kernel(ForeignKernel):
     """A kernel for `devkit.launch`. It compiles again for a GPU of another architecture."""
 
     def __init__(
-        self, source: str, name: str, link: Sequence[Any], cc: tuple[int, int] | None
+        self,
+        source: str,
+        name: str,
+        link: Sequence[Code | compiler.Linkable],
+        cc: tuple[int, int] | None,
     ) -> None:
         declarations = "".join(code.declaration for code in link if isinstance(code, Code))
         text = f"{VECTOR_TEMPLATE}{declarations}#line 1\n{source}\n{parameters.DESCRIBER}"
@@ -36,21 +40,22 @@ class Kernel(ForeignKernel):
         self._files = list({file.data: file for file in linked}.values())
         self._built = self._build(self._target)
         self._parameters = [parameters.Declared(*p) for p in self._built.facts["parameters"]]
-        self._loaded: dict[Architecture, Any] = {}
+        self._loaded: dict[Architecture, stored.CompiledKernel] = {}
 
     def __repr__(self) -> str:
         return f"C++ kernel {self.name}"
 
     @property
     def cubin(self) -> bytes:
+        """The linked machine code."""
         return self._built.data
 
     @property
     def ptx(self) -> str:
-        """After linking, so it shows what was inlined. All that is linked must be LTO-IR or C++."""
+        """The PTX after linking, which shows what was inlined. It needs LTO-IR or C++ inputs."""
         return compiler.link(self.name, self._objects(self._target), self._target, "ptx").decode()
 
-    def _objects(self, target: Architecture) -> list[Any]:
+    def _objects(self, target: Architecture) -> list[ObjectCode]:
         symbols = self.name, parameters.describing(self.name)
         own = compiler.compile_source(self._source.data, self._source.name, target, symbols)
         return [own, *(compiler.object_code(file, target) for file in self._files)]
@@ -73,7 +78,7 @@ class Kernel(ForeignKernel):
         subject = self._source, self.name, self._files, target
         return through_cache(self.name, subject, compile_and_link, lambda e, _: e, lambda e: e)
 
-    def _load(self) -> Any:
+    def _load(self) -> stored.CompiledKernel:
         if (target := stored.current_architecture()) not in self._loaded:
             built = self._built if target == self._target else self._build(target)
             self._loaded[target] = stored.kernel_of(built.facts["entry"], built.data)
@@ -94,12 +99,32 @@ class Kernel(ForeignKernel):
 
 
 def kernel(
-    source: str, name: str, *, link: Sequence[Any] = (), cc: tuple[int, int] | None = None
+    source: str,
+    name: str,
+    *,
+    link: Sequence[Code | compiler.Linkable] = (),
+    cc: tuple[int, int] | None = None,
 ) -> Kernel:
-    """Compile the `__global__` function `name`, such as "scale" or "scale<float, 4>". Needs no GPU.
+    """Compile and link a `__global__` function. This needs no GPU.
 
-    `link` holds what `compile` returned, which is declared in front of the source, and other C++
-    source, LTO-IR or PTX.
+    Args:
+        source: The C++ source.
+        name: The function's name, such as "scale" or "scale<float, 4>".
+        link: Results of `compile`, which are declared in front of the source, and other C++
+            source, LTO-IR or PTX.
+        cc: The compute capability, such as (9, 0). The default is that of the current GPU.
+
+    Returns:
+        A kernel for `devkit.launch`, which checks its arguments against the C++ signature.
+
+    Raises:
+        CompileError: The source does not compile or link.
+        TypeError: `source` is no string, or an item of `link` is no code.
+        ValueError: `name` cannot name a function, or `cc` is not supported.
+
+    Example:
+        >>> fill = dk.cpp.kernel("__global__ void fill(float* x) { x[threadIdx.x] = 1; }", "fill")
+        >>> dk.launch(fill, 1, 32, np.zeros(32, np.float32))
     """
     if not isinstance(name, str) or not re.fullmatch(
         r"[A-Za-z_][\w:<>, *-]{0,1023}", name, re.ASCII

@@ -1,4 +1,4 @@
-"""The parameters of a C++ kernel, as the compiler sees them, and arguments packed to match."""
+"""Asks the compiler for a C++ kernel's parameters, and packs arguments to match them."""
 
 import enum
 import numbers
@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from typing_ext.vectors.classes import Constant
 
 from ..runtime import arrays
 from ..runtime.arrays.array import ALIGNMENT, Scalar
-from ..runtime.launch.parameters import Parameters
+from ..runtime.launch.parameters import Encoder, Parameters
 
 
 class Kind(enum.IntEnum):
@@ -23,7 +23,7 @@ class Kind(enum.IntEnum):
 
 
 class Declared(NamedTuple):
-    """For a pointer, `size` and `alignment` are its target's, and `target` is that one's kind."""
+    """One parameter. For a pointer, `target`, `size` and `alignment` describe its pointee."""
 
     kind: int
     target: int
@@ -31,7 +31,7 @@ class Declared(NamedTuple):
     alignment: int
 
 
-# One number a parameter ends up in the mangled name of a variable.
+# This C++ encodes each parameter as one number in the mangled name of a variable.
 DESCRIBER = f"""
 namespace devkit_describe {{
 template <class T> constexpr int kind = {Kind.OTHER:d};
@@ -60,6 +60,7 @@ def describing(kernel: str) -> str:
 
 
 def declared_in(mangled: str) -> list[Declared]:
+    """Return the parameters that the mangled name of a `describing` expression encodes."""
     codes = map(int, re.findall(r"Lx(\d+)E", mangled))
     return [Declared(n & 15, n >> 4 & 15, n >> 24, n >> 8 & 0xFFFF) for n in codes]
 
@@ -96,7 +97,7 @@ def _add_pointer(parameters: Parameters, name: str, declared: Declared, value: o
     parameters.add_address(replace(array, writable=not is_const), encode=checked)
 
 
-def _number_encoder(name: str, declared: Declared, kind: type) -> Callable[[Any], bytes]:
+def _number_encoder(name: str, declared: Declared, kind: type) -> Encoder:
     if declared.kind == Kind.FLOAT:
         if not issubclass(kind, numbers.Real):
             raise TypeError(f"{name} must be a real number, not {kind.__name__}")

@@ -5,12 +5,13 @@ Output i takes input j = i + sign * offset from each diagonal, whose element lie
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import inlined
+from typing_ext.compat import CUDADispatcher
+from typing_ext.core.hints import DeviceArray, DeviceEpilog, Vector
 from typing_ext.memory.access import load, store
 from typing_ext.memory.shifted import load_shifted
 from typing_ext.vectors.classes import vector
@@ -21,15 +22,22 @@ from .arithmetic import Arithmetic
 
 
 @functools.lru_cache(maxsize=256)
-def times_vector(arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: int) -> Any:
-    """A thread makes `lanes` outputs."""
+def times_vector(
+    arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: int
+) -> CUDADispatcher:
+    """Return the kernel for a 1-D x, in which a thread computes `lanes` outputs."""
     of_matrix, of_vector = arithmetic.of_matrix, arithmetic.of_vector
     sums = arithmetic.lanes(lanes)
     steps = vector(np.int64, lanes)(*range(lanes))
 
     @inlined
-    def locate(x: Any, data: Any, offset: int, i: int, is_dense: bool) -> Any:
-        """And whether the run is far enough from every edge for `load_shifted`, or meets one."""
+    def locate(
+        x: DeviceArray, data: DeviceArray, offset: int, i: int, is_dense: bool
+    ) -> tuple[int, int, bool, bool]:
+        """Return the run's places in x and in its diagonal, and two flags.
+
+        They say whether it is far enough from every edge for `load_shifted`, or else meets one.
+        """
         j = i + sign * offset
         place = j if follows_input else i
         is_inner = (min(j, place) >= lanes) & (j <= len(x) - 2 * lanes)
@@ -38,8 +46,13 @@ def times_vector(arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: 
         return j, place, is_inner, is_near & (not is_inner)
 
     @inlined
-    def inner_diagonals(x: Any, data: Any, offsets: Any, i: int) -> Any:
-        """No branch lies between the loads: a run that does not count reads a safe one."""
+    def inner_diagonals(
+        x: DeviceArray, data: DeviceArray, offsets: DeviceArray, i: int
+    ) -> tuple[Vector, bool]:
+        """Return the sum over the runs that are far from the edges, and whether any other counts.
+
+        No branch lies between the loads, since a run that does not count reads a safe one.
+        """
         total, meets_edge = sums(0), False
         for d in range(len(offsets)):
             j, place, is_inner, is_edge = locate(x, data, offsets[d], i, True)
@@ -50,7 +63,13 @@ def times_vector(arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: 
         return total, meets_edge
 
     @cuda.jit
-    def diagonal_product(x: Any, data: Any, offsets: Any, epilog: Any, out: Any) -> None:
+    def diagonal_product(
+        x: DeviceArray,
+        data: DeviceArray,
+        offsets: DeviceArray,
+        epilog: DeviceEpilog,
+        out: DeviceArray,
+    ) -> None:
         i = cuda.grid(1) * lanes
         is_dense = (x.strides[0] == x.itemsize) & (data.strides[1] == data.itemsize)
         is_dense &= min(len(x), data.shape[1]) >= 3 * lanes
@@ -69,14 +88,22 @@ def times_vector(arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: 
 
 
 @functools.lru_cache(maxsize=256)
-def times_matrix(arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: int) -> Any:
-    """A thread makes a run of one row."""
+def times_matrix(
+    arithmetic: Arithmetic, sign: int, follows_input: bool, lanes: int
+) -> CUDADispatcher:
+    """Return the kernel for a 2-D x, in which a thread computes `lanes` columns of one row."""
     of_matrix, of_vector = arithmetic.of_matrix, arithmetic.of_vector
     sums = arithmetic.lanes(lanes)
     pair = arithmetic.entry_lanes(2)
 
     @cuda.jit
-    def diagonal_product(x: Any, data: Any, offsets: Any, epilog: Any, out: Any) -> None:
+    def diagonal_product(
+        x: DeviceArray,
+        data: DeviceArray,
+        offsets: DeviceArray,
+        epilog: DeviceEpilog,
+        out: DeviceArray,
+    ) -> None:
         i, run = divmod(cuda.grid(1), (out.shape[1] + lanes - 1) // lanes)
         if i >= len(out):
             return

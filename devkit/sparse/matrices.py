@@ -1,4 +1,4 @@
-"""Sparse matrices on the caller's arrays."""
+"""Sparse matrices that are views of the caller's arrays."""
 
 import copy
 import operator
@@ -38,7 +38,10 @@ class ForeignMatrix(Protocol):
 
 
 class Matrix(Composite):
-    """`_arrays` has the values first. They describe the matrix as it was before `.T`."""
+    """The base of `DIA` and `CSR`.
+
+    `_arrays` has the values first. They describe the matrix as it was before `.T`.
+    """
 
     _arrays: tuple[Any, ...]
     index: str | None = None
@@ -50,6 +53,7 @@ class Matrix(Composite):
 
     @property
     def data(self) -> Any:
+        """The stored values, in the array that the caller gave."""
         return self._arrays[0]
 
     @property
@@ -79,10 +83,22 @@ class Matrix(Composite):
 
 
 class DIA(Matrix):
-    """Diagonal storage: row d of `data` holds the diagonal a[i, i + offsets[d]].
+    """A matrix in diagonal storage, where row d of `data` holds the diagonal a[i, i + offsets[d]].
 
-    With `index="column"`, as in SciPy, that element is data[d, i + offsets[d]]; with "row" it
-    is data[d, i]. Places outside the matrix are never used, and those past `data` are zero.
+    Args:
+        data: A 2-D array with a row for each diagonal, which is not copied. Places outside the
+            matrix are never used, and those past the end of a row count as zero.
+        offsets: Each diagonal's distance above the main one.
+        shape: The number of rows and columns.
+        index: With "column", as in SciPy, a[i, i + offsets[d]] is data[d, i + offsets[d]]. With
+            "row" it is data[d, i].
+
+    Raises:
+        ValueError: The shapes do not fit each other, or `index` is neither choice.
+        TypeError: `data` is no array, or `offsets` are no integers.
+
+    Example:
+        >>> a = dk.sparse.DIA(np.ones((3, 100), np.float32), [-1, 0, 1], (100, 100))
     """
 
     def __init__(
@@ -111,7 +127,22 @@ class DIA(Matrix):
 
 
 class CSR(Matrix):
-    """Compressed rows: row i has data[p] in column indices[p], for p in indptr[i]:indptr[i + 1]."""
+    """A matrix in compressed rows. The arrays are not copied.
+
+    Args:
+        data: The stored values, row after row.
+        indices: The column of each value, in any integer type.
+        indptr: Where the rows start: row i has data[indptr[i]:indptr[i + 1]].
+        shape: The number of rows and columns.
+
+    Raises:
+        ValueError: The lengths do not fit, the arrays lie on different devices, or host arrays
+            hold an index that is out of range. On a GPU, products skip such entries.
+        TypeError: An argument is no array, or `indices` or `indptr` holds no integers.
+
+    Example:
+        >>> a = dk.sparse.CSR(np.ones(2, np.float32), np.array([0, 2]), np.array([0, 1, 2]), (2, 3))
+    """
 
     def __init__(
         self, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: Sequence[int]
@@ -143,6 +174,7 @@ def _check_structure(indices: HostArray, indptr: HostArray, width: int) -> None:
 
 
 def _wrapped(a: Any) -> Matrix:
+    """Recognise a matrix by its attributes, so that its library need not be imported."""
     if isinstance(a, Matrix):
         return a
     if str(getattr(a, "layout", "")) == "torch.sparse_csr":
@@ -163,7 +195,16 @@ def _wrapped(a: Any) -> Matrix:
 def matrix(a: Matrix | ForeignMatrix, like: ArrayLike | None = None) -> Matrix:
     """Return a `DIA` or `CSR` on the arrays of SciPy's, CuPy's or torch's matrix.
 
-    If `like` is given, it holds copies of them, of that array's kind and on its device.
+    Args:
+        a: A DIA, CSR or CSC matrix of SciPy or CuPy, a CSR tensor of torch, or one of devkit's.
+        like: If given, the result holds copies of the arrays, of this one's kind and on its device.
+
+    Raises:
+        TypeError: `a` has another format, or `like` is no array.
+        ValueError: The arrays of `a` do not fit each other.
+
+    Example:
+        >>> a = dk.sparse.matrix(scipy.sparse.eye(100, format="csr"), like=cupy.empty(0))
     """
     wrapped = _wrapped(a)
     if like is not None:

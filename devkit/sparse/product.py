@@ -1,4 +1,4 @@
-"""`matmul`: the checks, and the choice of a kernel."""
+"""The sparse `matmul`, which checks its arguments and chooses a kernel."""
 
 from dataclasses import replace
 
@@ -41,7 +41,7 @@ def _compute_format(given: DTypeLike | None, natural: Format) -> Format:
 def _launch(
     plan: LaunchPlan, kernel: CUDADispatcher, threads: int, read: list[Array], *rest: Array | Epilog
 ) -> None:
-    """One kernel serves every layout."""
+    """Add a launch that types its arrays as strided, so that one kernel serves every layout."""
     args = [replace(array, layout="A", writable=False) for array in read]
     written = [replace(x, layout="A") if isinstance(x, Array) else x for x in rest]
     if threads:
@@ -125,9 +125,28 @@ def matmul(
 ) -> ArrayT:
     """Return epilog(a @ x) for a sparse `a` and a 1-D or 2-D `x`, as an array of x's kind.
 
-    A prolog maps each stored element of `a`, or each element of `x`, first. It is a Python
-    function of one number, or C++ source or LTO-IR that defines a C function of the argument's
-    name. Sums run in `compute`: by default float32, or wider if an operand is.
+    Args:
+        a: A `DIA` or `CSR`, or another library's matrix that `matrix` takes.
+        x: A vector or a dense matrix, with a row for each column of `a`.
+        matrix_prolog: Maps each stored element of `a` first. It is a Python function of one
+            number, or C++ source or LTO-IR that defines a C function named `matrix_prolog`.
+        vector_prolog: The same for each element of `x`, under the name `vector_prolog`.
+        epilog: Stages that run on the sums before they are stored.
+        out: An array to write to. It may be an operand of the epilog.
+        dtype: The result's type. The default is out's, or the operands' common type, or `compute`
+            for FP8 and integers.
+        compute: The type of products and sums: by default float32, or wider if an operand is.
+
+    Returns:
+        `out`, or a new array.
+
+    Raises:
+        ValueError: The shapes do not fit, or `out` overlaps `a` or `x`. Nothing has been written.
+        TypeError: `a` is no such matrix, a prolog is no function, or `compute` does not suit.
+
+    Example:
+        >>> a = dk.sparse.DIA(np.ones((3, 100), np.float32), [-1, 0, 1], (100, 100))
+        >>> y = dk.sparse.matmul(a, np.ones(100, np.float32), epilog=dk.relu)
     """
     arguments = matrix(a), x, optional_epilog(epilog), out
     return run(_plan, arguments, (matrix_prolog, vector_prolog, dtype, compute), out)

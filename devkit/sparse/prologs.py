@@ -1,10 +1,9 @@
-"""What happens to the matrix's and the vector's elements before they are multiplied."""
+"""Prologs map the matrix's and the vector's elements before they are multiplied."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-from typing_ext.codegen.define import inlined
+from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.formats import Format
 from typing_ext.vectors.rearrange import map_lanes
 
@@ -20,7 +19,7 @@ def _refusal(name: str, prolog: Prolog) -> TypeError:
     )
 
 
-def _scalar_function(name: str, prolog: Prolog, format: Format) -> Any:
+def _scalar_function(name: str, prolog: Prolog, format: Format) -> Callable[..., object] | None:
     if isinstance(prolog, cpp.Code):
         return cpp.function(prolog, prolog.name, format.dtype, format.dtype)
     if isinstance(prolog, (str, bytes)):
@@ -32,7 +31,7 @@ def _scalar_function(name: str, prolog: Prolog, format: Format) -> Any:
     return prolog
 
 
-def entering(name: str, prolog: Prolog, compute: Format) -> Any:
+def entering(name: str, prolog: Prolog, compute: Format) -> DeviceFunction:
     """Return the device function that takes lanes as loaded to lanes of the compute type."""
     if not (prolog is None or callable(prolog) or isinstance(prolog, (str, bytes, cpp.Code))):
         raise _refusal(name, prolog)
@@ -40,7 +39,7 @@ def entering(name: str, prolog: Prolog, compute: Format) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _entering(name: str, prolog: Prolog, compute: Format) -> Any:
+def _entering(name: str, prolog: Prolog, compute: Format) -> DeviceFunction:
     dtype = compute.dtype
     if prolog is None:
         return inlined(lambda v: v.astype(dtype))

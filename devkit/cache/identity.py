@@ -315,7 +315,7 @@ class Identity:
 
         For `module.a.b` the value is that of b, so the rest of the module stays out of the key.
         """
-        scopes = function.__globals__, function.__builtins__
+        scopes = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
         found = [scope[name] for scope in scopes if name in scope][:1]
         for attribute in attributes:
             if not found or not self._is_open_module(found[0]):

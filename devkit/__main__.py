@@ -1,4 +1,4 @@
-"""`python -m devkit`."""
+"""The command line: `python -m devkit cache` and `python -m devkit doctor`."""
 
 import argparse
 import time
@@ -29,7 +29,7 @@ def _clear_cache() -> None:
 
 
 def _doctor() -> bool:
-    """Whether a check failed."""
+    """Print the doctor's report, and return whether a check failed."""
     checks, rows = list(doctor.checks()), []
     for check in checks:
         rows.append((check.subject, "FAILED: " * check.has_failed + check.state))

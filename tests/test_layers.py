@@ -7,6 +7,7 @@ from .processes import ROOT
 
 TYPING_EXT = "compat core codegen vectors memory threads tensor_cores language"
 DEVKIT = """
+    environment
     memory cache runtime.device runtime.arrays emulator runtime.launch runtime.operations
     runtime.native runtime approx random rounding vectors views epilogs reduce tile cpp tools
     mx rows gemm sparse nvmath_api distributed testing

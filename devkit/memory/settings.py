@@ -1,33 +1,40 @@
 """What users may set, by argument or by environment."""
 
-import os
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypeVar
 
-from .sizes import Amount, parse_amount
+from .. import environment
+from ..environment import Amount, Variable
 
+T = TypeVar("T")
 _PREFIX = "DEVKIT_MEMORY_"
-_SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True)
-_SWITCHES |= dict.fromkeys(("0", "false", "off", "no"), False)
 
 
-def _parse_switch(name: str, given: Any) -> bool:
-    if (written := str(given).strip().lower()) not in _SWITCHES:
-        raise ValueError(f"{name} must be true or false (1 or 0), not {given!r:.60}")
-    return _SWITCHES[written]
+class Sizes(NamedTuple):
+    """The settings that are sizes, in bytes on one card."""
+
+    limit: int
+    cache: int
+    initial: int
 
 
-_PARSERS = {
-    "limit": parse_amount,
-    "cache": parse_amount,
-    "initial": parse_amount,
-    "guard": _parse_switch,
-    "trace": _parse_switch,
-}
+def _chosen(variable: Variable[T], argument: object) -> T:
+    if argument is None:
+        return variable.read()
+    return variable.parse(variable.name.removeprefix(_PREFIX).lower(), argument)
+
+
+def _refuse_misspelt_variables() -> None:
+    known = [name for name in environment.VARIABLES if name.startswith(_PREFIX)]
+    for name in environment.names_in_use(_PREFIX):
+        if name not in known:
+            raise ValueError(f"{name} is no setting; there are {', '.join(known)}")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `install`, parsed. None stands for a default that depends on the card."""
+
     limit: Amount | None = None
     cache: Amount | None = None
     initial: Amount | None = None
@@ -35,27 +42,23 @@ class Settings:
     trace: bool = False
 
     @classmethod
-    def read(cls, **arguments: Any) -> "Settings":
-        """An argument other than None wins over the environment."""
-        variables = {_PREFIX + name.upper(): name for name in _PARSERS}
-        given: dict[str, tuple[str, Any]] = {}
-        for variable, value in os.environ.items():
-            if variable.startswith(_PREFIX) and value:
-                if variable not in variables:
-                    raise ValueError(f"{variable} is no setting; there are {', '.join(variables)}")
-                given[variables[variable]] = variable, value
-        given |= {name: (name, value) for name, value in arguments.items() if value is not None}
-        values: dict[str, Any] = {name: _PARSERS[name](*pair) for name, pair in given.items()}
-        if values.get("limit") == Amount():
-            raise ValueError(f"{given['limit'][0]} must be more than 0")
-        return cls(**values)
+    def read(cls, **arguments: object) -> "Settings":
+        """Return the settings in force. An argument other than None wins over its variable."""
+        _refuse_misspelt_variables()
+        return cls(
+            _chosen(environment.MEMORY_LIMIT, arguments.get("limit")),
+            _chosen(environment.MEMORY_CACHE, arguments.get("cache")),
+            _chosen(environment.MEMORY_INITIAL, arguments.get("initial")),
+            _chosen(environment.MEMORY_GUARD, arguments.get("guard")),
+            _chosen(environment.MEMORY_TRACE, arguments.get("trace")),
+        )
 
-    def in_bytes(self, total_bytes: int) -> tuple[int, int, int]:
-        """The limit, the cache ceiling and the initial size on a card."""
+    def in_bytes(self, total_bytes: int) -> Sizes:
+        """Return the sizes for a card, or raise ValueError if they contradict each other."""
         limit = min(self.limit.of(total_bytes), total_bytes) if self.limit else total_bytes
         initial = self.initial.of(total_bytes) if self.initial else 0
         cache = self.cache.of(total_bytes) if self.cache else max(total_bytes // 2, initial)
         for name, bound in (("limit", limit), ("cache", cache)):
             if initial > bound:
                 raise ValueError(f"initial is {initial} bytes, more than the {name} of {bound}")
-        return limit, cache, initial
+        return Sizes(limit, cache, initial)

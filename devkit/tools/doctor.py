@@ -1,5 +1,6 @@
 """What is installed, what is missing, and how to get it."""
 
+import difflib
 import os
 import platform
 import sys
@@ -14,7 +15,7 @@ from numba import cuda
 from typing_ext.codegen.asm import OLDEST_ARCHITECTURE
 from typing_ext.compat.workarounds import has_gpu
 
-from .. import __version__
+from .. import __version__, environment
 from ..cache import store
 from ..epilogs.activations import relu
 from ..epilogs.apply import apply
@@ -26,7 +27,7 @@ _TOOLKIT_FIX = "pip install 'numba-devkit[cu13]', or [cu12] for a driver of CUDA
 
 
 class Check(NamedTuple):
-    """`fix` is advice, unless the check `has_failed`."""
+    """One line of the report. Its `fix` is only advice, unless the check has failed."""
 
     subject: str
     state: str
@@ -40,6 +41,21 @@ def _packages() -> Iterator[Check]:
     for name in (*_NEEDED, *_OPTIONAL):
         for found in list(metadata.distributions(name=name))[:1]:
             yield Check(name, found.version)
+
+
+def _variables() -> Iterator[Check]:
+    known = environment.VARIABLES
+    for name in environment.names_in_use():
+        if name not in known:
+            (nearest,) = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)
+            yield Check(name, "is not a variable of devkit's", f"the nearest is {nearest}")
+            continue
+        try:
+            known[name].read()
+        except ValueError as error:
+            yield Check(name, str(error), has_failed=True)
+        else:
+            yield Check(name, os.environ[name])
 
 
 def _compilers() -> Iterator[Check]:
@@ -91,6 +107,7 @@ def _trial() -> Iterator[Check]:
 
 _CHECKS: dict[str, Callable[[], Iterator[Check]]] = {
     "packages": _packages,
+    "variables": _variables,
     "compilers": _compilers,
     "GPU": _devices,
     "allocator": _plugin,
@@ -100,6 +117,7 @@ _CHECKS: dict[str, Callable[[], Iterator[Check]]] = {
 
 
 def checks() -> Iterator[Check]:
+    """Yield the report's lines. A check that raises becomes a failed line, and the rest go on."""
     for subject, run in _CHECKS.items():
         try:
             yield from run()

@@ -2,12 +2,13 @@
 
 import functools
 import logging
-import os
 from typing import NamedTuple
 
 from numba import cuda
 
 from typing_ext.compat.workarounds import ASSUMED_CAPABILITY, has_gpu
+
+from ... import environment
 
 
 class Target(NamedTuple):
@@ -34,10 +35,14 @@ def _announce_emulator() -> None:
 
 
 def uses_gpu() -> bool:
-    """Return whether kernels go to a GPU, rather than to the emulator."""
-    choice = os.environ.get("DEVKIT_DEVICE", "")
-    if choice not in ("", "cpu", "cuda"):
-        raise ValueError(f"DEVKIT_DEVICE must be 'cpu' or 'cuda', not {choice!r}")
+    """Return whether kernels go to a GPU, rather than to the emulator.
+
+    Raises ValueError if DEVKIT_DEVICE is neither "cpu" nor "cuda", and RuntimeError if it is
+    "cuda" and there is no GPU.
+
+        x = cuda.to_device(host) if dk.uses_gpu() else host
+    """
+    choice = environment.DEVICE.read()
     if choice == "cpu":
         return False
     if not has_gpu():

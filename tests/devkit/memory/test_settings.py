@@ -14,6 +14,7 @@ CARD = 10 * 2**30
         ("12.5 %", CARD // 8),
         ("2 GiB", 2**31),
         ("1.5gib", 3 * 2**29),
+        ("2G", 2**31),
         ("512mb", 512 * 10**6),
         (" 4096 ", 4096),
         ("7 B", 7),
@@ -27,7 +28,7 @@ def test_a_limit(given, size):
 
 
 @pytest.mark.parametrize("name", ["limit", "cache", "initial"])
-@pytest.mark.parametrize("given", ["lots", "101%", "-1", "0.8", "2 G", "9" * 9999, -1, 0.8, True])
+@pytest.mark.parametrize("given", ["lots", "101%", "-1", "0.8", "2 X", "9" * 9999, -1, 0.8, True])
 def test_a_bad_size_is_refused_by_name(name, given, monkeypatch):
     with pytest.raises(ValueError, match=f"^{name} must be"):
         dk.memory.install(**{name: given})

@@ -1,6 +1,8 @@
 from devkit.cache import store
 from tests.processes import python
 
+MISTAKES = {"DEVKIT_MEMORY_LIMIT": "lots", "DEVKIT_AUTO_TUNE": "0"}
+
 
 def test_the_cache_is_listed_and_cleared(cache_folder):
     store.write("a", store.Entry({"kind": "kernel", "name": "add", "target": "sm_90a"}))
@@ -18,5 +20,7 @@ def test_the_doctor():
     assert healthy.returncode == 0, healthy.stdout
     for expected in ("numba-cuda", "nvidia-smi", "NUMBA_CUDA_MEMORY_MANAGER", "on the emulator"):
         assert expected in healthy.stdout
-    broken = python("-m", "devkit", "doctor", DEVKIT_DEVICE="tpu")
+    broken = python("-m", "devkit", "doctor", DEVKIT_DEVICE="tpu", **MISTAKES)
     assert broken.returncode == 1 and "FAILED: DEVKIT_DEVICE must be" in broken.stdout
+    assert "FAILED: DEVKIT_MEMORY_LIMIT must be" in broken.stdout
+    assert "the nearest is DEVKIT_AUTOTUNE" in broken.stdout

@@ -1,6 +1,6 @@
 """Bias, GELU and MXFP8 in one hand-written kernel, at the speed of a copy.
 
-    python -m samples.bias_gelu_mx [FILE.npy | FILE.safetensors]
+    python -m samples.bias_gelu_mx [FILE.npy | FILE.npz | FILE.safetensors]
 
 It checks the kernel against NumPy and, on a GPU, times it beside a copy and beside plain Numba.
 """
@@ -16,7 +16,7 @@ from numba import cuda
 import devkit as dk
 
 from . import plain_numba
-from .inputs import read_matrices
+from .inputs import Matrix, read_matrices
 from .reference import count_mismatches
 from .timing import median_seconds
 
@@ -37,7 +37,7 @@ def bias_gelu_mx(x, codes, scales, epilog):
 
 
 def launcher(x, bias):
-    """The kernel's outputs, and a function that launches it."""
+    """Return the kernel's outputs, and a function that launches it."""
     rows, columns = x.shape
     place = cuda.to_device if dk.uses_gpu() else np.asarray
     codes = place(np.empty((rows, columns), np.uint8))
@@ -88,21 +88,24 @@ def random_matrix():
     shape = (16384, 8192) if dk.uses_gpu() else (256, 1000)
     rng = np.random.default_rng(0)
     x = rng.standard_normal(shape, np.float32).astype(bfloat16)
-    return "random", x, rng.standard_normal(shape[1]).astype(bfloat16)
+    return Matrix("random", x, rng.standard_normal(shape[1]).astype(bfloat16))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", nargs="?", help="a .npy or .safetensors file of float matrices")
+    parser.add_argument(
+        "file", nargs="?", help="a .npy, .npz or .safetensors file with float matrices"
+    )
     file = parser.parse_args().file
     dk.memory.install()
     try:
         matrices = read_matrices(file) if file else [random_matrix()]
-    except (OSError, ValueError) as error:
-        parser.exit(2, f"{file}: {error}\n")
+    except (OSError, ValueError, MemoryError) as error:
+        reason = getattr(error, "strerror", None) or str(error) or "does not fit in memory"
+        parser.exit(2, f"{file}: {reason.splitlines()[0]}\n")
     all_match = all([check(*matrix) for matrix in matrices])  # noqa: C419  (checks every one)
     if dk.uses_gpu():
-        compare_speed(*max(matrices, key=lambda matrix: matrix[1].nbytes))
+        compare_speed(*max(matrices, key=lambda matrix: matrix.x.nbytes))
     else:
         print("This ran on the CPU emulator. On a GPU it also measures bandwidth.")
     sys.exit(not all_match)

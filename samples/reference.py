@@ -41,7 +41,7 @@ def _mismatches(x, bias, codes, scales):
 
 
 def count_mismatches(x, bias, codes, scales):
-    """How many elements have a code or a scale that the right GELU cannot give."""
+    """Return how many elements have a code or a scale that the right GELU cannot give."""
     step = max(1, ELEMENTS_AT_A_TIME // x.shape[1])
     parts = (slice(first, first + step) for first in range(0, len(x), step))
     with np.errstate(all="ignore"):

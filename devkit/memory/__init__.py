@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    """Loaded on first use, which takes an eighth off `import devkit`."""
+    """Import each name on first use, which takes an eighth off the time of `import devkit`."""
     wanted = "MemoryManager" if name == "_numba_memory_manager" else name
     if wanted in __all__:
         for module in ("plugin", "control", "reports", "growable", "adaptors"):

@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from logging import DEBUG
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from .addresses import OutOfAddresses
 from .driver import OUT_OF_MEMORY, CudaAPIError, Driver
 from .journal import Journal, Sample, logger
 from .pool import Pool
@@ -21,7 +22,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Stats:
-    """Bytes in live arrays, each rounded up to 512, and bytes of the GPU's memory held."""
+    """The allocator's figures for one GPU.
+
+    `live_bytes` counts the `live_blocks`, each rounded up to 512, and `mapped_bytes` is the GPU
+    memory held for them and for the cache. `allocations` counts every block ever handed out.
+    """
 
     live_bytes: int = 0
     mapped_bytes: int = 0
@@ -32,13 +37,15 @@ class Stats:
 
 
 class Arena:
+    """Hands out blocks and takes them back. While `is_deferring()`, no freed block is reused."""
+
     def __init__(self, driver: Driver, is_deferring: Callable[[], bool] = bool) -> None:
         self.driver, self.journal = driver, Journal(driver.device)
         self._pool = Pool(driver, is_deferring, self._note_remap)
         self._quarantine = self._pool.quarantine
         self._ready: dict[int, list[int]] = self._pool.ready
         self._lock = threading.RLock()
-        self._live: dict[int, tuple[int, int]] = {}  # size and serial number, by address
+        self._live: dict[int, tuple[int, int]] = {}  # Each size and serial number, by address.
         self._live_bytes = self._peak_live_bytes = self._allocations = 0
         self._cache_bytes = driver.total_bytes
         self._is_guarding = self._is_untidy = self._is_closed = False
@@ -60,6 +67,7 @@ class Arena:
             self._insist(initial, self._pool.preload, lacking)
 
     def allocate(self, size: int) -> int:
+        """Return the address of a new block, or raise CudaAPIError with the figures."""
         if size < 0:
             raise ValueError(f"cannot allocate {size} bytes")
         rounded = (size + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
@@ -68,7 +76,7 @@ class Arena:
                 self._accept_freed()
             if ready := self._ready.get(rounded):
                 return self._hand_out(ready.pop(), rounded)
-            was_collecting = gc.isenabled()  # as in `_exclusively`, which costs a tenth more
+            was_collecting = gc.isenabled()  # `_exclusively` does this too, but costs a tenth more.
             gc.disable()
             try:
                 if not (self._is_guarding or self._is_closed) and (
@@ -81,7 +89,7 @@ class Arena:
         return self._insist(size, self._place, size, rounded)
 
     def open_growable(self, capacity: int) -> int:
-        """A block of no size yet."""
+        """Return the address of an empty block that may grow to `capacity`."""
         return self._exclusively(
             lambda: self._hand_out(self._pool.open_region(capacity, 0, False), 0)
         )
@@ -142,14 +150,14 @@ class Arena:
         return max(available - stats.live_bytes, 0), limit
 
     def live_blocks(self) -> dict[int, tuple[int, int]]:
-        """The size and the serial number of each, by address."""
+        """Return the size and serial number of each live block, by its address."""
         return self._exclusively(self._live.copy)
 
     def samples(self) -> list[Sample]:
         return self._exclusively(lambda: list(self.journal.samples))
 
     def inspect_block(self, start: int, serial: int, look: Callable[[Pool], T]) -> T:
-        """Raises LookupError if the block has been freed."""
+        """Return `look(pool)` while a block surely lives, or raise LookupError if it is freed."""
         with self._lock:
             self._accept_freed()
             if self._is_closed or self._live.get(start, (0, 0))[1] != serial:
@@ -157,6 +165,7 @@ class Arena:
             return look(self._pool)
 
     def count_unfenced(self) -> int:
+        """Return how many blocks have been freed since the last fence."""
         return self._exclusively(lambda: len(self._quarantine.unfenced))
 
     def revive(self, first: int) -> list[Block]:
@@ -169,6 +178,8 @@ class Arena:
         return self._exclusively(revive)
 
     def add_peer(self, peer: Driver) -> None:
+        """Let another GPU reach every block, and make freed blocks wait for that GPU too."""
+
         def add() -> None:
             if all(driver.device != peer.device for driver in self._quarantine.drivers):
                 self._pool.chunks.add_device(peer.device)
@@ -194,8 +205,8 @@ class Arena:
     def unreserve(self) -> None:
         self._pool.unreserve()
 
-    def _exclusively(self, action: Callable[..., T], *args: Any) -> T:
-        """With the collector off too, since an object that it finalizes may allocate."""
+    def _exclusively(self, action: Callable[..., T], *args: object) -> T:
+        """Run an action under the lock, with the collector off: a finalizer may allocate."""
         with self._lock:
             if self._is_closed:
                 raise RuntimeError(f"the memory of GPU {self.driver.device} has been reset")
@@ -209,8 +220,9 @@ class Arena:
                 if was_collecting:
                     gc.enable()
 
-    def _insist(self, size: int, action: Callable[..., T], *args: Any) -> T:
+    def _insist(self, size: int, action: Callable[..., T], *args: object) -> T:
         """Run an action that needs `size` bytes, and do more to find them each time it cannot."""
+        cause = ""
         for attempt in range(3 if size <= self._pool.limit else 0):
             if attempt == 1:
                 self._exclusively(self._pool.settle, True)
@@ -222,6 +234,7 @@ class Arena:
             except CudaAPIError as error:
                 if error.code != OUT_OF_MEMORY:
                     raise
+                cause = f"; {error.msg}" if isinstance(error, OutOfAddresses) else ""
         stats, limit = self.stats(), self._pool.limit
         self._note("out of memory for", 0, size)
         raise CudaAPIError(
@@ -229,7 +242,8 @@ class Arena:
             f"out of memory: {size} bytes requested, with {stats.live_bytes} live, "
             f"{stats.mapped_bytes} mapped and {self.driver.free_bytes()} free"
             + (f"; the limit is {limit}" if limit < self.driver.total_bytes else "")
-            + ("; cleanup is deferred or a graph is being captured" * self._pool.is_paused()),
+            + ("; cleanup is deferred or a graph is being captured" * self._pool.is_paused())
+            + cause,
         )
 
     def _place(self, size: int, rounded: int) -> int:

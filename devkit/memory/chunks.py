@@ -2,13 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from .driver import Driver
+from .driver import Driver, Handle
+
+
+class Chunk(NamedTuple):
+    address: int
+    size: int
+    handle: Handle
 
 
 def _runs(pieces: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Adjacent pieces joined, since one call can give access to them all."""
+    """Join adjacent pieces, since one call can give access to them all."""
     start = end = 0
     for address, size in pieces:
         if address != end:
@@ -29,12 +35,12 @@ class Chunks:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._devices = [driver.device]
-        self._loose: defaultdict[int, list[Any]] = defaultdict(list)
-        self.mapped: dict[int, tuple[int, Any]] = {}  # size and handle, by address
+        self._loose: defaultdict[int, list[Handle]] = defaultdict(list)
+        self.mapped: dict[int, tuple[int, Handle]] = {}  # Each size and handle, by address.
         self.bytes = 0
 
     def map(self, addresses: Sequence[int], size: int) -> None:
-        """A chunk at each address, loose ones first. If that fails, none stays mapped."""
+        """Map a chunk at each address, using loose ones first. If one fails, none stays mapped."""
         try:
             self.release_loose(keeping=size)
             loose = self._loose[size]
@@ -54,12 +60,14 @@ class Chunks:
             raise
 
     def loosen(self, address: int) -> None:
+        """Unmap a chunk, and keep its memory for `map` or `release_loose`."""
         size, handle = self.mapped[address]
         self._driver.unmap(address, size)
         del self.mapped[address]
         self._loose[size].append(handle)
 
     def release_loose(self, keeping: int = 0) -> None:
+        """Give the loose chunks back to the driver, except those of size `keeping`."""
         for size in self._loose.keys() - {keeping}:
             while handles := self._loose[size]:
                 self._driver.release(handles[-1])
@@ -67,10 +75,10 @@ class Chunks:
                 self.bytes -= size
             del self._loose[size]
 
-    def under(self, start: int, size: int) -> list[tuple[int, int, Any]]:
-        """The address, size and handle of each chunk that a block lies on."""
+    def under(self, start: int, size: int) -> list[Chunk]:
+        """Return the chunks that a block lies on, in the order of their addresses."""
         return [
-            (address, *self.mapped[address])
+            Chunk(address, *self.mapped[address])
             for address in sorted(self.mapped)
             if start - self.mapped[address][0] < address < start + size
         ]
@@ -81,7 +89,7 @@ class Chunks:
         self._devices.append(device)
 
     def remove_device(self, device: int) -> None:
-        """From the chunks to come."""
+        """Stop granting this GPU access to chunks that are mapped from now on."""
         self._devices.remove(device)
 
     def close(self) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 from numba import cuda
 
@@ -13,32 +12,50 @@ from .pointer import Pointer
 
 
 def stats() -> Stats:
-    """All zero if nothing has been allocated through devkit."""
+    """Return the current GPU's `Stats`, which are all zero until devkit allocates there.
+
+    print(dk.memory.stats().peak_live_bytes)
+    """
     arena = current_arena()
     return arena.stats() if arena else Stats()
 
 
 def reset_peaks() -> None:
-    """Let the peaks of `stats` start again from now."""
+    """Let the current GPU's peaks start again from the present figures.
+
+    dk.memory.reset_peaks()
+    step()
+    print(dk.memory.stats().peak_live_bytes)
+    """
     if arena := current_arena():
         arena.reset_peaks()
 
 
 def trim() -> int:
-    """Wait for freed blocks, give the cache back to the driver, and return how many bytes."""
+    """Wait for the current GPU's freed blocks, and give its cache back to the driver.
+
+    Returns the bytes given back, which is 0 inside `cuda.defer_cleanup()` or a graph capture.
+
+        del activations
+        dk.memory.trim()  # Other libraries can now have that memory.
+    """
     arena = current_arena()
     return arena.trim() if arena else 0
 
 
 @contextlib.contextmanager
-def hold() -> Iterator[list[Any]]:
-    """For capturing a graph: yields a list that ends up owning every block freed meanwhile.
+def hold() -> Iterator[list[Pointer]]:
+    """Return a context for capturing a graph, in which the allocator never ends a capture.
 
-    Keep the list as long as the graph. Inside, the allocator does nothing that ends a capture.
+    It yields a list that ends up owning every block freed inside, so keep the list as long as the
+    graph. Raises RuntimeError if devkit's allocator is off.
+
+        with dk.memory.hold() as kept, torch.cuda.graph(graph):
+            step()
     """
     manager = manager_of(cuda.current_context())
     arena = manager._require_arena()
-    kept: list[Any] = []
+    kept: list[Pointer] = []
     with manager.defer_cleanup():
         first = arena.count_unfenced()
         try:
@@ -49,7 +66,14 @@ def hold() -> Iterator[list[Any]]:
 
 
 def allow_peer(device: int) -> None:
-    """Let kernels on another GPU read and write this one's arrays, present and future."""
+    """Let kernels on another GPU read and write this one's arrays, present and future.
+
+    `device` is that GPU's number. Raises ValueError if there is no such GPU or it has no path to
+    the current one, and RuntimeError if devkit's allocator is off.
+
+        with cuda.gpus[0]:
+            dk.memory.allow_peer(1)
+    """
     context, device = cuda.current_context(), operator.index(device)
     manager_of(context)
     if device == (owner := context.device.id):

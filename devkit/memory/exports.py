@@ -11,51 +11,65 @@ import socketserver
 import struct
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from .arena import Arena
-from .driver import CudaAPIError
+from .chunks import Chunk
+from .driver import CudaAPIError, Driver, Handle
+from .pool import Pool
 
+T = TypeVar("T")
 _VERSION = 1
-_TICKET = struct.Struct("<I16s16s28x")  # version, server and secret, as long as CUDA's handle
-_CHUNK = struct.Struct("<qQQ")  # its offset from the array, its size, and the size of them all
+_TICKET = struct.Struct("<I16s16s28x")  # Version, server and secret fill a CUDA handle's bytes.
+_CHUNK = struct.Struct("<qQQ")  # These are the first three fields of a `SharedChunk`.
 _TIMEOUT_SECONDS = 60
 _MOST_BYTES = 1024
 
 
+class SharedChunk(NamedTuple):
+    """A chunk at `offset` from another process's array, whose chunks take `span` bytes in all."""
+
+    offset: int
+    size: int
+    span: int
+    descriptor: int
+
+
 @dataclass(frozen=True)
 class _Export:
+    """`size` bytes at `address`, inside the block that has that `start` and `serial` number."""
+
     arena: "weakref.ref[Arena]"
     start: int
     serial: int
     address: int
     size: int
 
-    def inspect(self, look: Any) -> Any:
+    def inspect(self, look: Callable[[Driver, Pool], T]) -> T:
         if (arena := self.arena()) is None:
             raise LookupError(self.start)
         return arena.inspect_block(self.start, self.serial, lambda pool: look(arena.driver, pool))
 
-    def chunks(self) -> list[tuple[int, int, Any]]:
-        return list(self.inspect(lambda _, pool: pool.chunks.under(self.address, self.size or 1)))
+    def chunks(self) -> list[Chunk]:
+        return self.inspect(lambda _, pool: pool.chunks.under(self.address, self.size or 1))
 
-    def descriptor(self, handle: Any) -> int:
-        def export(driver: Any, _: Any) -> int:
+    def descriptor(self, handle: Handle) -> int:
+        def export(driver: Driver, _: Pool) -> int:
             with driver.current():
-                return int(driver.export_descriptor(handle))
+                return driver.export_descriptor(handle)
 
-        return int(self.inspect(export))
+        return self.inspect(export)
 
     def is_live(self) -> bool:
         with contextlib.suppress(LookupError):
-            return bool(self.inspect(lambda *_: True))
+            return self.inspect(lambda *_: True)
         return False
 
 
 def _address(name: bytes) -> str:
-    return f"\0devkit-memory-{name.hex()}"  # abstract: no file is left behind
+    return f"\0devkit-memory-{name.hex()}"  # It is abstract, so no file is left behind.
 
 
 def _is_same_user(connection: socket.socket) -> bool:
@@ -80,11 +94,11 @@ class _Server(socketserver.ThreadingUnixStreamServer):
         self.exports[secret := secrets.token_bytes(16)] = export
         return _TICKET.pack(_VERSION, self.name, secret)
 
-    def verify_request(self, request: Any, client_address: Any) -> bool:
+    def verify_request(self, request: Any, client_address: object) -> bool:
         return _is_same_user(request)
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        """A message with a descriptor is a chunk, and one without is an error."""
+    def finish_request(self, request: Any, client_address: object) -> None:
+        """Answer a ticket. A message with a descriptor is a chunk, and one without is an error."""
         request.settimeout(_TIMEOUT_SECONDS)
         with contextlib.suppress(OSError):  # The other process has gone.
             try:
@@ -104,23 +118,23 @@ class _Server(socketserver.ThreadingUnixStreamServer):
                 socket.send_fds(connection, [message], [descriptor])
             finally:
                 os.close(descriptor)
-            connection.recv(1)  # one at a time, since a process may hold only so many
+            connection.recv(1)  # They go one at a time, since a process may hold only so many.
 
 
-_servers: list[_Server] = []  # at most one
+_servers: list[_Server] = []  # There is at most one.
 _lock = threading.Lock()
 
 
 def offer(arena: Arena, start: int, serial: int, address: int, size: int) -> bytes:
-    """A ticket for part of a block, good until the block is freed."""
+    """Return a ticket for part of a block, which is good until the block is freed."""
     with _lock:
         if not _servers:
             _servers.append(_Server())
         return _servers[0].add(_Export(weakref.ref(arena), start, serial, address, size))
 
 
-def redeem(ticket: bytes) -> Iterator[tuple[int, int, int, int]]:
-    """Each chunk's offset from the array, its size, the size of all, and a borrowed descriptor."""
+def redeem(ticket: bytes) -> Generator[SharedChunk, None, None]:
+    """Yield the chunks of a ticket. Each descriptor is closed when the next one is asked for."""
     version, name, secret = _TICKET.unpack(ticket)
     if version != _VERSION:
         raise ValueError(f"this IPC handle has format {version}, and devkit reads {_VERSION}")
@@ -143,7 +157,7 @@ def redeem(ticket: bytes) -> Iterator[tuple[int, int, int, int]]:
                 raise RuntimeError(message.decode(errors="replace") or "the array's owner hung up")
             try:
                 offset, size, span = _CHUNK.unpack(message)
-                yield offset, size, span, descriptors[0]
+                yield SharedChunk(offset, size, span, descriptors[0])
             finally:
                 os.close(descriptors[0])
             received += size
@@ -151,7 +165,7 @@ def redeem(ticket: bytes) -> Iterator[tuple[int, int, int, int]]:
 
 
 def _forget_the_parents_server() -> None:
-    """Left open in a child, its socket would take connections after the parent had ended."""
+    """Close the inherited socket, which would take connections after the parent had ended."""
     global _lock
     _lock = threading.Lock()
     while _servers:

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 
 class FreeList:
-    """Best fit. Neighbours merge as they come back, unless one of the `walls` is between them.
+    """Finds the best fit. Free neighbours merge, unless one of the `walls` is between them.
 
     Only distinct sizes are kept sorted, so the cost does not grow with the number of blocks.
     """
@@ -18,7 +18,7 @@ class FreeList:
         self._start_of_end: dict[int, int] = {}
 
     def find(self, size: int) -> int | None:
-        """The start of the smallest block that holds `size`."""
+        """Return the start of the smallest block that holds `size`, or None if none does."""
         place = bisect.bisect_left(self._sizes, size)
         if place == len(self._sizes):
             return None
@@ -28,13 +28,17 @@ class FreeList:
         starts[start] = None
         return start
 
+    def size_at(self, start: int) -> int:
+        """Return the size of the free block that begins at `start`, or 0 if none does."""
+        return self._size_at.get(start, 0)
+
     def take(self, start: int, size: int) -> None:
-        """From the front of the block at `start`."""
+        """Remove `size` bytes from the front of the block at `start`."""
         if rest := self._remove(start) - size:
             self._add(start + size, rest)
 
     def give(self, start: int, size: int) -> tuple[int, int]:
-        """Returns the block that it became part of."""
+        """Add a free block, and return the start and size of the one that it became part of."""
         if start + size in self._size_at and start + size not in self._walls:
             size += self._remove(start + size)
         if start in self._start_of_end and start not in self._walls:

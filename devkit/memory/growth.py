@@ -7,15 +7,17 @@ no waits and no mapping.
 
 from .quarantine import Quarantine
 
-_THRIFTY_SHORTAGES = 32  # after a record
+_THRIFTY_SHORTAGES = 32  # The pool stays thrifty for this many after a record.
 _REQUESTS_AHEAD = 4
 # As divisors of the limit: how much may stay unmerged, how much a host that runs ahead of the GPU
 # may have freed, and how much of the card idle memory leaves to modules and other allocators.
 _UNMERGED, _AHEAD, _HEADROOM = 256, 16, 32
-_NOT_WORTH_A_WAIT = 64  # a divisor of the peak
+_NOT_WORTH_A_WAIT = 64  # This is a divisor of the peak.
 
 
 class Growth:
+    """Tracks whether the pool is thrifty, and makes the choices that depend on it."""
+
     def __init__(self, granule: int) -> None:
         self._granule = granule
         self._record = self._thrifty_shortages = 0
@@ -45,6 +47,6 @@ class Growth:
         )
 
     def budget(self, peak_mapped_bytes: int, available: int, limit: int) -> int:
-        """Past this many mapped bytes, idle ones go first. The card has `available` for us."""
+        """Return how much may be mapped before idle memory is reused, out of `available`."""
         roomy = min(limit, available - limit // _HEADROOM)
         return min(roomy, peak_mapped_bytes) if self._thrifty_shortages else roomy

@@ -2,9 +2,9 @@
 
 import contextlib
 from types import SimpleNamespace
-from typing import Any
 
 from numba import cuda
+from numba.cuda.cudadrv.driver import Context, MemoryPointer
 
 from .arena import Arena
 from .driver import Driver
@@ -13,11 +13,10 @@ from .pointer import Pointer
 
 
 def map_shared(driver: Driver, ticket: bytes) -> tuple[int, contextlib.ExitStack]:
-    """The array's address here, and what unmaps it. A failure leaves nothing behind."""
+    """Map a ticket's array, and return its address and what unmaps it. A failure undoes it all."""
     with contextlib.ExitStack() as undo, driver.current():
         start = address = 0
-        chunks: Any = redeem(ticket)
-        with contextlib.closing(chunks):
+        with contextlib.closing(redeem(ticket)) as chunks:
             for offset, size, span, descriptor in chunks:
                 if not start:
                     start = driver.reserve(span)
@@ -33,26 +32,30 @@ def map_shared(driver: Driver, ticket: bytes) -> tuple[int, contextlib.ExitStack
 
 
 class SharedHandle(cuda.IpcHandle):
-    """`_impl` is what `close` closes, as in the base class."""
+    """A handle that holds a ticket. As in the base class, `close` closes `_impl`."""
 
-    def __init__(self, base: Any, ticket: bytes, size: int, source_info: Any) -> None:
+    _impl: contextlib.ExitStack | None
+
+    def __init__(
+        self, base: MemoryPointer | None, ticket: bytes, size: int, source_info: dict[str, int]
+    ) -> None:
         super().__init__(base, SimpleNamespace(reserved=ticket), size, source_info)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return SharedHandle, (None, self.handle.reserved, self.size, self.source_info)
 
-    def open_direct(self, context: Any) -> Any:
+    def open_direct(self, context: Context) -> Pointer:
         if self.base is not None:
             raise ValueError("opening IpcHandle from original process")
         if self._impl is not None:
             raise ValueError("IpcHandle is already opened")
         driver = Driver(context.device.id, context.handle)
         address, mapping = map_shared(driver, self.handle.reserved)
-        self._impl: Any = mapping
+        self._impl = mapping
         return Pointer(context, address, self.size, lambda _: None)
 
-    def open_staged(self, context: Any) -> Any:
-        """A copy, for a GPU with no path to the owner's."""
+    def open_staged(self, context: Context) -> MemoryPointer:
+        """Return a copy of the array, for a GPU that has no path to the owner's."""
         owner = cuda.cudadrv.driver.Device.from_identity(self.source_info)
         shared = self.open_direct(owner.get_primary_context())
         try:
@@ -65,8 +68,8 @@ class SharedHandle(cuda.IpcHandle):
         return copy
 
 
-def share(arena: Arena, memory: Any, context: Any) -> SharedHandle | None:
-    """None for memory that the arena has not mapped."""
+def share(arena: Arena, memory: MemoryPointer, context: Context) -> SharedHandle | None:
+    """Return a handle for other processes, or None if the arena has not mapped this memory."""
     address = int(memory.device_pointer)
     for start, (size, serial) in arena.live_blocks().items() if arena.driver.has_vmm else ():
         if start <= address < start + size:

@@ -13,6 +13,8 @@ _LIBRARIES = {"devkit", "typing_ext", "numba", "numba_cuda", "cupy", "torch", "c
 
 
 class Sample(NamedTuple):
+    """The figures after one event. `seconds` count from the GPU's first allocation."""
+
     seconds: float
     live_bytes: int
     mapped_bytes: int
@@ -26,6 +28,8 @@ def _callers_line() -> str:
 
 
 class Journal:
+    """Logs one GPU's events. While tracing, it also keeps their sites and a timeline."""
+
     def __init__(self, device: int) -> None:
         self._device, self._started = device, time.perf_counter()
         self.is_tracing = False

@@ -4,9 +4,11 @@ import operator
 import os
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import SupportsIndex, TypeVar
 
 from numba import cuda
+from numba.cuda.cudadrv.driver import Context, IpcHandle, MemoryInfo, MemoryPointer
 
 from . import hooks
 from .arena import Arena
@@ -14,59 +16,67 @@ from .driver import Driver
 from .pointer import Pointer
 from .settings import Settings
 
+T = TypeVar("T")
+
 # An array that outlives a reset must not alias a new one, so its addresses stay reserved. There
 # is not the address space to do that for ever.
 _MOST_RETIRED = 4
 
-_arguments: dict[str, Any] = {}
+_arguments: dict[str, int | str] = {}
 _managers: "weakref.WeakValueDictionary[int, MemoryManager]" = weakref.WeakValueDictionary()
 _retired: list[Arena] = []
 
 
 class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):
-    """Device memory comes from the arena; pinned and managed memory stay with Numba."""
+    """The plugin class, which Numba builds once for each context. `install` sets it.
+
+    Device memory comes from devkit's pool. Pinned and managed memory stay with Numba.
+    """
 
     interface_version = 1
 
-    def __init__(self, *args: Any, **keywords: Any) -> None:
+    def __init__(self, *args: object, **keywords: object) -> None:
         super().__init__(*args, **keywords)
         self._arena: Arena | None = None
         self._creating = threading.RLock()
         self._peers: dict[int, Driver] = {}
-        self._weak_context: Any = None
+        self._weak_context: Context | None = None
 
     def initialize(self) -> None:
-        """Numba calls this on most API calls, which is the chance to act on queued frees."""
+        """Act on the frees that are queued. Numba calls this on most of its API calls."""
         if arena := self._arena:
             arena.tidy()
         elif self._weak_context is None:
             self._weak_context = weakref.proxy(self.context)
-            if isinstance(device := self.context.device, cuda.driver.Device):  # unless hand-made
+            if isinstance(device := self.context.device, cuda.driver.Device):  # A test's is not.
                 _managers[device.id] = self
                 hooks.route_host_copies(device)
                 hooks.forward_peer_access(self.context, allow_access)
 
-    def memalloc(self, size: int) -> Any:
+    def memalloc(self, size: SupportsIndex) -> Pointer:
+        """Return the owner of `size` new bytes, or raise CudaAPIError with the figures."""
         arena, size = self._arena or self._require_arena(), operator.index(size)
         return Pointer(self._weak_context, arena.allocate(size), size, arena.free)
 
-    def get_memory_info(self) -> Any:
-        """The cache counts as free, since an allocation can have it, and the limit as total."""
-        return cuda.MemoryInfo(*self._require_arena().free_and_total_bytes())
+    def get_memory_info(self) -> MemoryInfo:
+        """Return the free and total bytes. The cache counts as free, and the limit as the total."""
+        return MemoryInfo(*self._require_arena().free_and_total_bytes())
 
-    def get_ipc_handle(self, memory: Any) -> Any:
-        from .ipc import share  # not at import: few programs need sockets
+    def get_ipc_handle(self, memory: MemoryPointer) -> IpcHandle:
+        """Return a handle that another process of the same user can open."""
+        from .ipc import share  # Few programs need its sockets.
 
         return share(self._require_arena(), memory, self.context) or super().get_ipc_handle(memory)
 
     def reset(self) -> None:
+        """Give back all memory, which ends every array of this context."""
         try:
             super().reset()
         finally:
             self._close_arena()
 
-    def _attempt_allocation(self, allocator: Any) -> Any:
-        """Managed and mapped memory."""
+    def _attempt_allocation(self, allocator: Callable[[], T]) -> T:
+        """Allocate managed or mapped memory, giving back the cache first if that is needed."""
         try:
             return super()._attempt_allocation(allocator)
         except cuda.driver.CudaAPIError:
@@ -109,7 +119,7 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):
             arena.unreserve()
 
 
-def _driver_of(context: Any) -> Driver:
+def _driver_of(context: Context) -> Driver:
     return Driver(context.device.id, context.handle)
 
 
@@ -123,10 +133,14 @@ def install(
 ) -> None:
     """Make Numba allocate through devkit. Call it before Numba first uses a GPU.
 
-    Sizes are bytes, or text such as "80%", "2 GiB" and "512mb", and hold for each GPU: `limit`
+    Sizes are bytes, or text such as "80%", "2G" and "512 MiB", and hold for each GPU: `limit`
     is the most to map, `cache` the most to keep beyond live arrays, and `initial` what to map at
     first. `guard` makes overruns fault, and `trace` records allocation sites and a timeline.
-    A later call changes the settings that it names.
+    A later call changes the settings that it names. The DEVKIT_MEMORY_* variables give the rest.
+
+    Raises ValueError for a bad setting, and RuntimeError if Numba already uses another allocator.
+
+        dk.memory.install(limit="80%", cache="2G")
     """
     given = {"limit": limit, "cache": cache, "initial": initial, "guard": guard, "trace": trace}
     arguments = _arguments | {name: value for name, value in given.items() if value is not None}
@@ -147,7 +161,8 @@ def install(
     cuda.set_memory_manager(MemoryManager)
 
 
-def manager_of(context: Any) -> MemoryManager:
+def manager_of(context: Context) -> MemoryManager:
+    """Return the context's plugin, or raise RuntimeError if it is not devkit's."""
     if not isinstance(manager := context.memory_manager, MemoryManager):
         raise RuntimeError(
             "devkit's allocator is off; call dk.memory.install() before Numba first uses a GPU, "
@@ -157,11 +172,12 @@ def manager_of(context: Any) -> MemoryManager:
 
 
 def current_arena() -> Arena | None:
-    """None if nothing has been allocated through devkit. Never starts the driver."""
+    """Return the current GPU's arena, or None if it has none yet. This never starts the driver."""
     return getattr(cuda.current_context().memory_manager, "_arena", None) if _managers else None
 
 
 def allow_access(owner: int, reader: int) -> None:
+    """Let GPU `reader` reach the arrays of GPU `owner`, if devkit allocates there."""
     if manager := _managers.get(owner):
         peer = _driver_of(cuda.gpus[reader].get_primary_context())
         manager._require_arena().add_peer(peer)
@@ -169,7 +185,7 @@ def allow_access(owner: int, reader: int) -> None:
 
 
 def _forget_the_parents_memory() -> None:
-    """A forked child cannot use CUDA, and may have inherited a held lock."""
+    """Drop every arena, since a forked child cannot use CUDA and may inherit a held lock."""
     for manager in list(_managers.values()):
         manager._arena, manager._creating = None, threading.RLock()
     _managers.clear()

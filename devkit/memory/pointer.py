@@ -2,20 +2,23 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import NoReturn
 
 from cuda.bindings.driver import CUdeviceptr
-from numba import cuda
+from numba.cuda.cudadrv.driver import Context, MemoryPointer
 
 
-class Pointer(cuda.MemoryPointer):
-    """Numba's own constructor, with its weakref.finalize, costs more than an allocation."""
+class Pointer(MemoryPointer):
+    """Calls `release(address)` once, when it is freed or collected.
+
+    It skips Numba's constructor, whose weakref.finalize costs more than an allocation.
+    """
 
     is_managed, refct, _owner = True, 1, None
     _release: Callable[[int], None] | None = None
 
     def __init__(
-        self, context: Any, address: int, size: int, release: Callable[[int], None]
+        self, context: Context, address: int, size: int, release: Callable[[int], None]
     ) -> None:
         self.context = context
         self.address = address
@@ -32,11 +35,11 @@ class Pointer(cuda.MemoryPointer):
             raise RuntimeError("Freeing dead memory")
         release(self.address)
 
-    def own(self) -> Any:
+    def own(self) -> MemoryPointer:
         return self.view(0)
 
     @property
-    def device_pointer(self) -> Any:
+    def device_pointer(self) -> CUdeviceptr:
         return CUdeviceptr(self.address)
 
     handle = device_pointer
@@ -49,6 +52,6 @@ class Pointer(cuda.MemoryPointer):
     def _cuda_memsize_(self) -> int:
         return self.size
 
-    def __reduce__(self) -> Any:
-        """A copy would free the block twice."""
+    def __reduce__(self) -> NoReturn:
+        """Refuse to be copied, since a copy would free the block twice."""
         raise TypeError("device memory cannot be pickled or copied this way; use get_ipc_handle()")

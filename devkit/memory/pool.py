@@ -18,7 +18,7 @@ _BLOCKS_A_FENCE, _GRANULES_A_FENCE = 64, 8
 
 
 class Pool:
-    """For one thread at a time. `on_remap` hears by how much the mapped bytes changed."""
+    """Finds room for blocks, for one thread at a time. It tells `on_remap` of bytes (un)mapped."""
 
     def __init__(
         self, driver: Driver, is_deferring: Callable[[], bool], on_remap: Callable[[int], None]
@@ -35,11 +35,14 @@ class Pool:
         self.mapped_bytes = self.peak_mapped_bytes = 0
 
     def is_paused(self) -> bool:
-        """Then nothing is fenced or waited for, and memory is unmapped only to avoid failing."""
+        """Return whether cleanup is deferred or a graph is being captured.
+
+        Nothing is then fenced or waited for, and memory is unmapped only to avoid failing.
+        """
         return self._is_deferring() or self._driver.is_capturing()
 
     def reuse(self, size: int) -> int | None:
-        """A block that is mapped and safe already."""
+        """Return a block that is mapped and safe to use already, or None if there is none."""
         quarantine = self.quarantine
         is_due = (
             quarantine.unfenced_bytes >= self._bytes_a_fence
@@ -54,7 +57,7 @@ class Pool:
         return self._store.take(size)
 
     def place(self, size: int, peak_live_bytes: int) -> int:
-        """For when `reuse` has none."""
+        """Return a block when `reuse` has none, by merging, waiting or mapping more."""
         growth, quarantine = self._growth, self.quarantine
         growth.note_shortage(peak_live_bytes)
         ready_bytes = sum(held * len(starts) for held, starts in self.ready.items())
@@ -150,6 +153,7 @@ class Pool:
                 self._store.give(start, size)
 
     def _make_room(self, size: int) -> None:
+        """Shed idle memory so that `size` more bytes fit the budget, or raise out of memory."""
         if not size:
             return
         mapped = self._store.mapped_bytes

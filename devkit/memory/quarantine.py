@@ -2,21 +2,21 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
-from .driver import Driver
+from .driver import Driver, Event
 
-Block = tuple[int, int]  # start and size
+Block = tuple[int, int]  # These are its start and its size.
+Fence = dict[Driver, Event]
 
 
 class Quarantine:
-    """A fence is an event on each GPU that can reach the blocks."""
+    """Queues freed blocks behind fences. A fence is an event on each GPU that can reach them."""
 
     def __init__(self, driver: Driver) -> None:
         self.drivers = [driver]
         self.unfenced: list[Block] = []
-        self.fenced: deque[tuple[dict[Driver, Any], list[Block], int]] = deque()
-        self._spare_fences: list[dict[Driver, Any]] = []
+        self.fenced: deque[tuple[Fence, list[Block], int]] = deque()
+        self._spare_fences: list[Fence] = []
         self.unfenced_bytes = self.fenced_bytes = 0
 
     @property
@@ -28,7 +28,7 @@ class Quarantine:
         return any(held == size for blocks in batches for _, held in blocks)
 
     def withdraw(self, first: int) -> list[Block]:
-        """The unfenced blocks from that place on."""
+        """Remove and return the unfenced blocks from place `first` on."""
         blocks = self.unfenced[first:]
         del self.unfenced[first:]
         self.unfenced_bytes -= sum(size for _, size in blocks)
@@ -48,12 +48,12 @@ class Quarantine:
         self.unfenced, self.unfenced_bytes = [], 0
 
     def wait(self, place: int) -> None:
-        """For the fence at that place in the queue, and so for those before it."""
+        """Wait for the fence at that place in the queue, and so for those before it."""
         for driver, event in self.fenced[place][0].items() if self.fenced else ():
             driver.wait(event)
 
     def release(self) -> Iterator[Block]:
-        """The blocks behind the fences that every GPU has passed."""
+        """Remove and yield the blocks behind the fences that every GPU has passed."""
         while self.fenced:
             events, blocks, size = self.fenced[0]
             for driver in events:
@@ -65,7 +65,7 @@ class Quarantine:
             yield from blocks
 
     def remove(self, driver: Driver) -> None:
-        """Wait for a GPU one last time."""
+        """Wait for a GPU one last time, and leave it out of all fences."""
         self.drivers.remove(driver)
         fences = (*self._spare_fences, *(events for events, *_ in self.fenced))
         events = [fence.pop(driver) for fence in fences if driver in fence]

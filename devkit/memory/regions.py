@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from .addresses import OutOfAddresses, reserve_up_to
 from .chunks import Chunks
-from .driver import Driver
+from .driver import OUT_OF_MEMORY, Driver
 from .sizes import round_up
 from .store import MakeRoom
 
@@ -17,18 +18,22 @@ class _Region:
 
 
 class Regions(dict[int, _Region]):
-    """By the address of their block."""
+    """The open regions, by the address of their block."""
 
     def __init__(self, driver: Driver, chunks: Chunks) -> None:
         self._driver, self._chunks = driver, chunks
 
     def open(self, capacity: int, ends_at_the_edge: bool = False) -> int:
-        """The address of a block that may grow to `capacity`. Nothing is mapped yet."""
+        """Return the address of a block that may grow to `capacity`. Nothing is mapped yet.
+
+        Where addresses are scarce, a block that need not end at the edge gets a lower capacity.
+        """
         granule = self._driver.granularity
         usable = round_up(capacity, granule)
-        start = self._driver.reserve(usable + granule)
+        least = usable if ends_at_the_edge else granule
+        start, span = reserve_up_to(self._driver, usable + granule, least + granule)
         address = start + usable - capacity if ends_at_the_edge else start
-        self[address] = _Region(start, usable + granule)
+        self[address] = _Region(start, span)
         return address
 
     def extend(self, address: int, size: int, make_room: MakeRoom) -> None:
@@ -36,6 +41,9 @@ class Regions(dict[int, _Region]):
         region = self[address]
         end = region.start + region.mapped_bytes
         lacking = round_up(address + size - end, self._driver.granularity)
+        if region.mapped_bytes + lacking > (usable := region.span - self._driver.granularity):
+            reason = f"only {usable} bytes of addresses could be reserved for this array"
+            raise OutOfAddresses(OUT_OF_MEMORY, reason)
         if lacking > 0:
             make_room(lacking)
             self._chunks.map([end], lacking)
@@ -43,7 +51,7 @@ class Regions(dict[int, _Region]):
             region.mapped_bytes += lacking
 
     def close(self, address: int) -> None:
-        """After a failure, it can be called again."""
+        """Unmap a region and give back its addresses. After a failure, it can be called again."""
         region = self[address]
         for chunk in self._chunks.mapped.keys() & region.chunks:
             self._chunks.loosen(chunk)

@@ -3,11 +3,14 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .arena import Arena
 from .journal import Sample
 from .plugin import current_arena
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _HOW_TO_TRACE = "call dk.memory.install(trace=True), or set DEVKIT_MEMORY_TRACE=1"
 _MIB = 2**20
@@ -24,19 +27,31 @@ def describe_live_blocks(arena: Arena | None) -> str:
 
 
 def leak_report() -> str:
-    """A table of the current GPU's live arrays by the line that made them. Empty if none live."""
+    """Return a table of the current GPU's live arrays by the line that made them, or "" for none.
+
+    The lines are known only for arrays that were made with tracing on.
+
+        dk.memory.install(trace=True)
+        step()
+        print(dk.memory.leak_report())
+    """
     return describe_live_blocks(current_arena())
 
 
 def timeline() -> list[Sample]:
-    """`(seconds, live_bytes, mapped_bytes)` at each traced event on the current GPU."""
+    """Return `(seconds, live_bytes, mapped_bytes)` for each traced event on the current GPU.
+
+    Only the last million are kept. Raises RuntimeError if tracing has never been on.
+
+        peak = max(dk.memory.timeline(), key=lambda sample: sample.live_bytes)
+    """
     arena = current_arena()
     if not (arena and (arena.journal.is_tracing or arena.journal.samples)):
         raise RuntimeError(f"no allocation has been traced; first {_HOW_TO_TRACE}")
     return arena.samples()
 
 
-def draw(samples: Sequence[Sample]) -> Any:
+def draw(samples: Sequence[Sample]) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -50,8 +65,13 @@ def draw(samples: Sequence[Sample]) -> Any:
     return figure
 
 
-def plot_timeline(path: "str | os.PathLike[str] | None" = None) -> Any:
-    """A matplotlib figure of `timeline()`, also saved if there is a `path`."""
+def plot_timeline(path: "str | os.PathLike[str] | None" = None) -> "Figure":
+    """Return a matplotlib figure of `timeline()`, and save it if there is a `path`.
+
+    Raises RuntimeError if tracing has never been on, and ImportError without matplotlib.
+
+        dk.memory.plot_timeline("memory.png")
+    """
     figure = draw(timeline())
     if path is not None:
         figure.savefig(path)

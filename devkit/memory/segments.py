@@ -7,7 +7,7 @@ from .store import MakeRoom
 
 
 class Segments:
-    """A `Store`. A segment is idle when it is one free block."""
+    """A `Store` of whole driver allocations. A segment is idle when it is one free block."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -65,4 +65,4 @@ class Segments:
             self._driver.free_segment(self._sizes.popitem()[0])
 
     def unreserve(self) -> None:
-        """Segments have no addresses apart from their memory."""
+        """Do nothing, since segments have no addresses apart from their memory."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 MakeRoom = Callable[[int], None]
-"""Called with the bytes about to be mapped. It sheds idle memory, or raises out of memory."""
+"""It sheds idle memory to fit the bytes that are about to be mapped, or raises out of memory."""
 
 
 class Store(Protocol):
@@ -13,22 +13,22 @@ class Store(Protocol):
 
     @property
     def idle_bytes(self) -> int:
-        """Mapped, and under no block."""
+        """The bytes that are mapped and lie under no block."""
 
     def take(self, size: int) -> int | None:
-        """The best fit, if that needs no driver call."""
+        """Take the best fit and return its address, or None if that would need a driver call."""
 
     def grow(self, size: int, make_room: MakeRoom) -> int:
-        """The best fit, with whatever it lacks mapped. If that fails, nothing is taken."""
+        """Take the best fit, map what it lacks, and return its address. A failure takes nothing."""
 
     def give(self, start: int, size: int) -> None:
-        """A block that no work can touch any more."""
+        """Take back a block that no work can touch any more."""
 
     def shed(self, size: int) -> None:
         """Give up this many idle bytes, or as many as there are."""
 
     def preload(self, size: int, make_room: MakeRoom) -> None:
-        """Have this many bytes idle, in one piece."""
+        """Map this many bytes in one piece, and leave them idle."""
 
     def close(self) -> None:
         """Give back all memory that is not `Chunks`' to give back."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 from dataclasses import dataclass
 
@@ -24,7 +25,8 @@ class FakeDriver:
 
     granularity = GRANULE
 
-    def __init__(self, total_bytes, has_vmm=True, device=0):
+    def __init__(self, total_bytes, has_vmm=True, device=0, addresses=math.inf):
+        self.addresses = addresses  # This many bytes may be reserved at once.
         self.total_bytes, self.has_vmm, self.device = total_bytes, has_vmm, device
         self.ranges, self.handles, self.mappings, self.segments = {}, {}, {}, {}
         self.access, self.events, self.origins = {}, set(), {}
@@ -100,6 +102,8 @@ class FakeDriver:
     def reserve(self, size):
         self._step("reserve")
         assert self.has_vmm and size > 0 and size % GRANULE == 0
+        if size + sum(self.ranges.values()) > self.addresses:
+            raise CudaAPIError(OUT_OF_MEMORY, "the addresses are used up")
         address = (next(self._numbers) << 40) + GRANULE
         self.ranges[address] = size
         return address

@@ -122,6 +122,34 @@ def test_scattered_free_chunks_are_remapped_for_one_large_request(driver, arena)
     assert arena.stats() == Stats(TOTAL, TOTAL, TOTAL, TOTAL, 65, 129)
 
 
+@pytest.mark.parametrize("cards", [15, 4, 1.25])
+def test_the_whole_card_can_be_had_where_addresses_are_scarce(cards):
+    arena = Arena(driver := FakeDriver(TOTAL, addresses=cards * TOTAL))
+    small = [arena.allocate(size) for size in (1, GRANULE, LARGE)]
+    for tenths in (3, 6, 9):
+        use_once(driver, arena, tenths * TOTAL // 10)
+    for start in small:
+        arena.free(start)
+    use_once(driver, arena, TOTAL)
+    starts = [arena.allocate(4 * GRANULE) for _ in range(TOTAL // (4 * GRANULE))]
+    assert all(driver.is_accessible(start, 4 * GRANULE) for start in starts)
+    assert len(driver.ranges) < 20
+    arena.close()
+    arena.unreserve()
+    assert driver.holds_nothing()
+
+
+def test_a_lack_of_addresses_is_named():
+    arena = Arena(driver := FakeDriver(TOTAL, addresses=TOTAL // 3))
+    with pytest.raises(CudaAPIError, match=r"out of memory.*refused to reserve \d+ bytes of addr"):
+        arena.allocate(TOTAL // 2)
+    start = arena.open_growable(TOTAL)
+    arena.extend_growable(start, TOTAL // 5)
+    with pytest.raises(CudaAPIError, match="addresses could be reserved for this array"):
+        arena.extend_growable(start, TOTAL // 2)
+    assert driver.is_accessible(start, TOTAL // 5)
+
+
 def busy_program(driver, arena):
     """Yields steps that between them reach every driver call."""
     kept = []

@@ -1,6 +1,7 @@
 """Any program, with a failure at any driver step: no overlap, no early reuse, no leak."""
 
 import contextlib
+import math
 
 import pytest
 from hypothesis import settings
@@ -25,11 +26,12 @@ FAILURES = st.just((None,)) | st.tuples(st.sampled_from(STEPS), st.integers(0, 2
 
 
 class Program(RuleBasedStateMachine):
-    has_vmm = True
+    has_vmm, addresses = True, math.inf
 
     def __init__(self):
         super().__init__()
-        self.driver, self.peer = FakeDriver(TOTAL, self.has_vmm), FakeDriver(TOTAL, device=1)
+        self.driver = FakeDriver(TOTAL, self.has_vmm, addresses=self.addresses)
+        self.peer = FakeDriver(TOTAL, device=1)
         self.driver.peers.append(self.peer)
         self.arena, self.gpus = Arena(self.driver), [self.driver]
         self.live, self.growable, self.limit = {}, [], TOTAL
@@ -42,6 +44,9 @@ class Program(RuleBasedStateMachine):
         except CudaAPIError as error:
             if error.code != OUT_OF_MEMORY:
                 assert "was made to fail" in str(error)
+            elif "addresses" in str(error):
+                left = self.driver.addresses - sum(self.driver.ranges.values())
+                assert left < size + 2 * LARGEST_CHUNK or "for this array" in str(error)
             elif self.has_vmm and not self.driver.capturing:
                 sizes = [*self.live.values(), size]
                 assert sum(n + 2 * min(n + GRANULE, LARGEST_CHUNK) for n in sizes) > self.limit
@@ -144,5 +149,10 @@ class ProgramOnSegments(Program):
     has_vmm = False
 
 
+class ProgramWithFewAddresses(Program):
+    addresses = 3 * TOTAL // 2
+
+
+TestProgramWithFewAddresses = ProgramWithFewAddresses.TestCase
 TestProgram, TestProgramOnSegments = Program.TestCase, ProgramOnSegments.TestCase
 TestProgram.settings = settings(max_examples=200, stateful_step_count=60)

@@ -9,12 +9,13 @@ import numpy as np
 from .groups import ProcessGroup
 
 Result = TypeVar("Result")
-Terms = dict[str, Any]
+Terms = dict[str, object]  # The values must be what JSON can hold.
 _NOTE_BYTES, _MESSAGE_CHARACTERS = 1024, 240
 _ERRORS = {kind.__name__: kind for kind in (ValueError, TypeError, ImportError, MemoryError)}
 
 
-def _exchanged(group: ProcessGroup, note: Terms) -> list[Terms]:
+def _exchanged(group: ProcessGroup, note: Terms) -> list[dict[str, Any]]:
+    """Send this rank's note to all, and return every rank's."""
     text = json.dumps(note, ensure_ascii=False).encode(errors="replace")
     if len(text) > _NOTE_BYTES:
         text = json.dumps({"error": "ValueError", "message": "its arguments are too long"}).encode()
@@ -28,9 +29,10 @@ def _exchanged(group: ProcessGroup, note: Terms) -> list[Terms]:
 def agree(
     group: ProcessGroup, call: str, prepare: Callable[[], tuple[Result, Terms]]
 ) -> tuple[Result, list[Any]]:
-    """`prepare` checks this rank's arguments, and names the terms that all must share.
+    """Run `prepare`, which checks this rank's arguments and names the terms that all must share.
 
-    Returns its result, and each rank's term "own", which may differ.
+    Returns its result, and each rank's term "own", which may differ. If it raises on any rank, or
+    the terms differ, every rank raises the same error.
     """
     cause = None
     try:
@@ -56,10 +58,11 @@ def agree(
 
 
 def on_every_rank(group: ProcessGroup, call: str, action: Callable[[], Result]) -> Result:
-    """If it fails on one, it raises on all."""
+    """Return the action's result. If it raises on one rank, this raises on all."""
     return agree(group, call, lambda: (action(), {}))[0]
 
 
 def from_first_rank(group: ProcessGroup, call: str, make: Callable[[], bytes]) -> bytes:
+    """Return on every rank the bytes that `make` gives on rank 0."""
     own = agree(group, call, lambda: (None, {"own": make().hex() if group.rank == 0 else None}))[1]
     return bytes.fromhex(own[0])

@@ -3,29 +3,38 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import FLOAT32, Format, format_of_dtype
 
 from ..epilogs.apply import apply
-from ..epilogs.chain import Epilog, identity, optional_epilog
+from ..epilogs.chain import Epilog, EpilogLike, identity, optional_epilog
 from ..epilogs.fusion import declare_epilog
-from ..memory.sizes import round_up
+from ..memory.sizes import ceil_div, round_up
 from ..mx.argument import Blocks
 from ..mx.formats import BLOCK, ELEMENTS, Element
 from ..runtime import arrays
-from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks
+from ..runtime.arrays import Array, ArrayLike, ArrayT, DTypeLike, checks
+from ..runtime.arrays.array import Shape
 from ..runtime.arrays.results import Allocation, empty_beside
 from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan, plan_beside
 from . import wire
-from .agreement import agree, on_every_rank
+from .agreement import Terms, agree, on_every_rank
 from .context import DistributedContext, require_context
-from .transports import Transport
+from .transports import Backend, Transport
+from .wire import WireFormat
+
+
+class _Buffer(NamedTuple):
+    """The same memory as bytes, for a transport, and as packets, for a kernel."""
+
+    bytes: Array
+    packets: Blocks
 
 
 def _flat(array: Array) -> Array:
@@ -42,7 +51,7 @@ def _plan_result(
     x: Array,
     epilog: Epilog,
     out: Array | None,
-    shape: tuple[int, ...],
+    shape: Shape,
     dtype: DTypeLike | None,
 ) -> LaunchPlan:
     """Check the epilog and `out`, or allocate the result. Both may overlap x, which is packed."""
@@ -66,7 +75,12 @@ class _Collective:
 
     @classmethod
     def of(
-        cls, context: DistributedContext, x: Any, format: Any, backend: Any, epilog: Any
+        cls,
+        context: DistributedContext,
+        x: ArrayLike,
+        format: WireFormat,
+        backend: Backend | None,
+        epilog: EpilogLike | None,
     ) -> "_Collective":
         source = arrays.require("x", x)
         checks.require_choice("format", format, ("e4m3", "e5m2"))
@@ -89,7 +103,8 @@ class _Collective:
     def transport(self) -> Transport:
         return self.context._transports[self.backend]
 
-    def terms(self, shape: Any) -> dict[str, Any]:
+    def terms(self, shape: Sequence[int | str]) -> Terms:
+        """Return what the ranks must agree on."""
         return {
             "shape": shape,
             "dtype": str(self.format),
@@ -97,26 +112,32 @@ class _Collective:
             "backend": self.backend,
         }
 
-    def choose_target(
-        self, shape: tuple[int, ...], out: ArrayLike | None, dtype: DTypeLike | None
-    ) -> None:
+    def choose_target(self, shape: Shape, out: ArrayLike | None, dtype: DTypeLike | None) -> None:
         arguments = self.source, self.epilog, out
         self.target = arrays.require("out", run(_plan_result, arguments, (shape, dtype), out))
+
+    def result(self, out: ArrayT | None) -> ArrayT:
+        assert self.target
+        return self.target.owner if out is None else out
 
     def flat_source(self) -> Array:
         if not self.source.is_contiguous("C"):
             self.source = arrays.require("x", apply(self.source, identity))
         return _flat(self.source)
 
-    def packets(self, elements: int, *counts: int) -> list[tuple[Array, Blocks]]:
-        """Buffers for so many packets each."""
+    def packets(self, elements: int, *counts: int) -> list[_Buffer]:
+        """Return a buffer for each count, with room for that many packets of `elements`."""
         buffers = self.transport.buffers(
             self.source, *(n * wire.packet_bytes(elements) for n in counts)
         )
-        return [(buffer, wire.packets_in(buffer, elements, self.element)) for buffer in buffers]
+        return [_Buffer(b, wire.packets_in(b, elements, self.element)) for b in buffers]
 
     def arrive(self, unpack: Callable[[Epilog, Array], None], takes_rows: bool = True) -> None:
-        """`unpack(epilog, out)` fills a 1-D array, or one of whole runs; or any, with no epilog."""
+        """Fill the target by `unpack(epilog, out)`, through a float32 copy if that cannot do it.
+
+        With `takes_rows`, `unpack` fills a 1-D array or one whose rows hold whole runs of lanes.
+        Without, it fills any array but runs no epilog.
+        """
         target = self.target
         assert target
         has_epilog = bool(self.epilog._steps)
@@ -135,30 +156,33 @@ class _Collective:
 
 
 def all_gather(
-    x: Any,
-    epilog: Any = None,
-    out: Any = None,
-    dtype: Any = None,
+    x: ArrayT,
+    epilog: EpilogLike | None = None,
+    out: ArrayT | None = None,
+    dtype: DTypeLike | None = None,
     *,
     axis: int = 0,
     uneven: bool = False,
-    format: str = "e4m3",
-    backend: str | None = None,
-) -> Any:
-    """Every rank's `x`, joined along `axis`, then through `epilog`.
+    format: WireFormat = "e4m3",
+    backend: Backend | None = None,
+) -> ArrayT:
+    """Return every rank's `x`, joined along `axis` and then put through `epilog`.
 
-    With `uneven`, they may differ along that axis. A rank's own part is quantised too.
+    With `uneven`, the arrays may differ along that axis. A rank's own part is quantised too. The
+    other arguments, and the errors, are those of `all_reduce`.
+
+        weight = distributed.all_gather(shard, axis=0)
     """
     context = require_context()
 
-    def prepare() -> tuple[Any, dict[str, Any]]:
+    def prepare() -> tuple[tuple[_Collective, int], Terms]:
         job = _Collective.of(context, x, format, backend, epilog)
-        shape: list[Any] = list(job.source.shape)
+        shape: list[int | str] = list(job.source.shape)
         if not -len(shape) <= operator.index(axis) < len(shape):
             raise ValueError(f"axis is {axis}, and x has {len(shape)} axes")
         along, length = axis % len(shape), shape[axis]
         shape[along] = "any" if uneven else length
-        return (job, along), {"axis": int(along)} | job.terms(shape) | {"own": length}
+        return (job, along), {"axis": int(along), **job.terms(shape), "own": length}
 
     (job, along), lengths = agree(context.process_group, "all_gather", prepare)
     before, after = job.source.shape[:along], job.source.shape[along + 1 :]
@@ -178,25 +202,28 @@ def all_gather(
                 job.arrive(lambda stages, whole: wire.unpack(packets, size, stages, whole))
             else:
                 job.arrive(unpack_each, takes_rows=False)
-    return job.target.owner if out is None else out
+    return job.result(out)
 
 
 def reduce_scatter(
-    x: Any,
-    epilog: Any = None,
-    out: Any = None,
-    dtype: Any = None,
+    x: ArrayT,
+    epilog: EpilogLike | None = None,
+    out: ArrayT | None = None,
+    dtype: DTypeLike | None = None,
     *,
-    format: str = "e4m3",
-    backend: str | None = None,
-) -> Any:
-    """This rank's share of the sum of every rank's `x`, through `epilog`.
+    format: WireFormat = "e4m3",
+    backend: Backend | None = None,
+) -> ArrayT:
+    """Return this rank's share of the sum of every rank's `x`, put through `epilog`.
 
-    The first axis is shared out as by `np.array_split`, and the epilog sees the share alone.
+    The first axis is shared out as by `np.array_split`, and the epilog and `out` see the share
+    alone. The other arguments, and the errors, are those of `all_reduce`.
+
+        own_gradient = distributed.reduce_scatter(gradient)
     """
     context = require_context()
 
-    def prepare() -> tuple[Any, dict[str, Any]]:
+    def prepare() -> tuple[tuple[_Collective, list[int]], Terms]:
         job = _Collective.of(context, x, format, backend, epilog)
         (rows, *rest), ranks = job.source.shape, context.nranks
         lengths = [rows // ranks + (rank < rows % ranks) for rank in range(ranks)]
@@ -215,22 +242,31 @@ def reduce_scatter(
                     wire.pack(_cut(flat, 0, end - sizes[rank], end), own, rank)
             job.transport.exchange("all_to_all", sent, received)
             job.arrive(lambda stages, share: wire.add_up(packets, stages, share))
-    return job.target.owner if out is None else out
+    return job.result(out)
 
 
 def all_reduce(
-    x: Any,
-    epilog: Any = None,
-    out: Any = None,
-    dtype: Any = None,
+    x: ArrayT,
+    epilog: EpilogLike | None = None,
+    out: ArrayT | None = None,
+    dtype: DTypeLike | None = None,
     *,
-    format: str = "e4m3",
-    backend: str | None = None,
-) -> Any:
-    """The sum of every rank's `x`, with the same bits on all of them, through `epilog`."""
+    format: WireFormat = "e4m3",
+    backend: Backend | None = None,
+) -> ArrayT:
+    """Return the sum of every rank's `x`, put through `epilog`, with the same bits on all ranks.
+
+    `x` holds floats, which travel as MXFP8 of that `format`, over `backend` or the default one.
+    The result is `out`, which may be `x`, or a new array of x's kind with `dtype` or x's own.
+
+    Raises RuntimeError before `initialize`. If the ranks differ in shape, dtype or options, or one
+    has a bad argument, all raise the same ValueError or TypeError before any data moves.
+
+        mean = distributed.all_reduce(gradient, dk.stages.scale(1 / context.nranks))
+    """
     context = require_context()
 
-    def prepare() -> tuple[Any, dict[str, Any]]:
+    def prepare() -> tuple[_Collective, Terms]:
         job = _Collective.of(context, x, format, backend, epilog)
         job.choose_target(job.source.shape, out, dtype)
         return job, job.terms(job.source.shape)
@@ -240,10 +276,11 @@ def all_reduce(
         if job.source.size:
             # For two, sending all to all costs no more bytes, and quantises only once.
             (_sum_everywhere if context.nranks <= 2 else _sum_in_shares)(job)
-    return job.target.owner if out is None else out
+    return job.result(out)
 
 
 def _sum_everywhere(job: _Collective) -> None:
+    """Send the whole array to every rank, and let each add them all up."""
     (sent, own), (received, packets) = job.packets(job.source.size, 1, job.context.nranks)
     wire.pack(job.flat_source(), own)
     job.transport.exchange("all_gather", sent, received)
@@ -251,8 +288,9 @@ def _sum_everywhere(job: _Collective) -> None:
 
 
 def _sum_in_shares(job: _Collective) -> None:
+    """Let each rank add up one share of the array, and then gather the sums."""
     ranks = job.context.nranks
-    size = round_up(-(-job.source.size // ranks), BLOCK)
+    size = round_up(ceil_div(job.source.size, ranks), BLOCK)
     (spread, shares), (collected, terms), (summed, total) = job.packets(size, ranks, ranks, 1)
     wire.pack(job.flat_source(), shares, count=ranks, size=size)
     job.transport.exchange("all_to_all", spread, collected)

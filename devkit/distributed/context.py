@@ -4,11 +4,10 @@ import atexit
 import contextlib
 import itertools
 import operator
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as api
 from cuda.core import Device
@@ -17,25 +16,36 @@ from numba import cuda
 from ..memory.driver import checked
 from ..runtime.device import driver
 from ..runtime.device.target import uses_gpu
-from .agreement import agree, on_every_rank
-from .groups import ProcessGroup, as_group
+from . import exits
+from .agreement import Terms, agree, on_every_rank
+from .groups import GroupLike, ProcessGroup, as_group
 from .nccl import NCCL
 from .nvshmem import NVSHMEM
-from .transports import Engine, GroupTransport, Transport
+from .transports import Backend, Engine, GroupTransport, Transport
 
 TRANSPORTS: dict[str, type[Transport]] = {"group": GroupTransport, "nccl": NCCL, "nvshmem": NVSHMEM}
 
 
+class SymmetricBlock(NamedTuple):
+    """An allocation, numbered alike on every rank. `memory` is what its engine frees it by."""
+
+    number: int
+    engine: Engine[Any]
+    memory: object
+
+
 @dataclass(frozen=True, eq=False)
 class DistributedContext:
-    """`device_id` is None on the emulator."""
+    """This rank's part in a job, as `initialize` and `get_context` return it.
+
+    `device_id` is the rank's GPU, or None on the emulator. The first of `backends` is the default.
+    """
 
     device_id: int | None
     process_group: ProcessGroup
     backends: tuple[str, ...]
     _transports: dict[str, Transport] = field(repr=False)
-    # By address: each symmetric allocation's number, engine, and what that frees it by.
-    _allocations: dict[int, tuple[int, Engine, Any]] = field(default_factory=dict, repr=False)
+    _allocations: dict[int, SymmetricBlock] = field(default_factory=dict, repr=False)  # By address.
     _numbers: Iterator[int] = field(default_factory=itertools.count, repr=False)
 
     @property
@@ -48,26 +58,29 @@ class DistributedContext:
 
     @property
     def nccl_comm(self) -> Any:
-        """nccl4py's communicator, or None."""
+        """nccl4py's communicator, or None if the backend "nccl" was not initialised."""
         return getattr(self._transports.get("nccl"), "communicator", None)
 
-    def _backend(self, name: Any) -> str:
+    def _backend(self, name: Backend | None) -> str:
         if name is not None and name not in self.backends:
             raise ValueError(f"backend must be one of {self.backends}, not {name!r:.60}")
         return name or self.backends[0]
 
-    def _on_device(self) -> Any:
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
         return (
             contextlib.nullcontext() if self.device_id is None else driver.on_device(self.device_id)
         )
 
 
 _lock = threading.Lock()
-_contexts: list[DistributedContext] = []  # none or one
+_contexts: list[DistributedContext] = []  # There is at most one.
 
 
 def get_context() -> DistributedContext | None:
-    """None outside `initialize` and `finalize`."""
+    """Return this rank's context, or None before `initialize` and after `finalize`.
+
+    rank = distributed.get_context().rank
+    """
     return next(iter(_contexts), None)
 
 
@@ -77,7 +90,7 @@ def require_context() -> DistributedContext:
     return context
 
 
-def _checked_device(device_id: Any) -> int | None:
+def _checked_device(device_id: int | None) -> int | None:
     count = len(cuda.gpus) if uses_gpu() else 1
     if device_id is not None and not (hasattr(device_id, "__index__") and 0 <= device_id < count):
         raise ValueError(f"device_id must be None or from 0 to {count - 1}, not {device_id!r:.60}")
@@ -86,7 +99,7 @@ def _checked_device(device_id: Any) -> int | None:
     return cuda.get_current_device().id if device_id is None else operator.index(device_id)
 
 
-def _checked_backends(backends: Any) -> tuple[str, ...]:
+def _checked_backends(backends: Backend | Sequence[Backend]) -> tuple[str, ...]:
     names = [backends] if isinstance(backends, str) else list(backends)
     if not names or not all(isinstance(name, str) and name in TRANSPORTS for name in names):
         raise ValueError(
@@ -100,19 +113,27 @@ def _checked_backends(backends: Any) -> tuple[str, ...]:
 
 
 def initialize(
-    device_id: int | None, process_group: Any, backends: Sequence[str] = ("group",)
+    device_id: int | None,
+    process_group: GroupLike,
+    backends: Backend | Sequence[Backend] = ("group",),
 ) -> DistributedContext:
-    """Make that GPU current, and connect the ranks. All of them call it.
+    """Connect the ranks, which all call it, and return this rank's context.
 
+    `device_id` is the GPU to make current, or None to keep the current one.
     `process_group` is an mpi4py communicator, a torch.distributed group or a `ProcessGroup`.
     `backends` lists "nccl", "nvshmem" or "group", its own transport; the first is the default.
+
+    Raises TypeError for any other group, and RuntimeError if there is a context already. A bad
+    device or backend on any rank raises ValueError on all, and a missing engine ImportError.
+
+        distributed.initialize(local_rank, MPI.COMM_WORLD, ["nccl"])
     """
     group = as_group(process_group)
     with _lock, contextlib.ExitStack() as undo:
         if _contexts:
             raise RuntimeError("devkit.distributed is initialised already; call finalize() first")
 
-        def prepare() -> tuple[Any, dict[str, Any]]:
+        def prepare() -> tuple[tuple[int | None, tuple[str, ...]], Terms]:
             device = _checked_device(device_id)
             if device is not None:
                 undo.callback(api.cuCtxSetCurrent, checked(api.cuCtxGetCurrent))
@@ -135,7 +156,12 @@ def initialize(
 
 
 def finalize() -> None:
-    """Free symmetric memory and disconnect. All ranks call it; a second call does nothing."""
+    """Free symmetric memory and disconnect. All ranks call it; a second call does nothing.
+
+    It also runs at exit, unless the process is dying of an exception.
+
+        distributed.finalize()
+    """
     with _lock, contextlib.ExitStack() as steps:
         if not _contexts:
             return
@@ -143,14 +169,16 @@ def finalize() -> None:
         steps.enter_context(context._on_device())
         for transport in context._transports.values():
             steps.callback(transport.close)
-        for _, engine, allocation in context._allocations.values():
-            steps.callback(engine.free, allocation)
+        for block in context._allocations.values():
+            steps.callback(block.engine.free, block.memory)
         if context.device_id is not None:
             cuda.synchronize()
 
 
 @atexit.register
-def _finalize_at_exit() -> None:
-    """A rank that dies of an exception would wait here for ranks that are waiting for it."""
-    if not hasattr(sys, "last_value"):
+def _leave_the_job() -> None:
+    """Finalize, unless this rank is dying: it would wait for ranks that are waiting for it."""
+    if (error := exits.fatal_exception()) is None:
         finalize()
+    else:
+        exits.abort_mpi(error)

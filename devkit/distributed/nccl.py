@@ -1,19 +1,32 @@
 """NCCL, through nccl4py."""
 
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple, Protocol
 
 from cuda import pathfinder
+from cuda.core import Buffer
 
 from ..runtime.arrays import Array, staging
 from .agreement import from_first_rank
 from .extras import imported
 from .groups import ProcessGroup
-from .transports import Engine, seen_as_bytes
+from .transports import Engine, Exchange, seen_as_bytes
 
 
-class NCCL(Engine):
+class _Window(Protocol):
+    def close(self) -> None: ...
+
+
+class _Registered(NamedTuple):
+    """Symmetric memory. It has no window where NCCL does not support them."""
+
+    memory: Buffer
+    window: _Window | None
+
+
+class NCCL(Engine[_Registered]):
     @staticmethod
-    def load() -> Any:
+    def load() -> ModuleType:
         library = imported("nccl.core", "nccl")
         pathfinder.load_nvidia_dynamic_lib("nccl")
         return library
@@ -25,12 +38,12 @@ class NCCL(Engine):
         identity = self._library.UniqueId.from_bytes(name)
         self.communicator = self._library.Communicator.init(group.nranks, group.rank, identity)
 
-    def exchange(self, operation: str, sent: Array, received: Array) -> None:
+    def exchange(self, operation: Exchange, sent: Array, received: Array) -> None:
         run = getattr(self.communicator, operation.replace("_", ""))
         with staging.on_gpu({"sent": sent, "received": received}, sent.stream) as on_gpu:
             run(*(seen_as_bytes(a.address, a.size) for a in on_gpu.values()), stream=sent.stream)
 
-    def allocate(self, size: int) -> tuple[int, Any]:
+    def allocate(self, size: int) -> tuple[int, _Registered]:
         memory = self._library.mem_alloc(size, self._device)
         try:
             view = seen_as_bytes(int(memory.handle), size)
@@ -40,9 +53,9 @@ class NCCL(Engine):
         except BaseException:
             memory.close()
             raise
-        return int(memory.handle), (memory, window)
+        return int(memory.handle), _Registered(memory, window)
 
-    def free(self, allocation: Any) -> None:
+    def free(self, allocation: _Registered) -> None:
         memory, window = allocation
         if window is not None:
             window.close()

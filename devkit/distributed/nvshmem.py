@@ -1,11 +1,11 @@
 """NVSHMEM, through nvshmem4py."""
 
 from dataclasses import replace
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 from cuda import pathfinder
-from cuda.core import Device
+from cuda.core import Buffer, Device
 from numba import cuda
 
 from ..memory.sizes import ALIGNMENT, round_up
@@ -14,7 +14,7 @@ from ..runtime.device import driver
 from .agreement import from_first_rank
 from .extras import imported
 from .groups import ProcessGroup
-from .transports import Engine
+from .transports import Engine, Exchange
 
 _COLLECTIVES = {
     "all_gather": "uint64_fcollect_on_stream",
@@ -22,11 +22,11 @@ _COLLECTIVES = {
 }
 
 
-class NVSHMEM(Engine):
-    """Its collectives need symmetric buffers, so it keeps one that only grows."""
+class NVSHMEM(Engine[Buffer]):
+    """NVSHMEM's collectives need symmetric buffers, so this keeps one that only grows."""
 
     @staticmethod
-    def load() -> Any:
+    def load() -> ModuleType:
         library = imported("nvshmem.core", "nvshmem")
         pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
         return library
@@ -35,7 +35,7 @@ class NVSHMEM(Engine):
         super().__init__(group, device)
         self._library, self._device = self.load(), device
         self._bindings = imported("nvshmem.bindings", "nvshmem")
-        self._scratch: Any = None
+        self._scratch: Buffer | None = None
         self._last_stream = 0
         identity = self._library.get_unique_id(empty=True)
         name = from_first_rank(
@@ -69,7 +69,7 @@ class NVSHMEM(Engine):
             for start, size in zip(starts, sizes, strict=False)
         ]
 
-    def exchange(self, operation: str, sent: Array, received: Array) -> None:
+    def exchange(self, operation: Exchange, sent: Array, received: Array) -> None:
         words, team = received.size // self.group.nranks // 8, self._library.Teams.TEAM_WORLD
         # Others write into this rank's buffer, which its last kernel may still be reading.
         self._bindings.barrier_all_on_stream(sent.stream)
@@ -77,11 +77,11 @@ class NVSHMEM(Engine):
             team, received.address, sent.address, words, sent.stream
         )
 
-    def allocate(self, size: int) -> tuple[int, Any]:
+    def allocate(self, size: int) -> tuple[int, Buffer]:
         memory = self._library.buffer(size)
         return int(memory.handle), memory
 
-    def free(self, allocation: Any) -> None:
+    def free(self, allocation: Buffer) -> None:
         self._library.free(allocation)
 
     def _drop_scratch(self) -> None:

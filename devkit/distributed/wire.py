@@ -5,7 +5,7 @@ block, padded to 16 bytes. A buffer of packets is a 2-D MX array, with a row for
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
 import numpy as np
 from numba import cuda
@@ -13,13 +13,15 @@ from numba import cuda
 from typing_ext.codegen.define import inlined
 from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import CUDADispatcher
+from typing_ext.core.hints import DeviceArray, DeviceEpilog, DeviceMXArray, Index, Vector
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import grid_index, unravel
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.classes import vector
 
-from ..memory.sizes import round_up
+from ..epilogs.chain import Epilog
+from ..memory.sizes import ceil_div, round_up
 from ..mx.argument import Blocks
 from ..mx.formats import BLOCK, Element
 from ..mx.scales import decode_scale
@@ -29,17 +31,19 @@ from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import THREADS, Use, cover, is_inside, locate, matrices_of, runs_of
 
-LANES = 8  # through an epilog
-_TURNS = 4  # Runs that a thread unpacks, a block's width apart: one is too little work.
+WireFormat = Literal["e4m3", "e5m2"]
+LANES = 8  # An epilog sees this many elements at a time.
+_TURNS = 4  # A thread unpacks this many runs, a block's width apart. One is too little work.
 _VALUES, _SUMS = vector(np.float32, LANES), vector(np.float32, BLOCK)
 
 
 def packet_bytes(elements: int) -> int:
-    blocks = -(-elements // BLOCK)
+    blocks = ceil_div(elements, BLOCK)
     return blocks * BLOCK + round_up(blocks, WIDEST_ACCESS)
 
 
 def packets_in(buffer: Array, elements: int, element: Element) -> Blocks:
+    """Return a byte buffer as packets that each have room for that many `elements`."""
     room, size = round_up(elements, BLOCK), packet_bytes(elements)
     count = buffer.size // size
     data = replace(buffer, shape=(count, room), strides=(size, 1), dtype=element.dtype)
@@ -55,7 +59,7 @@ def _argument(packets: Blocks, is_written: bool = False) -> Blocks:
 
 
 def _grid(packets: Blocks, lanes: int, count: int = 1) -> tuple[int, int]:
-    return -(-packets.shape[1] // (lanes * THREADS)), count
+    return ceil_div(packets.shape[1], lanes * THREADS), count
 
 
 def _plan_launch(
@@ -71,21 +75,21 @@ def _start(kernel: CUDADispatcher, grid: tuple[int, int], *args: object) -> None
 
 
 @cuda.jit
-def _pack(x: Any, packets: Any, first: int, size: int) -> None:
+def _pack(x: DeviceArray, packets: DeviceMXArray, first: int, size: int) -> None:
     column, shard = cuda.grid(1) * BLOCK, cuda.blockIdx.y
     if column < packets.shape[1]:
         store(packets, (first + shard, column), load(x, shard * size + column, BLOCK))
 
 
 def pack(flat: Array, packets: Blocks, first: int = 0, count: int = 1, size: int = 0) -> None:
-    """Into `count` packets from the `first` on. Shards start `size` apart, a multiple of 32."""
+    """Quantise into `count` packets from `first` on. Shards start `size` apart, on whole blocks."""
     args = Use(flat, 1).argument("A"), _argument(packets, True), first, size
     _start(_pack, _grid(packets, BLOCK, count), *args)
 
 
 @inlined
-def _add_packet(total: Any, packets: Any, rank: int, column: int) -> Any:
-    scale = decode_scale(packets.scales[np.uint32(rank), np.uint64(column >> 5)])
+def _add_packet(total: Vector, packets: DeviceMXArray, rank: int, column: int) -> Vector:
+    scale = decode_scale(packets.scales[np.uint32(rank), np.uint64(column >> 5)])  # type: ignore[index]
     return fma(load(packets.data, (rank, column), len(total)).astype(np.float32), scale, total)
 
 
@@ -95,15 +99,15 @@ def _column(turn: int) -> int:
 
 
 @inlined
-def _write(out: Any, place: int, epilog: Any, v: Any) -> None:
-    """At a place in row-major order."""
+def _write(out: DeviceArray, place: int, epilog: DeviceEpilog, v: Vector) -> None:
+    """Store `v`, put through the epilog, at a place of `out` that counts in row-major order."""
     if place < out.size:
         index = unravel(out.shape, place)
         store(out, index, epilog(v, index, out.shape))
 
 
 @cuda.jit
-def _unpack(packets: Any, epilog: Any, out: Any, size: int) -> None:
+def _unpack(packets: DeviceMXArray, epilog: DeviceEpilog, out: DeviceArray, size: int) -> None:
     shard, last = np.uint32(cuda.blockIdx.y), packets.shape[1] - LANES
     held = cuda.local.array(_TURNS, _VALUES)
     for turn in unroll(_TURNS):
@@ -113,14 +117,14 @@ def _unpack(packets: Any, epilog: Any, out: Any, size: int) -> None:
             _write(out, shard * size + _column(turn), epilog, held[turn])
 
 
-def unpack(packets: Blocks, size: int, epilog: Any, out: Array) -> None:
-    """Shards of `size`, in a row. They hold whole runs, and so do any rows that `out` has."""
+def unpack(packets: Blocks, size: int, epilog: Epilog, out: Array) -> None:
+    """Dequantise shards of `size` end to end. They, and any rows of `out`, must hold whole runs."""
     args = _argument(packets), epilog, Use(out, 1, is_written=True).argument("A"), size
     _start(_unpack, _grid(packets, LANES * _TURNS, packets.shape[0]), *args)
 
 
 @cuda.jit
-def _sum(packets: Any, epilog: Any, out: Any) -> None:
+def _sum(packets: DeviceMXArray, epilog: DeviceEpilog, out: DeviceArray) -> None:
     totals, last = cuda.local.array(_TURNS, _VALUES), packets.shape[1] - LANES
     for turn in unroll(_TURNS):
         totals[turn] = _VALUES(0)
@@ -131,14 +135,14 @@ def _sum(packets: Any, epilog: Any, out: Any) -> None:
         _write(out, _column(turn), epilog, totals[turn])
 
 
-def add_up(packets: Blocks, epilog: Any, out: Array) -> None:
-    """In the order of the ranks. `out` is as for `unpack`."""
+def add_up(packets: Blocks, epilog: Epilog, out: Array) -> None:
+    """Sum the packets in the order of the ranks, into an `out` such as `unpack` takes."""
     args = _argument(packets), epilog, Use(out, 1, is_written=True).argument("A")
     _start(_sum, _grid(packets, LANES * _TURNS), *args)
 
 
 @cuda.jit
-def _sum_and_pack(packets: Any, packet: Any) -> None:
+def _sum_and_pack(packets: DeviceMXArray, packet: DeviceMXArray) -> None:
     column = cuda.grid(1) * BLOCK
     if column < packets.shape[1]:
         total = _SUMS(0)
@@ -148,14 +152,15 @@ def _sum_and_pack(packets: Any, packet: Any) -> None:
 
 
 def add_up_into(packets: Blocks, packet: Blocks) -> None:
+    """Sum the packets in the order of the ranks, and quantise the sum into one packet."""
     _start(_sum_and_pack, _grid(packets, BLOCK), _argument(packets), _argument(packet, True))
 
 
 @cuda.jit
-def _unpack_one(out: Any, packets: Any, shard: int, plan: Any) -> None:
-    matrix, row, column = locate(out, plan, LANES)
-    if is_inside(out, plan, matrix, row, column):
-        place = (matrix * plan[3] + row) * plan[4] + column
+def _unpack_one(out: DeviceArray, packets: DeviceMXArray, shard: int, extents: Index) -> None:
+    matrix, row, column = locate(out, extents, LANES)
+    if is_inside(out, extents, matrix, row, column):
+        place = (matrix * extents[3] + row) * extents[4] + column
         store(out, grid_index(out.shape, matrix, row, column), load(packets, (shard, place), LANES))
 
 

@@ -19,6 +19,8 @@ else:
 
     torch.distributed.init_process_group(KIND)
     group = torch.distributed.group.WORLD
+    # This is never where all the buffers lie, and the collectives must not care.
+    torch.set_default_device("cuda" if dk.uses_gpu() and torch.cuda.is_available() else "meta")
 context = distributed.initialize(0, group, [BACKEND])
 RANK, RANKS = context.rank, context.nranks
 rng = np.random.default_rng(0)

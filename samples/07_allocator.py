@@ -16,7 +16,7 @@ from .course import ON_GPU, picture, size
 
 
 def grow():
-    """Replaces one of four buffers after another by a longer copy. Returns the seconds."""
+    """Replace one of four buffers after another by a longer copy, and return the seconds."""
     buffers, start = (
         [cuda.to_device(np.full(1024, n, np.uint8)) for n in range(4)],
         time.perf_counter(),

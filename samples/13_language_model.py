@@ -69,7 +69,7 @@ def weight_bytes(model):
 
 
 def compare_speed(original, ours, tokens):
-    """Of all the MLP blocks, in a CUDA graph, as a server would run them."""
+    """Measure all the MLP blocks in a CUDA graph, as a server would run them."""
     x = torch.randn(tokens, original.config.n_embd, device="cuda", dtype=original.dtype)
     print(f"The MLP blocks on {tokens} tokens:")
     for name, model, run in [

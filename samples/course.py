@@ -20,7 +20,7 @@ def normal(shape, dtype=np.float32):
 
 
 def placed(*arrays):
-    """On the GPU, if there is one."""
+    """Return the arrays on the GPU if there is one, and otherwise as they are."""
     return [cuda.to_device(array) if ON_GPU else array.copy() for array in arrays]
 
 
@@ -29,7 +29,7 @@ def fetched(array):
 
 
 def report(calls):
-    """Once a sample has checked its result. `calls` has devkit's first."""
+    """Say that the result is right, and on a GPU time the `calls`, of which devkit's is first."""
     print("The result is right.")
     if not ON_GPU:
         print("This ran on the CPU emulator. On a GPU it is also timed.")
@@ -40,7 +40,7 @@ def report(calls):
 
 
 def picture(name):
-    """A new figure, and the file in the current folder for it."""
+    """Return a new figure, and the file in the current folder for it."""
     from matplotlib.figure import Figure
 
     print(f"The picture is {name}.png.")

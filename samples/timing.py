@@ -17,7 +17,7 @@ def _seconds(call, repeats):
 
 
 def median_seconds(calls, rounds=9, repeats=20):
-    """A call's time, by name. They take turns, so that a drifting clock favours none."""
+    """Return each call's time by name. They take turns, so that a drifting clock favours none."""
     samples = [
         {name: _seconds(call, repeats) for name, call in calls.items()} for _ in range(rounds)
     ]

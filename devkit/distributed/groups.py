@@ -85,14 +85,16 @@ class TorchProcessGroup(ProcessGroup):
     ) -> None:
         import torch
 
-        is_host = isinstance(sent, np.ndarray)
+        if not isinstance(sent, np.ndarray):
+            operation(received, sent, group=self.group)
+            return
         # torch.as_tensor would copy them to torch's default device, and the result be lost.
-        source, target = map(torch.from_numpy if is_host else torch.detach, (sent, received))
-        if is_host and not self._reaches_host:
+        source, target = torch.from_numpy(sent), torch.from_numpy(received)
+        if self._reaches_host:
+            operation(target, source, group=self.group)
+        else:
             operation(staged := target.cuda(), source.cuda(), group=self.group)
             target.copy_(staged)
-        else:
-            operation(target, source, group=self.group)
 
     def all_gather(self, sent: BytesOrTensor, received: BytesOrTensor) -> None:
         # Newer releases of torch warn of the older name.

@@ -110,7 +110,8 @@ BFLOAT16 = Format(np.dtype(ml_dtypes.bfloat16), "float", types.bfloat16, "bf16")
 FLOAT32 = Format(np.dtype(np.float32), "float", types.float32, "f32")
 FLOAT64 = Format(np.dtype(np.float64), "float", types.float64, "f64")
 INTEGERS = {(k, bits): _integer(k, bits) for bits in (8, 16, 32, 64) for k in ("int", "uint")}
-UINT8, UINT32, INT64 = INTEGERS["uint", 8], INTEGERS["uint", 32], INTEGERS["int", 64]
+UINT8, UINT32 = INTEGERS["uint", 8], INTEGERS["uint", 32]
+INT32, INT64 = INTEGERS["int", 32], INTEGERS["int", 64]
 FORMATS = (BOOL, *INTEGERS.values(), E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 
 COMPLEX = {

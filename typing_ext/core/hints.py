@@ -4,10 +4,13 @@ Numba ignores annotations, so these serve readers, editors and mypy. They descri
 A typing rule takes Numba's types instead, and is annotated with those.
 """
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 Index = tuple[int, ...]
 Shape = tuple[int, ...]
+Data = TypeVar("Data")  # a number, a vector, or a tuple of them
+Combiner = Callable[[Data, Data], Data]  # an associative operation, such as operator.add
 
 
 class Vector(Protocol):

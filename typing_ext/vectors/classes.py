@@ -55,14 +55,6 @@ class Constant:
             return list(map(complex, values[::2], values[1::2]))
         return list(values)
 
-    @functools.cached_property
-    def _words(self) -> list[np.generic]:
-        return list(as_words(self._numba_type_, self))
-
-    def _fingerprint(self, key: list[Any], values: list[Any]) -> None:
-        key.append(self._numba_type_.name)
-        values += self._words
-
     def __iter__(self) -> Iterator[Any]:
         return iter(self._lanes())
 

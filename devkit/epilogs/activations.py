@@ -1,4 +1,4 @@
-"""Activations. Each is a device function of a scalar or vector, and an epilog stage.
+"""The activations, each of which is both an epilog stage and a device function.
 
 Float32 and narrower lanes take the forms below, on the hardware's exp2 and reciprocal. Float64
 lanes take the textbook form, on libdevice.
@@ -6,9 +6,9 @@ lanes take the textbook form, on libdevice.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from typing_ext.codegen.define import inlined
+from typing_ext.core.hints import Vector
 from typing_ext.language.epilog import Stage
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.masks import where
@@ -22,13 +22,25 @@ LINEAR = math.sqrt(2 / math.pi)  # GELU's tanh takes LINEAR x + CUBIC x^3
 CUBIC = 0.044715 * LINEAR
 # Products with a sigmoid clamp x here, so that -inf gives 0 and not -inf * 0.
 _LOWEST = -1e30
+_USAGE = """
+
+It is an epilog stage, and inside a kernel also a function of a real scalar or vector.
+
+Example:
+    y = dk.apply(x, dk.bias(b) | dk.{})
+"""
 
 
-def _activation(double: Callable[[float], float] | None = None) -> Callable[[Any], Epilog]:
-    def define(single: Any) -> Epilog:
+def _activation(
+    double: Callable[[float], float] | None = None,
+) -> Callable[[Callable[[Vector], Vector]], Epilog]:
+    """Make a stage of the decorated function of float32 lanes, and of its float64 form."""
+
+    def define(single: Callable[[Vector], Vector]) -> Epilog:
         name = single.__name__
-        activation = bind(Step.of(Stage(name, pointwise(name, single, double), is_pointwise=True)))
-        activation.__doc__ = single.__doc__
+        stage = Stage(name, pointwise(name, single, double), is_pointwise=True, is_builtin=True)
+        activation = bind(Step.of(stage))
+        activation.__doc__ = f"{single.__doc__}{_USAGE.format(name)}"
         return activation
 
     return define
@@ -44,26 +56,26 @@ def _gelu_tanh_double(x: float) -> float:
 
 
 @_activation()
-def relu(x: Any) -> Any:
-    """max(x, 0), keeping NaN."""
+def relu(x: Vector) -> Vector:
+    """Return max(x, 0), keeping NaN."""
     return max(x, 0)
 
 
 @_activation()
-def relu6(x: Any) -> Any:
-    """x clamped to [0, 6], keeping NaN."""
+def relu6(x: Vector) -> Vector:
+    """Return x clamped to [0, 6], keeping NaN."""
     return min(max(x, 0), 6)
 
 
 @_activation(lambda x: 1.0 / (1.0 + math.exp(-x)))
-def sigmoid(x: Any) -> Any:
-    """1 / (1 + exp(-x))."""
+def sigmoid(x: Vector) -> Vector:
+    """Return 1 / (1 + exp(-x))."""
     return approx.reciprocal(approx.exp2(x * -_LOG2_E) + 1.0)
 
 
 @_activation(lambda x: math.tanh(x))
-def tanh(x: Any) -> Any:
-    """The hyperbolic tangent."""
+def tanh(x: Vector) -> Vector:
+    """Return the hyperbolic tangent of x."""
     square = x * x
     # The quotient cancels near zero, where the series is exact to float32.
     series = fma(fma(fma(square, -17 / 315, 2 / 15), square, -1 / 3), square, 1.0) * x
@@ -72,14 +84,14 @@ def tanh(x: Any) -> Any:
 
 
 @_activation(lambda x: _times_sigmoid(x, x))
-def silu(x: Any) -> Any:
-    """x * sigmoid(x)."""
+def silu(x: Vector) -> Vector:
+    """Return x * sigmoid(x)."""
     return max(x, _LOWEST) * approx.reciprocal(approx.exp2(x * -_LOG2_E) + 1.0)
 
 
 @_activation(lambda x: 0.0 if x < _LOWEST else 0.5 * x * math.erfc(-x / math.sqrt(2.0)))
-def gelu(x: Any) -> Any:
-    """x times the normal distribution function of x: the exact, erf form of GELU."""
+def gelu(x: Vector) -> Vector:
+    """Return x times the normal distribution function of x: the exact, erf form of GELU."""
     # gelu(x) = relu(x) - t Phi(-t) for t = |x|, and the polynomial fits log2 Phi(-t).
     t = min(abs(x), 16.0)
     p = fma(fma(fma(t, -1.42429394e-06, 5.3450829e-05), t, -0.000868978968), t, 0.0082867872)
@@ -88,14 +100,14 @@ def gelu(x: Any) -> Any:
 
 
 @_activation(_gelu_tanh_double)
-def gelu_tanh(x: Any) -> Any:
-    """The tanh form of GELU, as in cuBLASLt and torch's approximate="tanh"."""
+def gelu_tanh(x: Vector) -> Vector:
+    """Return the tanh form of GELU, as in cuBLASLt and torch's approximate="tanh"."""
     exponent = x * fma(x * x, -2 * _LOG2_E * CUBIC, -2 * _LOG2_E * LINEAR)
     return max(x, _LOWEST) * approx.reciprocal(approx.exp2(exponent) + 1.0)
 
 
 @_activation(_gelu_tanh_double)
-def gelu_tanh_fast(x: Any) -> Any:
-    """gelu_tanh on the hardware's tanh, good to about 1e-3 |x|: for 16-bit and FP8 results."""
+def gelu_tanh_fast(x: Vector) -> Vector:
+    """Return gelu_tanh by the hardware's tanh, to about 1e-3 |x|, for 16-bit and FP8 results."""
     half = max(x, _LOWEST) * 0.5
     return fma(half, approx.tanh(x * fma(x * x, CUBIC, LINEAR)), half)

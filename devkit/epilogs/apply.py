@@ -1,4 +1,4 @@
-"""`apply`: an epilog over a whole array."""
+"""`apply`, which runs an epilog over a whole array."""
 
 import functools
 
@@ -17,7 +17,7 @@ from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
 from .chain import Epilog, EpilogLike, require_epilog
-from .fusion import declare_epilog
+from .fusion import declare_epilog, widened
 
 BYTES_A_THREAD = 16
 
@@ -54,20 +54,33 @@ def plan_apply(
     given = format_of_dtype(plan.declare("x", x).dtype, "the dtype of x")
     computed = declare_epilog(plan, epilog, given, _lanes(x), x.shape)
     natural = max(given, computed, key=lambda f: f.real.is_float + bool(f.part))
-    add_epilog_pass(plan, x, epilog, plan.output(out, x.shape, dtype, natural))
+    result = plan.output(out, x.shape, dtype, natural)
+    add_epilog_pass(plan, x, widened(epilog, computed, result), result)
     return plan
 
 
 def apply(
     x: ArrayT, epilog: EpilogLike, out: ArrayT | None = None, dtype: DTypeLike | None = None
 ) -> ArrayT:
-    """Run `epilog` over `x` in one pass, and return `out` or a new array of x's kind.
+    """Run an epilog over an array, in one pass.
 
-    The result has `dtype`, or out's, or x's; what the epilog turns from integer to float, or to
-    complex, stays so. `out` may be `x` itself.
+    Args:
+        x: A NumPy, Numba, CuPy or torch array of any shape and strides.
+        epilog: The stages. The built-in ones after the last of your own compute at least as wide
+            as the result.
+        out: An array of x's shape that gets the result. It may be `x` itself.
+        dtype: The result's dtype. It defaults to out's, or else to x's, except that what the
+            epilog turns from integer to float, or to complex, stays so.
 
-    Raises ValueError, with nothing written, for an operand or `out` of the wrong shape, for
-    arrays on different devices, and for an output that overlaps an input other than element for
-    element.
+    Returns:
+        `out`, or a new array of x's kind.
+
+    Raises:
+        ValueError: An operand or `out` has the wrong shape, the arrays lie on different devices,
+            or they overlap in a way that cannot work. Nothing has been written.
+        TypeError: An argument is no array or no epilog, or has a dtype that is not supported.
+
+    Example:
+        y = dk.apply(x, dk.bias(b) | dk.gelu, dtype=np.float32)
     """
     return run(plan_apply, (x, require_epilog("epilog", epilog), out), (dtype,), out)

@@ -2,11 +2,13 @@
 
 import functools
 import operator
+from typing import SupportsIndex
 
 from typing_ext.codegen.define import inlined
 from typing_ext.core.formats import format_of_dtype
 from typing_ext.core.hints import DeviceArray, Position, Shape, Vector
 from typing_ext.language.epilog import Stage, stage_of
+from typing_ext.language.widening import plus
 from typing_ext.memory.access import load_along
 
 from ..runtime import arrays
@@ -19,9 +21,9 @@ _require_lane_dtype = functools.cache(format_of_dtype)
 @functools.cache
 def _step(axis: int) -> Step:
     def add_bias(v: Vector, at: Position, b: DeviceArray) -> Vector:
-        return v + load_along(b, at, axis)
+        return plus(v, load_along(b, at, axis), at)
 
-    stage = stage_of(inlined(add_bias), "bias", ["b"])
+    stage = stage_of(inlined(add_bias), "bias", ["b"], is_builtin=True)
 
     def choose(b: ArrayLike) -> Stage:
         dtype, shape = arrays.outline("the bias", b)
@@ -44,8 +46,20 @@ def _step(axis: int) -> Step:
     return Step(1, choose, check)
 
 
-def bias(b: ArrayLike, axis: int = -1) -> Epilog:
-    """Return the stage that adds the 1-D array `b`, which lies along `axis` of the result."""
+def bias(b: ArrayLike, axis: SupportsIndex = -1) -> Epilog:
+    """Return the stage that adds a bias.
+
+    Args:
+        b: A 1-D array, which is read anew at each call.
+        axis: The axis of the result that `b` lies along.
+
+    Raises:
+        ValueError: `b` is not 1-D. A host call also raises it if the length does not fit.
+        TypeError: `b` is no array, or has a dtype that is not supported.
+
+    Example:
+        y = dk.matmul(x, w, dk.bias(b) | dk.relu)
+    """
     step = _step(operator.index(axis))
     step.choose(b)
     return Epilog((step,), b)

@@ -4,13 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from typing_ext.codegen.define import inlined
 from typing_ext.compat import CUDADispatcher, types
 from typing_ext.core.formats import format_of_dtype
+from typing_ext.core.hints import Data, Index, Position, Shape, Vector
 from typing_ext.language.epilog import EpilogType, Stage, stage_of
 from typing_ext.memory.operands import PYTHON_FLOAT, OperandArray, Slot
 from typing_ext.vectors.classes import Constant
@@ -45,7 +46,7 @@ class Step:
 
 
 class _ArrayOperand(ArrayHint):
-    """An operand in a plain Numba launch, which comes here after it has compiled the stages."""
+    """An array operand in a plain Numba launch, which places it once the stages are compiled."""
 
     def __init__(self, value: ArrayLike, slot: Slot) -> None:
         super().__init__(value)
@@ -78,12 +79,16 @@ _epilog_type = functools.lru_cache(maxsize=1024)(EpilogType)
 
 
 class Epilog(Composite):
-    """Stages with their operands. Chain with `|`; pass to a kernel, `apply` or `mx.quantize`.
+    """A chain of stages with their operands, for a kernel or for a host function such as `apply`.
 
-    An epilog holds the operands themselves, and each call reads them as they are then.
+    `a | b` runs `a` and then `b`. An epilog holds the operands themselves, and each call reads
+    them as they are then.
 
     Inside a kernel, `epilog(v, index)` runs the stages on the lanes at `index`, and
     `epilog(v, index, shape)` also keeps them from the lanes outside `shape`, which become 0.
+
+    Example:
+        y = dk.apply(x, dk.bias(b) | dk.gelu)
     """
 
     _parts: tuple[Any, ...] = ()  # This hides the property, which would be slower.
@@ -102,8 +107,16 @@ class Epilog(Composite):
     def __ror__(self, other: "EpilogLike") -> "Epilog":
         return require_epilog("what precedes |", other) | self
 
-    def __call__(self, *args: object) -> Any:
-        """A stage with no operands needs no binding, but allows it."""
+    @overload
+    def __call__(self) -> "Epilog": ...
+    @overload
+    def __call__(self, x: Data, /) -> Data: ...
+    @overload
+    def __call__(
+        self, v: Vector, index: int | Index | Position, shape: Shape | None = None, /
+    ) -> Vector: ...
+    def __call__(self, *args: object) -> object:
+        """Return the epilog itself, so that `stage()` is `stage`. Only kernels pass arguments."""
         if args:
             raise TypeError(f"{self!r} takes no operands; to run it on an array, use devkit.apply")
         return self
@@ -118,7 +131,7 @@ class Epilog(Composite):
     def _steps(self) -> tuple[Step, ...]:
         return self._parts[0]
 
-    def _bound_steps(self) -> Iterator[tuple[Step, tuple[Any, ...]]]:
+    def _bound_steps(self) -> Iterator[tuple[Step, tuple[Operand, ...]]]:
         start = 1
         for step in self._steps:
             yield step, self._parts[start : (start := start + step.arity)]
@@ -148,7 +161,7 @@ class Epilog(Composite):
 
 
 def _checked_operand(slot: Slot, value: Operand) -> Operand:
-    """Narrow NumPy floats widen, as the value that a stage sees does."""
+    """Return the operand to hold. A narrow NumPy float widens, as the value of a stage does."""
     if isinstance(value, np.generic) and not isinstance(value, np.complexfloating):
         return format_of_dtype(value.dtype, f"the dtype of {slot}").widened.dtype.type(value)
     if not (isinstance(value, _NUMBERS) or arrays.is_array(value)):
@@ -193,6 +206,7 @@ EpilogLike = Epilog | UnboundStage
 
 
 def require_epilog(name: str, value: EpilogLike) -> Epilog:
+    """Return the argument called `name` as an epilog, or raise a TypeError that says why not."""
     if isinstance(value, Epilog):
         return value
     if isinstance(value, UnboundStage):
@@ -205,10 +219,30 @@ def require_epilog(name: str, value: EpilogLike) -> Epilog:
     )
 
 
-def epilog(function: Callable[..., Any]) -> Any:
-    """Make a stage of `function(v, at, *operands)`.
+@overload
+def epilog(function: Callable[[Vector, Position], Vector]) -> Epilog: ...  # type: ignore[overload-overlap]
+@overload
+def epilog(function: Callable[..., Vector]) -> UnboundStage: ...
+def epilog(function: Callable[..., Vector]) -> EpilogLike:
+    """Make an epilog stage of a Python function.
 
-    With no operands, the result is an `Epilog`. Otherwise, calling it binds them and returns one.
+    Args:
+        function: `function(v, at, *operands)` gets a vector and its position, and returns as many
+            lanes. Operands are arrays and numbers.
+
+    Returns:
+        An `Epilog` if the function has no operands. Otherwise a stage that gives one when it is
+        called with them.
+
+    Raises:
+        TypeError: `function` is no Python function, or does not take (v, at) and named operands.
+
+    Example:
+        @dk.epilog
+        def residual(v, at, skip):
+            return v + dk.load(skip, at)
+
+        y = dk.apply(x, residual(h) | dk.relu)
     """
     if isinstance(function, CUDADispatcher):
         function = function.py_func
@@ -217,11 +251,20 @@ def epilog(function: Callable[..., Any]) -> Any:
     parameters = list(inspect.signature(function).parameters.values())
     if len(parameters) < 2 or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
         raise TypeError(f"stage {function.__name__} must take (v, at), then each operand by name")
-    dispatcher, operands = inlined(function), parameters[2:]
-    stage = stage_of(dispatcher, function.__name__, [p.name for p in operands])
-    if operands:
-        return UnboundStage(dispatcher, stage, inspect.Signature(operands))
-    return bind(Step.of(stage))
+    stage = _unbound(function, is_builtin=False)
+    return stage if parameters[2:] else stage()
+
+
+def builtin(function: Callable[..., Vector]) -> UnboundStage:
+    """Make one of devkit's own stages, which must do its arithmetic as `widening` does."""
+    return _unbound(function, is_builtin=True)
+
+
+def _unbound(function: Callable[..., Vector], is_builtin: bool) -> UnboundStage:
+    dispatcher = inlined(function)
+    operands = list(inspect.signature(function).parameters.values())[2:]
+    stage = stage_of(dispatcher, function.__name__, [p.name for p in operands], is_builtin)
+    return UnboundStage(dispatcher, stage, inspect.Signature(operands))
 
 
 identity = Epilog()

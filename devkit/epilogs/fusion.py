@@ -1,14 +1,18 @@
 """Fitting an epilog into the plan of a host operation."""
 
-from typing_ext.core.formats import Format
+import functools
+
+from typing_ext.core.formats import FLOAT32, Format, format_of_dtype
+from typing_ext.core.promotion import promote
+from typing_ext.language.epilog import at_least
 from typing_ext.memory.operands import Slot
 
 from ..cache.compiled import result_format
-from ..runtime.arrays import checks
+from ..runtime.arrays import Array, checks
 from ..runtime.arrays.array import Shape
 from ..runtime.operations.overlaps import Role
 from ..runtime.operations.plan import LaunchPlan
-from .chain import Epilog
+from .chain import Epilog, Step
 
 
 def _role(slot: Slot) -> Role:
@@ -33,3 +37,24 @@ def declare_epilog(
         if "written" in slot.uses:
             checks.require_output(str(slot), array, shape)
     return result
+
+
+@functools.cache
+def _raised(step: Step, floor: Format) -> Step:
+    return Step(step.arity, lambda *operands: at_least(step.choose(*operands), floor), step.check)
+
+
+def widened(epilog: Epilog, computed: Format, out: object) -> Epilog:
+    """Return the epilog with its last built-in stages computing as wide as the result `out`.
+
+    `computed` is what `declare_epilog` returned. Any `out` but an array stands for a quantised
+    result, which is made from float32. Stages up to the last of the user's stay as they are,
+    because that one must get the type that it would get in any other call.
+    """
+    floor = format_of_dtype(out.dtype).real.widened if isinstance(out, Array) else FLOAT32
+    if computed.real.is_float:  # Integers must not wrap on their way into floats.
+        floor = promote(floor, FLOAT32)
+    stages, steps = epilog._numba_type_.stages, epilog._steps
+    kept = max((i + 1 for i, stage in enumerate(stages) if not stage.is_builtin), default=0)
+    raised = (_raised(step, floor) for step in steps[kept:])
+    return Epilog((*steps[:kept], *raised), *epilog._parts[1:])

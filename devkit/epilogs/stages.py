@@ -8,13 +8,18 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
+from typing import SupportsIndex
 
 import numpy as np
 
-from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
+from typing_ext.core.formats import format_of_dtype
 from typing_ext.core.hints import DeviceArray, Position, Shape, Vector
-from typing_ext.language.epilog import Stage, stage_of
+from typing_ext.core.promotion import promote
+from typing_ext.core.types import require_format
+from typing_ext.language.epilog import Stage, at_least, stage_of
+from typing_ext.language.widening import plus, precise, times
 from typing_ext.memory.access import load, load_along, store
 from typing_ext.memory.atomics import atomic_add, raise_bits
 from typing_ext.vectors.arithmetic import fma
@@ -28,7 +33,7 @@ from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike
 from ..runtime.arrays.array import Scalar
 from .activations import CUBIC, LINEAR, sigmoid
-from .chain import Epilog, Operand, Step, UnboundStage, bind, epilog
+from .chain import Epilog, Operand, Step, UnboundStage, bind, builtin
 
 __all__ = [
     "add",
@@ -68,17 +73,17 @@ def _checked(
 
 
 def _scaling(function: Callable[..., Vector]) -> Stage:
-    return stage_of(inlined(function), "scale", ["factor"])
+    return stage_of(inlined(function), "scale", ["factor"], is_builtin=True)
 
 
-_BY_NUMBER = Step.of(_scaling(lambda v, at, factor: v * factor))
-_BY_ELEMENTS = _scaling(lambda v, at, factor: v * load(factor, at))
-_BY_ONE = _scaling(lambda v, at, factor: v * factor.flat[0])
+_BY_NUMBER = Step.of(_scaling(lambda v, at, factor: times(v, factor, at)))
+_BY_ELEMENTS = _scaling(lambda v, at, factor: times(v, load(factor, at), at))
+_BY_ONE = _scaling(lambda v, at, factor: times(v, factor.flat[0], at))
 
 
 @functools.cache
 def _by_array(axis: int) -> Step:
-    along = _scaling(lambda v, at, factor: v * load_along(factor, at, axis))
+    along = _scaling(lambda v, at, factor: times(v, load_along(factor, at, axis), at))
 
     def choose(factor: ArrayLike) -> Stage:
         shape = arrays.outline("factor", factor)[1]
@@ -93,54 +98,110 @@ def _by_array(axis: int) -> Step:
     return Step(1, choose, check)
 
 
-def scale(factor: Operand, axis: int = -1) -> Epilog:
-    """Multiply by a number, or by an array that broadcasts. A 1-D one lies along `axis`."""
+def scale(factor: Operand, axis: SupportsIndex = -1) -> Epilog:
+    """Return the stage that multiplies by a factor.
+
+    Args:
+        factor: A number, an array of one element such as a 0-d one, or an array that broadcasts.
+        axis: The axis of the result that a 1-D factor lies along.
+
+    Raises:
+        TypeError: `factor` is neither a number nor an array.
+
+    Example:
+        y = dk.apply(x, dk.stages.scale(row_scales, axis=-2))
+    """
     if isinstance(factor, (numbers.Number, np.generic, Scalar)):
         return bind(_BY_NUMBER, float(factor) if isinstance(factor, int) else factor)
     return bind(_by_array(operator.index(axis)), factor)
 
 
-@epilog
+@builtin
 def _add(v: Vector, at: Position, c: DeviceArray, beta: float) -> Vector:
-    return v + load(c, at) * beta
+    return plus(v, times(load(c, at), beta, at), at)
 
 
 def add(c: ArrayLike, beta: Operand = 1.0) -> Epilog:
-    """Add beta times an array that broadcasts: a residual, or a batch of biases."""
+    """Return the stage that adds beta * c, such as a residual or a batch of biases.
+
+    Args:
+        c: An array that broadcasts to the result's shape.
+        beta: A number. With an integer one, integers stay integers.
+
+    Raises:
+        TypeError: `c` is no array.
+
+    Example:
+        y = dk.matmul(x, w, dk.stages.add(residual))
+    """
     arrays.outline("c", c)
     return _add(c, beta)
 
 
-@epilog
+@builtin
 def _save(v: Vector, at: Position, saved: DeviceArray, factor: float | DeviceArray) -> Vector:
-    store(saved, at, v * _number(factor))
+    _store_times(saved, at, v, _number(factor))
     return v
 
 
 @specialised
-def _number(factor: types.Type) -> Callable[..., float]:
+def _number(factor: types.Type) -> DeviceFunction:
     return (lambda factor: factor.flat[0]) if hasattr(factor, "ndim") else lambda factor: factor
 
 
+@specialised
+def _store_times(
+    saved: types.Type, at: types.Type, v: types.Type, factor: types.Type
+) -> DeviceFunction:
+    def of_integers(saved: DeviceArray, at: Position, v: Vector, factor: float) -> None:
+        if factor == 1:  # No float holds every 64-bit integer.
+            store(saved, at, v)
+        else:
+            store(saved, at, times(v, factor, at))
+
+    if v.format.is_integer:
+        return of_integers
+    return lambda saved, at, v, factor: store(saved, at, times(v, factor, at))
+
+
 def _saving(array: ArrayLike, factor: Operand) -> Stage:
-    arrays.outline("array", array)
+    format = format_of_dtype(arrays.outline("array", array)[0], "the dtype of array")
     if arrays.is_array(factor) and math.prod(arrays.shape_of(factor)) != 1:
         raise ValueError("factor must be a number, or an array of one")
-    return _save._stage
+    return at_least(_save._stage, format.real.widened)
 
 
 _SAVE = Step(2, _saving)
 
 
 def save(array: ArrayLike, factor: Operand = 1.0) -> Epilog:
-    """Keep the value, times a number or an array of one, in an array of the result's shape."""
+    """Return the stage that writes the value to an array, and passes it on unchanged.
+
+    Args:
+        array: An array of the result's shape, in any dtype.
+        factor: A number, or an array of one. What is written is the value times this.
+
+    Raises:
+        ValueError: `factor` is an array of more or fewer than one element.
+
+    Example:
+        y = dk.matmul(x, w, dk.stages.save(before) | dk.gelu)
+    """
     return bind(_SAVE, array, factor)
 
 
-@epilog
+@specialised
+def _as_held_by(array: types.Type, v: types.Type) -> DeviceFunction:
+    """Return the lanes in a format that holds both them and the array's elements."""
+    wide = promote(v.format, require_format("a reduction", array.dtype).real).dtype
+    return lambda v: v.astype(wide)
+
+
+@builtin
 def _amax(v: Vector, at: Position, amax: DeviceArray) -> Vector:
+    magnitudes = abs(_as_held_by(amax, v))  # The least integer has none in its own type.
     # Magnitudes order as their bits do, with NaN on top. Most runs need no atomic.
-    bits = bitcast(np.float32(where(at.inside, abs(v), 0).max()), np.int32) & 0x7FFFFFFF
+    bits = bitcast(np.float32(where(at.inside, magnitudes, 0).max()), np.int32) & 0x7FFFFFFF
     if bits > bitcast(amax[0], np.int32):
         raise_bits(amax, np.int32(bits))
     return v
@@ -150,17 +211,28 @@ _AMAX = _checked(_amax, "the amax", lambda shape: (1,), np.float32)
 
 
 def amax(array: ArrayLike) -> Epilog:
-    """Raise `array`, one float32 that starts at 0, to the largest magnitude. NaN wins."""
+    """Return the stage that raises an array's one element to the largest magnitude. NaN wins.
+
+    Args:
+        array: A float32 array of shape (1,), which should start at 0.
+
+    Raises:
+        ValueError: The array has another dtype.
+
+    Example:
+        y = dk.matmul(x, w, dk.stages.amax(largest))
+    """
     return bind(_AMAX, array)
 
 
-@epilog
+@builtin
 def _row_sums(v: Vector, at: Position, sums: DeviceArray) -> Vector:
-    atomic_add(sums, at.batch + (at.row,), where(at.inside, v, 0).sum())  # noqa: RUF005
+    total = where(at.inside, _as_held_by(sums, v), 0).sum()
+    atomic_add(sums, at.batch + (at.row,), total)  # noqa: RUF005
     return v
 
 
-@epilog
+@builtin
 def _column_sums(v: Vector, at: Position, sums: DeviceArray) -> Vector:
     atomic_add(sums, at.batch + (at.column,), v)  # noqa: RUF005
     return v
@@ -172,23 +244,43 @@ _COLUMN_SUMS = _checked(_column_sums, "the column sums", lambda s: s[:-2] + s[-1
 
 
 def row_sums(array: ArrayLike) -> Epilog:
-    """Add each row's sum to `array`, which has the result's shape less its last axis."""
+    """Return the stage that adds each row's sum to an array, in that array's precision.
+
+    Args:
+        array: A float32, float64 or complex array with the result's shape less its last axis.
+
+    Raises:
+        ValueError: The array has another dtype.
+
+    Example:
+        y = dk.apply(x, dk.stages.row_sums(np.zeros(len(x))))
+    """
     return bind(_ROW_SUMS, array)
 
 
 def column_sums(array: ArrayLike) -> Epilog:
-    """Add each column's sum to `array`, which has the result's shape less its axis of rows."""
+    """Return the stage that adds each column's sum to an array, in that array's precision.
+
+    Args:
+        array: A float32, float64 or complex array with the result's shape less its axis of rows.
+
+    Raises:
+        ValueError: The array has another dtype.
+
+    Example:
+        dx = dk.matmul(dy, w.T, dk.stages.column_sums(bias_gradient))
+    """
     return bind(_COLUMN_SUMS, array)
 
 
 @specialised
-def _bit_weights(v: types.Type) -> Callable[[], Vector]:
+def _bit_weights(v: types.Type) -> DeviceFunction:
     weights = vector(np.uint32, v.count)(*(1 << lane for lane in range(v.count)))
     return lambda: weights
 
 
 @specialised
-def _write_bits(mask: types.Type, at: types.Type, bits: types.Type) -> Callable[..., None]:
+def _write_bits(mask: types.Type, at: types.Type, bits: types.Type) -> DeviceFunction:
     """Write a bit for each lane. A short run shares its byte, so it adds its change atomically."""
     count, size = at.count, at.count // 8
 
@@ -204,13 +296,13 @@ def _write_bits(mask: types.Type, at: types.Type, bits: types.Type) -> Callable[
     return whole_bytes if size else part_of_a_byte
 
 
-@epilog
+@builtin
 def _relu_mask(v: Vector, at: Position, mask: DeviceArray) -> Vector:
     _write_bits(mask, at, where((v >= 0) & at.inside, _bit_weights(v), 0).sum())
     return v
 
 
-@epilog
+@builtin
 def _relu_backward(v: Vector, at: Position, mask: DeviceArray) -> Vector:
     bytes = load(mask, at.index[:-1] + (at.column // 8,), 4)  # noqa: RUF005
     bits = np.uint32(bitcast(bytes, np.uint32) >> at.column % 8)
@@ -226,32 +318,67 @@ _RELU_BACKWARD = _checked(_relu_backward, "the mask", _mask_shape, np.uint8)
 
 
 def relu_mask(mask: ArrayLike) -> Epilog:
-    """Note where the value is not negative: column j is bit j % 8 of byte j // 8 of its row."""
+    """Return the stage that notes in a mask of bits where the value is not negative.
+
+    Args:
+        mask: A uint8 array with ceil(n / 8) columns for the result's n. Column j is bit j % 8 of
+            byte j // 8 of its row.
+
+    Raises:
+        ValueError: The mask has another dtype.
+
+    Example:
+        y = dk.matmul(x, w, dk.stages.relu_mask(mask) | dk.relu)
+    """
     return bind(_RELU_MASK, mask)
 
 
 def relu_backward(mask: ArrayLike) -> Epilog:
-    """Zero the gradient where `relu_mask` noted a negative value."""
+    """Return the stage that zeroes a gradient where `relu_mask` noted a negative value.
+
+    Args:
+        mask: The uint8 array that `relu_mask` wrote.
+
+    Raises:
+        ValueError: The mask has another dtype.
+
+    Example:
+        dx = dk.apply(dy, dk.stages.relu_backward(mask))
+    """
     return bind(_RELU_BACKWARD, mask)
 
 
 @inlined
 def _saved(z: DeviceArray, at: Position) -> Vector:
-    return clamp(load(z, at), -_FLAT_BEYOND, _FLAT_BEYOND)
+    return clamp(precise(load(z, at), at), -_FLAT_BEYOND, _FLAT_BEYOND)
 
 
-@epilog
+@builtin
 def gelu_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
-    """Multiply by the slope of `gelu` at the saved input `z`."""
+    """Multiply a gradient by the slope of `gelu`.
+
+    Args:
+        z: The input that `gelu` had, as an array that broadcasts to the result's shape.
+
+    Example:
+        dx = dk.apply(dy, dk.stages.gelu_backward(z))
+    """
     x = _saved(z, at)
     return v * fma(
         x * (1 / math.sqrt(2 * math.pi)), exp(x * x * -0.5), fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
     )
 
 
-@epilog
+@builtin
 def gelu_tanh_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
-    """Multiply by the slope of `gelu_tanh` at the saved input `z`."""
+    """Multiply a gradient by the slope of `gelu_tanh`.
+
+    Args:
+        z: The input that `gelu_tanh` had, as an array that broadcasts to the result's shape.
+
+    Example:
+        dx = dk.apply(dy, dk.stages.gelu_tanh_backward(z))
+    """
     x = _saved(z, at)
     argument = x * fma(x * x, 2 * CUBIC, 2 * LINEAR)
     return (
@@ -259,8 +386,15 @@ def gelu_tanh_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
     )
 
 
-@epilog
+@builtin
 def silu_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
-    """Multiply by the slope of `silu` at the saved input `z`."""
+    """Multiply a gradient by the slope of `silu`.
+
+    Args:
+        z: The input that `silu` had, as an array that broadcasts to the result's shape.
+
+    Example:
+        dx = dk.apply(dy, dk.stages.silu_backward(z))
+    """
     x = _saved(z, at)
     return v * sigmoid(x) * fma(x, sigmoid(-x), 1.0)

@@ -145,7 +145,7 @@ def _plan_quantize(
     is_given: bool,
 ) -> LaunchPlan:
     plan = LaunchPlan(target, finish=functools.partial(FP8Array, format=format))
-    declare_floats(plan, x, stages, _LANES)
+    stages = declare_floats(plan, x, stages, _LANES)
     given: Use | tuple[()] = ()
     if scale is not None:
         if plan.declare("scale", scale).dtype != np.float32 or scale.size != 1:

@@ -8,7 +8,7 @@ from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import format_of_dtype
 
 from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
-from ..epilogs.fusion import declare_epilog
+from ..epilogs.fusion import declare_epilog, widened
 from ..memory.sizes import ceil_div
 from ..runtime.arrays import Array, ArrayLike, checks
 from ..runtime.arrays.array import Scalar
@@ -30,12 +30,16 @@ _LANES_A_BLOCK = 2048  # of threads
 _NO_SEED = np.uint64(0)
 
 
-def declare_floats(plan: LaunchPlan, x: Array, epilog: Epilog, lanes: int) -> None:
-    """Declare `x` and the epilog's operands, and refuse values that are not floats after it."""
+def declare_floats(plan: LaunchPlan, x: Array, epilog: Epilog, lanes: int) -> Epilog:
+    """Declare `x` and the epilog's operands, and return the epilog that the kernel is to run.
+
+    Values that are not floats after the epilog are refused.
+    """
     given = format_of_dtype(plan.declare("x", x).dtype, "the dtype of x")
     computed = declare_epilog(plan, epilog, given, lanes, x.shape)
     if not computed.is_float:
         raise DTypeError(f"x must hold floats, and its values are {computed}")
+    return widened(epilog, computed, None)
 
 
 def _down_columns(
@@ -73,7 +77,7 @@ def plan_quantize(
         layout, axis = out.layout if layout == "rows" else layout, out.axis if axis == -1 else axis
     plan, dtype = LaunchPlan(target), DType(format, rounding, layout)
     lanes = _LANES_WHEN_BUSY if epilog._steps or ELEMENTS[format].is_coded else _LANES
-    declare_floats(plan, x, epilog, lanes)
+    epilog = declare_floats(plan, x, epilog, lanes)
     axis = axis_from_the_end("x", x.shape, axis)
     q = mx_output(plan, out, x.shape, dtype, axis)
     if not epilog._steps:  # Then no index is seen, and the axes can go in memory's order.
@@ -98,7 +102,7 @@ def _plan_both_axes(
     layout: LayoutName,
 ) -> LaunchPlan:
     plan, dtype = LaunchPlan(target), DType(format, rounding, layout)
-    declare_floats(plan, x, epilog, BLOCK)
+    epilog = declare_floats(plan, x, epilog, BLOCK)
     if len(x.shape) < 2:
         raise ValueError(f"x must have at least two axes, and has shape {x.shape}")
     across, first = mx_output(plan, None, x.shape, dtype, -1), plan.finish

@@ -7,7 +7,7 @@ from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import Format, format_of_dtype
 
 from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
-from ..epilogs.fusion import declare_epilog
+from ..epilogs.fusion import declare_epilog, widened
 from ..memory.sizes import ceil_div, round_up
 from ..mx.argument import Blocks
 from ..mx.array import MXArray
@@ -91,8 +91,9 @@ def plan_rows(
         optional("bias", bias, shape[-1:]),
     )
     sums = optional("residual_out", residual_out, shape, Role.OUTPUT)
-    declare_epilog(plan, epilog, given, lanes, shape)
+    computed = declare_epilog(plan, epilog, given, lanes, shape)
     result: Array | Blocks | Use = any_output(plan, out, shape, dtype, given)
+    epilog = widened(epilog, computed, result)
     count, rows, columns = (
         covered(shape, result.layout) if isinstance(result, Blocks) else matrices_of(shape)
     )

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from typing_ext.core.hints import DeviceArray, Position, Vector
+from typing_ext.language.widening import precise
 from typing_ext.memory.access import load
 
 from ..epilogs.activations import silu
 from ..epilogs.apply import plan_apply
-from ..epilogs.chain import Epilog, EpilogLike, epilog, optional_epilog
+from ..epilogs.chain import Epilog, EpilogLike, builtin, optional_epilog
 from ..mx.array import MXArray
 from ..mx.quantize import plan_quantize
 from ..mx.target import ResultType, mx_dtype
@@ -20,9 +21,9 @@ from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 
 
-@epilog
+@builtin
 def _swiglu(v: Vector, at: Position, up: DeviceArray) -> Vector:
-    return load(up, at) * silu(v)
+    return load(up, at) * silu(precise(v, at))
 
 
 def _plan(

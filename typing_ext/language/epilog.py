@@ -1,8 +1,10 @@
 """The type of a chain of stages, and calling one inside a kernel."""
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -21,8 +23,9 @@ from ..compat import (
 )
 from ..compat.kernels import compiling
 from ..core.errors import refuse
-from ..core.formats import FLOAT64, INT64, Format
-from ..core.types import Vector, count_of, describe, require_format
+from ..core.formats import FLOAT32, FLOAT64, INT64, Format
+from ..core.promotion import holds, promote
+from ..core.types import Vector, describe
 from ..memory.bundle import Parts
 from ..memory.operands import PYTHON_FLOAT, OperandArray, Slot, serial_numbers
 from ..memory.position import Position, coordinates, inside, lies_within, make_position, rank_of
@@ -33,18 +36,31 @@ from ..vectors.masks import select
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One step of an epilog. `rule` plans `f(v, at, *operands)`, or `f(v)` if it is pointwise."""
+    """One step of an epilog. `rule` plans `f(v, at, *operands)`, or `f(v)` if it is pointwise.
+
+    A stage that `is_builtin` is devkit's own, and computes in its `floor` or a wider format.
+    """
 
     name: str
     rule: Callable[..., Plan]
     slots: tuple[Slot, ...] = ()
     is_pointwise: bool = False
+    is_builtin: bool = False
+    floor: Format | None = None
     serial: int = field(default_factory=serial_numbers.__next__, compare=False)
 
 
-def stage_of(dispatcher: CUDADispatcher, name: str, operand_names: list[str]) -> Stage:
+def stage_of(
+    dispatcher: CUDADispatcher, name: str, operand_names: list[str], is_builtin: bool = False
+) -> Stage:
     slots = tuple(Slot(name, operand) for operand in operand_names)
-    return Stage(name, lambda *given: plan_call(dispatcher, *given), slots)
+    return Stage(name, lambda *given: plan_call(dispatcher, *given), slots, is_builtin=is_builtin)
+
+
+@functools.cache
+def at_least(stage: Stage, floor: Format) -> Stage:
+    """Return a built-in stage that computes in the real format `floor`, or in a wider one."""
+    return replace(stage, floor=promote(stage.floor or floor, floor), serial=next(serial_numbers))
 
 
 def _operand(value: Value, numba_type: types.Type) -> Value:
@@ -56,36 +72,58 @@ def _operand(value: Value, numba_type: types.Type) -> Value:
     return value.beside(types.float64, value.builder.bitcast(bits.llvm, F64))
 
 
-def _widened(v: Value) -> Value:
-    format = require_format("an epilog", v.type).widened
-    return v.beside(Vector(format, count_of(v.type)), convert(v.registers(), format))
+def _converted(v: Value, vector: Vector) -> Value:
+    return v.beside(vector, convert(v.registers(), vector.format))
+
+
+class _Call(NamedTuple):
+    """One stage's plan, with the types of the value, position and operands that it takes."""
+
+    plan: Plan
+    v: Vector
+    at: Position | None
+    operands: list[types.Type]
+
+
+def _plan_stage(stage: Stage, v: Vector, at: Position, bound: Iterable[types.Type]) -> _Call:
+    floor = stage.floor
+    if v.format.real.is_float:
+        floor = promote(v.format.real, floor or v.format.real)
+    if stage.is_pointwise:
+        if floor is FLOAT64 and stage.rule(v).result.format.is_float:
+            v = Vector(FLOAT64, v.count)
+        return _Call(stage.rule(v), v, None, [])
+    precision = types.float32 if holds(FLOAT32, floor or FLOAT32) else types.float64
+    operands = [precision if t == PYTHON_FLOAT else t for t in bound]
+    if stage.is_builtin:
+        at = Position(at.rank, at.count, at.is_regular, floor)
+    return _Call(stage.rule(v, at, *operands), v, at, operands)
 
 
 def _plan_chain(epilog: "EpilogType", v: Vector, at: Position) -> Plan:
     """Plan every stage in turn. `emit` takes the epilog, value and position, and gives a Value."""
-    steps, remaining = [], iter(epilog)
+    calls, remaining = [], iter(epilog)
     v = Vector(v.format.widened, v.count)
     for stage in epilog.stages:
-        precision = types.float64 if v.format.real is FLOAT64 else types.float32
-        bound = itertools.islice(remaining, len(stage.slots))
-        operands = [precision if t == PYTHON_FLOAT else t for t in bound]
-        plan = stage.rule(v) if stage.is_pointwise else stage.rule(v, at, *operands)
-        if not isinstance(plan.result, Vector) or plan.result.count != v.count:
+        calls.append(_plan_stage(stage, v, at, itertools.islice(remaining, len(stage.slots))))
+        returned = calls[-1].plan.result
+        if not isinstance(returned, Vector) or returned.count != v.count:
             raise refuse(
                 f"stage {stage.name} must return a vector of {v.count} lanes, as it was given, "
-                f"and returns {describe(plan.result)}"
+                f"and returns {describe(returned)}"
             )
-        steps.append((stage, plan, operands))
-        v = Vector(plan.result.format.widened, v.count)
+        v = Vector(returned.format.widened, v.count)
+    result = v
 
     def emit(epilog: Value, v: Value, at: Value) -> Value:
-        v, remaining = _widened(v), iter(epilog.items())
-        for stage, plan, operands in steps:
-            rest = [at, *(_operand(next(remaining), t) for t in operands)]
-            v = _widened(v.beside(plan.result, plan.emit(v, *(() if stage.is_pointwise else rest))))
-        return v
+        remaining = iter(epilog.items())
+        for call in calls:
+            place = [at.beside(call.at, at.llvm)] if call.at else []
+            operands = [_operand(next(remaining), t) for t in call.operands]
+            v = v.beside(call.plan.result, call.plan.emit(_converted(v, call.v), *place, *operands))
+        return _converted(v, result)
 
-    return Plan(v, emit)
+    return Plan(result, emit)
 
 
 def _plan_function(epilog: "EpilogType", x: types.Type) -> Plan:

@@ -10,7 +10,7 @@ from ..codegen.registers import Registers, each
 from ..codegen.softfloat import I1, I64
 from ..compat import DataModelManager, models, register_model, types
 from ..core.errors import refuse
-from ..core.formats import BOOL, INT64, INTEGERS
+from ..core.formats import BOOL, INT64, INTEGERS, Format
 from ..core.types import Vector, describe, lane_count
 
 
@@ -18,12 +18,15 @@ class Position(types.Type):
     """The type of `at`. It holds the first lane's index on `rank` axes, then the row's length.
 
     With `is_regular`, the host has checked that operands' runs are inside, aligned and never
-    written.
+    written. `floor` is the least format that a built-in stage computes in.
     """
 
-    def __init__(self, rank: int, count: int, is_regular: bool = False) -> None:
-        self.rank, self.count, self.is_regular = rank, count, is_regular
-        super().__init__(f"position({rank}d, {count} lanes{', regular' * is_regular})")
+    def __init__(
+        self, rank: int, count: int, is_regular: bool = False, floor: Format | None = None
+    ) -> None:
+        self.rank, self.count, self.is_regular, self.floor = rank, count, is_regular, floor
+        notes = ", regular" * is_regular + f", {floor}" * bool(floor)
+        super().__init__(f"position({rank}d, {count} lanes{notes})")
 
 
 @register_model(Position)

@@ -2,82 +2,48 @@
 
 import functools
 import operator
-from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
 
-from typing_ext.codegen.define import inlined, specialised
-from typing_ext.compat import types
+from typing_ext.codegen.define import inlined
+from typing_ext.compat import CUDADispatcher
 from typing_ext.core.formats import Format
+from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index
 from typing_ext.language.unroll import unroll
-from typing_ext.memory.access import load, store
-from typing_ext.memory.edges import misalignment, readable_column, trimmed
+from typing_ext.memory.edges import misalignment, trimmed
 from typing_ext.memory.position import grid_index
-from typing_ext.memory.regular import edges_of, index_into
-from typing_ext.threads.combining import combine
-from typing_ext.threads.shuffles import shuffle_xor
+from typing_ext.memory.regular import index_into
+from typing_ext.threads.combining import cast_like
+from typing_ext.threads.shuffles import WHOLE_WARP
+from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.classes import vector
+from typing_ext.vectors.functions import FUNCTIONS
 
 from ..mx.access import clear_padding, with_column
 from ..mx.formats import BLOCK
 from ..mx.layout import TILE_COLUMNS
-from ..reduce.block import block_reduce
 from ..runtime.operations.tiling import is_inside, locate
 from ..tile.early_start import follow_earlier_kernel, prefetch
+from . import careful
 from .recipes import MEAN, Recipe
+from .runs import (
+    MOST_THREADS,
+    OptionalArray,
+    Result,
+    Sharing,
+    across_row,
+    reader,
+    store_optional,
+    writer,
+)
 
-MOST_THREADS, WARP = 512, 32
-
-
-class Sharing(NamedTuple):
-    """A thread holds `turns` runs of `lanes`. The rest of a long row is read again at each pass.
-
-    Skewed runs start where memory is aligned, and so before the row does.
-    """
-
-    lanes: int
-    turns: int
-    is_long: bool
-    is_skewed: bool
-
-
-def _with_optional(operation: Any) -> Any:
-    """An array that was not given comes as an empty tuple."""
-
-    @specialised
-    def with_optional(v: Any, array: Any, index: Any) -> Any:
-        if not isinstance(array, types.Array):
-            return lambda v: v
-        return lambda v, array, index: operation(v, v.dtype(load(array, index, len(v))))
-
-    return with_optional
-
-
-_plus, _times = _with_optional(operator.add), _with_optional(operator.mul)
-
-
-@specialised
-def _store_optional(array: Any, index: Any, v: Any) -> Any:
-    if not isinstance(array, types.Array):
-        return lambda v: None
-    return lambda array, index, v: store(array, index, v)
+rsqrt = FUNCTIONS["rsqrt"]
 
 
 @inlined
-def _across_row(value: Any, operation: Any) -> Any:
-    """Short rows share a warp, with a power of two of its threads each."""
-    if cuda.blockDim.x > WARP:
-        return block_reduce(value, operation)
-    distance = 1
-    while distance < cuda.blockDim.x:
-        value = combine(operation, value, shuffle_xor(value, distance))
-        distance *= 2
-    return value
-
-
-@inlined
-def _clear_row_padding(out: Any, matrix: int, row: int, filled: int, length: int) -> None:
+def _clear_row_padding(out: Result, matrix: int, row: int, filled: int, length: int) -> None:
+    """Zero the tiled scales that lie past the `filled` columns of a row."""
     column = (filled + BLOCK - 1 & -BLOCK) + BLOCK * cuda.threadIdx.x
     while column < length + TILE_COLUMNS - 1 & -TILE_COLUMNS:
         clear_padding(out, matrix, row, column)
@@ -85,51 +51,45 @@ def _clear_row_padding(out: Any, matrix: int, row: int, filled: int, length: int
 
 
 @functools.cache
-def row_kernel(recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: bool) -> Any:
+def row_kernel(
+    recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: bool, keeps_sums: bool
+) -> CUDADispatcher:
+    """Make the kernel for a recipe. With `keeps_sums` it writes x + residual to `sums`."""
     lanes, turns, is_long, is_skewed = sharing
     real, values = precision.dtype.type, vector(precision.dtype, lanes)
-    is_centred, shift, weigh, factor_for = (
-        bool(recipe.centre),
-        recipe.shift,
-        recipe.weigh,
-        recipe.factor,
+    shift, weigh, is_norm = recipe.shift, recipe.weigh, recipe.is_norm
+    is_centred, has_mean = bool(recipe.centre), recipe.centre is MEAN
+    of_lanes, operation, neutral = recipe.centre or MEAN
+    read, write = reader(precision, lanes), writer(is_skewed)
+    is_trusted, measure = (
+        careful.trust_test(precision),
+        careful.measurer(precision, lanes, has_mean),
     )
-    of_lanes, operation, neutral, is_mean = recipe.centre or MEAN
     together = BLOCK if ends_in_mx else lanes  # Threads that share a block leave together.
-
-    @inlined
-    def read(x: Any, residual: Any, index: Any, column: int) -> Any:
-        place = with_column(index, readable_column(x, column, lanes))
-        return _plus(values(load(x, place, lanes)), residual, place)
-
-    @inlined
-    def write(v: Any, x: Any, weight: Any, bias: Any, epilog: Any, out: Any, index: Any) -> None:
-        v = _plus(_times(v, weight, index[-1]), bias, index[-1])
-        if is_skewed:  # and so there are no stages
-            store(out, index, v)
-        else:
-            store(out, index, epilog(v, index, edges_of(x)))
+    # `sums` may be an input, which a careful row reads again, so it is written last. Until then
+    # the registers must hold the row as it was read.
+    shifts_late = keeps_sums and has_mean
 
     @cuda.jit(launch_bounds=MOST_THREADS)
     def normalize(
-        x: Any,
-        residual: Any,
-        weight: Any,
-        bias: Any,
-        epilog: Any,
-        sums: Any,
-        out: Any,
-        eps: Any,
-        plan: Any,
+        x: DeviceArray,
+        residual: OptionalArray,
+        weight: OptionalArray,
+        bias: OptionalArray,
+        epilog: DeviceEpilog,
+        sums: OptionalArray,
+        out: Result,
+        eps: float,
+        extents: Index,
     ) -> None:
-        matrix, row, first = locate(x, plan, lanes)
-        length, step = index_into(x, plan[4]), index_into(x, cuda.blockDim.x * lanes)
+        matrix, row, first = locate(x, extents, lanes)
+        length, step = index_into(x, extents[4]), index_into(x, cuda.blockDim.x * lanes)
         if row == 0:  # With few rows, waiting for these would take half the time.
             for column in range(first, length, step):
                 prefetch(weight, column)
                 prefetch(bias, column)
         follow_earlier_kernel()
-        is_row = is_inside(x, plan, matrix, row, 0)
+        is_row = is_inside(x, extents, matrix, row, 0)
         if ends_in_mx:
             _clear_row_padding(out, matrix, row, length if is_row else 0, length)
         if not is_row:
@@ -138,14 +98,10 @@ def row_kernel(recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: 
         index = grid_index(x.shape, matrix, row, 0)
         if is_skewed:
             first = np.int64(first) - misalignment(x, index, lanes)
-        rest = first + turns * step
+        rest, end = first + turns * step, (length + together - 1) & -together
         held = cuda.local.array(turns, values)
         for turn in unroll(turns):
             held[turn] = read(x, residual, index, first + turn * step)
-        for turn in unroll(turns):
-            column = first + turn * step
-            if column < length:
-                _store_optional(sums, with_column(index, column), held[turn])
 
         centre = real(neutral)
         if is_centred:
@@ -158,31 +114,56 @@ def row_kernel(recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: 
                 for column in range(rest, length, step):
                     v = trimmed(read(x, residual, index, column), x, column, length, neutral)
                     centre = operation(centre, of_lanes(v))
-            centre = _across_row(centre, operation)
-            if is_mean:
+            centre = across_row(centre, operation)
+            if has_mean:
                 centre /= real(length)
 
         total = real(0)
         for turn in unroll(turns):
-            held[turn] = shift(held[turn], centre)
-            column = first + turn * step
+            column, v = first + turn * step, shift(held[turn], centre)
+            if not shifts_late:
+                held[turn] = v
             if column < length:
-                total += weigh(trimmed(held[turn], x, column, length))
+                total += weigh(trimmed(v, x, column, length))
         if is_long:
             for column in range(rest, length, step):
                 v = shift(read(x, residual, index, column), centre)
                 total += weigh(trimmed(v, x, column, length))
-        factor = factor_for(_across_row(total, operator.add), real(length), eps)
+        total = across_row(total, operator.add)
+        factor = rsqrt(total / real(length) + eps) if is_norm else real(1) / total
+
+        if is_norm:
+            # Rows that share a warp shuffle together, so they take one way, each with its own bits.
+            is_usual = is_trusted(centre, total / real(length), eps)
+            if not cuda.all_sync(WHOLE_WARP, is_usual):
+                measured = measure(x, residual, index, (first, length, step), centre, eps)
+                zoom, pivot, mean, gain = (
+                    (real(1), real(0), centre, factor) if is_usual else measured
+                )
+                column = first
+                while column < end:
+                    v, place = read(x, residual, index, column), with_column(index, column)
+                    store_optional(sums, place, v)
+                    v = (fma(v, zoom, -pivot) - mean) * gain
+                    write(v, x, weight, bias, epilog, out, place)
+                    column = cast_like(column + step, first)
+                return
 
         for turn in unroll(turns):
             column = first + turn * step
+            if column < length:
+                store_optional(sums, with_column(index, column), held[turn])
+        for turn in unroll(turns):
+            column, v = first + turn * step, held[turn]
             if column & -together >= length:
                 return
-            write(held[turn] * factor, x, weight, bias, epilog, out, with_column(index, column))
+            if shifts_late:  # As `v - centre`, the earlier results would be kept for this.
+                v = fma(v, real(1), -centre)
+            write(v * factor, x, weight, bias, epilog, out, with_column(index, column))
         if is_long:
-            for column in range(rest, (length + together - 1) & -together, step):
+            for column in range(rest, end, step):
                 v, place = read(x, residual, index, column), with_column(index, column)
-                _store_optional(sums, place, v)
+                store_optional(sums, place, v)
                 write(shift(v, centre) * factor, x, weight, bias, epilog, out, place)
 
     normalize.starts_early = True

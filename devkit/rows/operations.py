@@ -20,8 +20,9 @@ from ..runtime.device.target import Target
 from ..runtime.operations.overlaps import Role
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import THREADS, Use, cover, matrices_of
-from .kernel import MOST_THREADS, WARP, Sharing, row_kernel
+from .kernel import row_kernel
 from .recipes import LAYER_NORM, RMS_NORM, SOFTMAX, Recipe
+from .runs import MOST_THREADS, WARP, Sharing
 
 _BYTES_HELD = 256  # by a thread: half the registers that the largest block allows it
 _FEWEST_THREADS = 4  # a row: they hold an MX block, or fill two sectors
@@ -104,7 +105,7 @@ def plan_rows(
     # Blocks and stages both need columns that are multiples of the lanes.
     sharing, block = _share_rows(x, lanes, precision, not (is_mx or epilog._steps))
     args = Use(x, lanes), *inputs, epilog, sums, result, precision.dtype.type(eps)
-    kernel = row_kernel(recipe, precision, sharing, is_mx)
+    kernel = row_kernel(recipe, precision, sharing, is_mx, residual_out is not None)
     cover(plan, kernel, args, (count, rows, min(columns, 1)), block)
     return plan
 

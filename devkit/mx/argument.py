@@ -16,7 +16,7 @@ from .formats import BLOCK, Element
 
 
 class MXType(Bundle):
-    """A store uses `rounding` unless it is told otherwise. `access` adds the load and the store."""
+    """The Numba type of an MX array. A store uses its `rounding` unless it is told otherwise."""
 
     def __init__(self, element: Element, layout: str, rounding: str, *parts: types.Type) -> None:
         self.element, self.layout, self.rounding = element, layout, rounding

@@ -1,9 +1,9 @@
-"""`MXArray`: elements with their scales."""
+"""`MXArray`, which holds elements together with their scales."""
 
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from typing_ext.core.formats import format_of_dtype
 
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks
+from ..runtime.arrays.array import HostArray
 from ..runtime.arrays.results import restrided
 from ..runtime.arrays.trees import Composite
 from ..runtime.calls import run
@@ -19,7 +20,7 @@ from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from . import conversions, exchange
 from .argument import Blocks, MXType
-from .formats import ELEMENTS, LAYOUTS, SCALE_DTYPE, Fields, FormatName, LayoutName
+from .formats import ELEMENTS, LAYOUTS, SCALE_DTYPE, Fields, FormatName, LayoutName, LibraryArray
 from .layout import axis_from_the_end
 
 if TYPE_CHECKING:
@@ -37,18 +38,29 @@ def as_scale_bytes(name: str, scales: ArrayLike) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class MXArray(Composite):
-    """An array in an MX format, in blocks of 32 along `axis`. It wraps arrays without a copy.
+    """An array in an MX format, in blocks of 32 along one axis. It wraps arrays without a copy.
 
-    `data` holds the elements, as FP8 or as uint8 codes; `scales` holds a byte a block. e2m1 has
-    two codes a byte, and needs the axis's `length` if that is odd.
+    Args:
+        data: The elements, as FP8 or as uint8 codes. e2m1 has two codes a byte.
+        scales: One byte for each block, as uint8 or e8m0.
+        format: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1".
+        layout: How the scales lie: "rows" or "tiled".
+        axis: The axis that the blocks run along.
+        length: The extent of that axis. Only e2m1 with an odd extent needs it.
+
+    Raises:
+        ValueError: An option is unknown, or the arrays' shapes or dtypes do not fit it.
+
+    Example:
+        values = dk.mx.MXArray(codes, scale_bytes, "e2m1").dequantize()
     """
 
-    data: Any
-    scales: Any
+    data: LibraryArray
+    scales: LibraryArray
     format: FormatName = "e4m3"
     layout: LayoutName = "rows"
     axis: int = -1
-    length: Any = None
+    length: int = None  # type: ignore[assignment]  # It is filled in from data's shape.
 
     def __post_init__(self) -> None:
         checks.require_choice("format", self.format, ELEMENTS)
@@ -106,8 +118,19 @@ class MXArray(Composite):
         shape[self.axis] = self.length
         return tuple(shape)
 
-    def dequantize(self, dtype: DTypeLike = np.float32) -> Any:
-        """Return the values as an array of data's kind, with stride 1 along `axis`."""
+    def dequantize(self, dtype: DTypeLike = np.float32) -> LibraryArray:
+        """Return the values as a new array of data's kind, with stride 1 along `axis`.
+
+        Args:
+            dtype: A float type. float16 and bfloat16 give their largest finite value for the first
+                power of two that they lack, since their own largest values are quantised to it.
+
+        Raises:
+            TypeError: `dtype` is no float type.
+
+        Example:
+            y = dk.mx.quantize(x).dequantize(x.dtype)
+        """
         return run(_plan_dequantize, (self,), (dtype,))
 
     def with_layout(self, layout: LayoutName) -> "MXArray":
@@ -118,7 +141,7 @@ class MXArray(Composite):
         scales = run(_plan_relayout, (self,), (layout,))
         return self._of_checked(self.data, scales, self.format, layout, self.axis, self.length)
 
-    def with_axis(self, axis: int) -> "MXArray":
+    def with_axis(self, axis: SupportsIndex) -> "MXArray":
         """Return the same memory with the blocked axis moved there, which transposes a matrix."""
         axis = axis_from_the_end("the array", self.shape, axis)
 
@@ -136,11 +159,11 @@ class MXArray(Composite):
             raise ValueError(f"T is for matrices, not shape {self.shape}; use with_axis()")
         return self.with_axis(-3 - self.axis)
 
-    def to_numpy(self) -> tuple[Any, Any]:
+    def to_numpy(self) -> tuple[HostArray, HostArray]:
         """Return data and scales with ml_dtypes' types: views on the host, copies from a GPU."""
         return exchange.to_numpy(self.data, self.scales, self.format)
 
-    def to_torch(self) -> tuple[Any, Any]:
+    def to_torch(self) -> "tuple[torch.Tensor, torch.Tensor]":
         """Return data and scales as tensors of torch's FP8, FP4 and e8m0 types, without a copy."""
         return exchange.to_torch(self.data, self.scales, self.format)
 

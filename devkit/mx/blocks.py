@@ -1,11 +1,10 @@
 """Device functions on a block of 32 elements, held by one thread or by several of a warp."""
 
-from typing import Any
-
 import numpy as np
 
-from typing_ext.codegen.define import specialised
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
+from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import FLOAT32, FLOAT64, UINT8
 from typing_ext.core.types import Vector, constant, describe, named_format, option
@@ -15,12 +14,13 @@ from typing_ext.vectors.rearrange import bitcast
 from ..random import uniform
 from .elements import decoder, encoder, stochastic_rounder
 from .formats import BLOCK, ELEMENTS, ROUNDINGS, Element
+from .overflow import HALVES, finite_product
 from .scales import NAN_BYTE, decode_scale, encode_scale, reciprocal_scale
 
 _WARP = 32
 
 
-def _require_floats(name: str, v: Any) -> None:
+def _require_floats(name: str, v: types.Type) -> None:
     if not (isinstance(v, Vector) and v.format.is_float):
         raise refuse(f"{name}() takes a vector of floats, not {describe(v)}")
 
@@ -31,11 +31,21 @@ def require_whole_bytes(element: Element, lanes: int) -> None:
 
 
 @specialised
-def block_amax(v: Any, spacing: Any = 1) -> Any:
-    """The largest magnitude, as float32, in the block that `v` is part of. NaN wins.
+def block_amax(v: types.Type, spacing: types.Type = 1) -> DeviceFunction:
+    """Return the largest magnitude, as float32, in the block that `v` is part of. NaN wins.
 
-    With fewer than 32 lanes, 32 / len(v) threads, `spacing` apart in their warp, hold the block,
-    and every thread of the warp that has not returned must make the call.
+    With fewer than 32 lanes, 32 / len(v) threads of a warp hold the block, and every thread of the
+    warp that has not returned must make the call.
+
+    Args:
+        v: A vector of floats.
+        spacing: How far apart the threads of one block lie in their warp: a constant power of two.
+
+    Raises:
+        KernelTypeError: `v` is no vector of floats, or the block would not fit in a warp.
+
+    Example:
+        byte = dk.mx.encode_scale(dk.mx.block_amax(v))
     """
     _require_floats("block_amax", v)
     threads, distance = BLOCK // v.count, constant("spacing", spacing)
@@ -43,7 +53,7 @@ def block_amax(v: Any, spacing: Any = 1) -> Any:
         raise refuse(f"spacing must be a power of two up to {_WARP // threads}, not {distance}")
     steps = threads.bit_length() - 1
 
-    def amax(v: Any) -> Any:
+    def amax(v: hints.Vector) -> np.float32:
         # Magnitudes order as their bits do, with NaN on top.
         bits = bitcast(np.float32(abs(v).max()), np.int32)
         for step in range(steps):
@@ -55,16 +65,31 @@ def block_amax(v: Any, spacing: Any = 1) -> Any:
 
 @specialised
 def quantize_block(
-    v: Any,
-    format: Any = "e4m3",
-    rounding: Any = "rceil",
-    spacing: Any = 1,
-    seed: Any = None,
-    index: Any = None,
-) -> Any:
-    """The elements for `v`, and the scale byte of its block. Threads share as in `block_amax`.
+    v: types.Type,
+    format: types.Type = "e4m3",
+    rounding: types.Type = "rceil",
+    spacing: types.Type = 1,
+    seed: types.Type = None,
+    index: types.Type = None,
+) -> DeviceFunction:
+    """Quantise the lanes of one block, which threads share as in `block_amax`.
 
-    Stochastic rounding draws `random.uniform(seed, index, len(v))`.
+    Args:
+        v: A vector of floats.
+        format: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1".
+        rounding: "rceil", "floor" or "stochastic".
+        spacing: How far apart the threads of one block lie in their warp.
+        seed: With `index`, stochastic rounding draws `random.uniform(seed, index, len(v))`.
+        index: The place of the first lane.
+
+    Returns:
+        The elements, as FP8 lanes or as uint8 codes, and the block's scale byte.
+
+    Raises:
+        KernelTypeError: An option is unknown or not constant, or a needed seed or index is missing.
+
+    Example:
+        elements, byte = dk.mx.quantize_block(v, "e4m3")
     """
     _require_floats("quantize_block", v)
     name, rule = option("format", format, ELEMENTS), option("rounding", rounding, ROUNDINGS)
@@ -75,7 +100,7 @@ def quantize_block(
         raise refuse('quantize_block() needs a seed and an index when rounding is "stochastic"')
     encode, round_by_chance = encoder(element), stochastic_rounder(element)
 
-    def quantize(v: Any, seed: Any, index: Any) -> Any:
+    def quantize(v: hints.Vector, seed: int, index: hints.Index) -> tuple[hints.Vector, np.uint8]:
         byte = encode_scale(block_amax(v, distance), name, rule)
         scaled = v.astype(np.float32) * reciprocal_scale(byte)
         if is_stochastic:
@@ -90,20 +115,42 @@ def quantize_block(
 
 
 @specialised
-def dequantize_block(elements: Any, byte: Any, format: Any = None, dtype: Any = None) -> Any:
-    """Elements times the scale that `byte` means, as float32, or as float64 if `dtype` is that.
+def dequantize_block(
+    elements: types.Type, byte: types.Type, format: types.Type = None, dtype: types.Type = None
+) -> DeviceFunction:
+    """Return elements times the scale that a byte means.
 
-    Lanes of uint8 are codes, and need their `format`.
+    Args:
+        elements: FP8 lanes, or uint8 codes.
+        byte: The block's scale byte.
+        format: The format of uint8 codes.
+        dtype: float32, the default, or float64, float16 or bfloat16. The last two give their
+            largest finite value for the first power of two that they lack.
+
+    Raises:
+        KernelTypeError: Codes come without their format, or `dtype` is another type.
+
+    Example:
+        v = dk.mx.dequantize_block(codes, byte, "e2m1")
     """
     result = FLOAT32 if dtype == types.none else named_format(dtype)
-    if result not in (FLOAT32, FLOAT64):
-        raise refuse(f"dequantize_block() gives float32 or float64, not {result}")
-    wide = result.dtype
+    if result not in (*HALVES, FLOAT32, FLOAT64):
+        raise refuse(f"dequantize_block() gives floats of 16 bits or more, not {result}")
+    wanted = result.dtype
     if not (isinstance(elements, Vector) and elements.format is UINT8):
         _require_floats("dequantize_block", elements)
-        return lambda elements, byte: elements.astype(wide) * decode_scale(byte)
-    if format == types.none:
+        decode = inlined(lambda elements: elements)
+    elif format == types.none:
         raise refuse("dequantize_block() needs the format of uint8 codes")
-    element = ELEMENTS[option("format", format, ELEMENTS)]
-    decode, stored = decoder(element), element.stored.dtype
-    return lambda elements, byte: decode(elements.view(stored)).astype(wide) * decode_scale(byte)
+    else:
+        element = ELEMENTS[option("format", format, ELEMENTS)]
+        of_stored, stored = decoder(element), element.stored.dtype
+        decode = inlined(lambda elements: of_stored(elements.view(stored)))
+    if result not in HALVES:
+        return lambda elements, byte: decode(elements).astype(wanted) * decode_scale(byte)
+    multiply = finite_product(result)
+
+    def into_halves(elements: hints.Vector, byte: np.uint8) -> hints.Vector:
+        return multiply(decode(elements).astype(np.float32), decode_scale(byte)).astype(wanted)
+
+    return into_halves

@@ -1,13 +1,14 @@
-"""From an MX array to its values, or to its scales in the other layout."""
+"""Converting an MX array to its values, or its scales to the other layout."""
 
 import functools
 from dataclasses import replace
 
+import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import CUDADispatcher
-from typing_ext.core.formats import FLOAT32, FLOAT64, Format
+from typing_ext.core.formats import FLOAT32, FLOAT64, Format, format_of_dtype
 from typing_ext.core.hints import DeviceArray, DeviceMXArray, Index
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import store
@@ -20,10 +21,11 @@ from ..runtime.arrays.results import Allocation
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
-from .access import clear_padding, load, scale_index, with_column
+from .access import clear_padding, load, scale_byte, scale_index, with_column
 from .argument import Blocks
 from .formats import BLOCK, Element
 from .layout import covered, room_for, scales_allocation, scales_shape, with_last_axis_at
+from .overflow import HALVES, first_risky_byte
 
 # One 128-bit store is too little work for a thread, so it makes two, a grid's width apart.
 _TURNS = 2
@@ -48,8 +50,10 @@ def blocks_of(
 
 
 @functools.cache
-def _dequantizer(lanes: int, precision: Format) -> CUDADispatcher:
-    wide, values = precision.dtype, vector(precision.dtype, lanes)
+def _dequantizer(lanes: int, element: Element, format: Format) -> CUDADispatcher:
+    wide = (FLOAT64 if format is FLOAT64 else FLOAT32).dtype
+    values, is_half = vector(wide, lanes), format in HALVES
+    half, risky_byte = (format.dtype, first_risky_byte(element, format)) if is_half else (wide, 0)
 
     @cuda.jit
     def dequantize(q: DeviceMXArray, out: DeviceArray, extents: Index) -> None:
@@ -57,10 +61,19 @@ def _dequantizer(lanes: int, precision: Format) -> CUDADispatcher:
         if not is_inside(out, extents, matrix, row, first):
             return
         index, step = grid_index(out.shape, matrix, row, 0), cuda.gridsize(1) * lanes
-        held = cuda.local.array(_TURNS, values)
+        held, is_risky = cuda.local.array(_TURNS, values), False
         for turn in unroll(_TURNS):
             column = readable_column(out, first + turn * step, lanes)
             held[turn] = load(q, with_column(index, column), lanes, wide)
+            if is_half:
+                is_risky |= scale_byte(q, with_column(index, column)) >= risky_byte
+        if is_risky:  # The usual block pays nothing for keeping the largest values finite.
+            start = np.int64(first)
+            while start < out.shape[-1]:  # A rolled loop takes few registers.
+                place = with_column(index, start)
+                store(out, place, load(q, place, lanes, half))
+                start += step
+            return
         for turn in unroll(_TURNS):
             if first + turn * step < out.shape[-1]:
                 store(out, with_column(index, first + turn * step), held[turn])
@@ -69,12 +82,14 @@ def _dequantizer(lanes: int, precision: Format) -> CUDADispatcher:
 
 
 def values_allocation(q: Blocks, axis: int, format: Format) -> Allocation:
+    """Return the array for q's values, in which the caller sees the blocked axis at `axis`."""
     return with_last_axis_at(axis, (*q.shape[:-1], room_for(q.shape[-1], axis)), q.shape, format)
 
 
 def write_values(plan: LaunchPlan, q: Blocks, out: Array) -> None:
+    """Add the launches that dequantise `q` into `out`, whose blocked axis is last too."""
     lanes = max(4, WIDEST_ACCESS // out.dtype.itemsize)
-    kernel = _dequantizer(lanes, FLOAT64 if out.dtype == FLOAT64.dtype else FLOAT32)
+    kernel = _dequantizer(lanes, q.element, format_of_dtype(out.dtype))
     args = q, Use(replace(out, shape=q.shape), lanes, is_written=True)
     cover(plan, kernel, args, runs_of(matrices_of(q.shape), lanes * _TURNS))
 

@@ -1,11 +1,11 @@
 """Device code between float32 lanes and the elements of each format."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
-from typing_ext.codegen.define import inlined
+from typing_ext.codegen.define import DeviceFunction, inlined
+from typing_ext.core.hints import Vector
 from typing_ext.vectors.functions import FUNCTIONS
 
 from .formats import Element
@@ -14,22 +14,22 @@ _MANTISSA_BITS, _BIAS, _EXPONENT = 23, 127, 0x7F800000
 copysign, floor = FUNCTIONS["copysign"], FUNCTIONS["floor"]
 
 
-def _binade(element: Element) -> Any:
-    """Gives the saturated magnitude, and the bits of the power of two that sets its spacing."""
+def _binade(element: Element) -> DeviceFunction:
+    """Make the function that gives a saturated magnitude, and the bits of its power of two."""
     largest = float(element.limits.max)
     smallest_normal = (_BIAS + int(element.limits.minexp)) << _MANTISSA_BITS
 
     @inlined
-    def binade(v: Any) -> Any:
-        magnitude: Any = min(abs(v), largest)
+    def binade(v: Vector) -> tuple[Vector, Vector]:
+        magnitude: Vector = min(abs(v), largest)  # type: ignore[assignment]
         return magnitude, max(magnitude.view(np.uint32) & _EXPONENT, smallest_normal)
 
     return binade
 
 
 @functools.cache
-def encoder(element: Element) -> Any:
-    """Rounds to nearest even, and saturates."""
+def encoder(element: Element) -> DeviceFunction:
+    """Make the function that rounds float32 lanes to elements, to nearest even, saturating."""
     dtype, limits, binade = element.stored.dtype, element.limits, _binade(element)
     if not element.is_coded:
         return inlined(lambda v: v.astype(dtype))
@@ -38,7 +38,7 @@ def encoder(element: Element) -> Any:
     sign, is_packed = 1 << int(limits.bits) - 1, element.packing == 2
 
     @inlined
-    def encode(v: Any) -> Any:
+    def encode(v: Vector) -> Vector:
         # Adding a number whose last place is the element's rounds, and leaves a count of steps
         # in the low bits. Those start out as the code that the count is short of.
         magnitude, power = binade(v)
@@ -52,12 +52,12 @@ def encoder(element: Element) -> Any:
 
 
 @functools.cache
-def stochastic_rounder(element: Element) -> Any:
-    """Gives one of the two nearest elements, as float32. `chance` is uniform in [0, 1)."""
+def stochastic_rounder(element: Element) -> DeviceFunction:
+    """Make the function that picks one of the two nearest elements, by a `chance` in [0, 1)."""
     binade, finer = _binade(element), int(element.limits.nmant) << _MANTISSA_BITS
 
     @inlined
-    def round_by_chance(v: Any, chance: Any) -> Any:
+    def round_by_chance(v: Vector, chance: Vector) -> Vector:
         magnitude, power = binade(v)
         step = power - finer
         steps = magnitude * ((2 * _BIAS << _MANTISSA_BITS) - step).view(np.float32)
@@ -68,7 +68,8 @@ def stochastic_rounder(element: Element) -> Any:
 
 
 @functools.cache
-def decoder(element: Element) -> Any:
+def decoder(element: Element) -> DeviceFunction:
+    """Make the function that turns stored elements into float32 lanes."""
     if not element.is_coded:
         return inlined(lambda elements: elements.astype(np.float32))
     limits, is_packed = element.limits, element.packing == 2
@@ -76,7 +77,7 @@ def decoder(element: Element) -> Any:
     sign_shift, rebias = 32 - int(limits.bits), 2.0 ** (_BIAS - 1 + int(limits.minexp))
 
     @inlined
-    def decode(elements: Any) -> Any:
+    def decode(elements: Vector) -> Vector:
         if is_packed:
             pairs = elements.astype(np.uint16)
             codes = (pairs | pairs << 4).view(np.uint8).astype(np.uint32)

@@ -1,4 +1,4 @@
-"""Between the arrays of an `MXArray` and the types of ml_dtypes, torch and torchao."""
+"""Converting between the arrays of an `MXArray` and the types of ml_dtypes, torch and torchao."""
 
 import importlib
 import math
@@ -58,7 +58,7 @@ def to_torch(
     return codes, _bytes_in_torch(scales).view(torch.float8_e8m0fnu)
 
 
-def _torchao_formats() -> dict[str, Any]:
+def _torchao_formats() -> "dict[str, torch.dtype | str]":
     import torch
 
     named = {format: getattr(torch, name) for format, name in _TORCH_NAMES.items()}
@@ -76,7 +76,7 @@ def _require_same_tiles(shape: tuple[int, ...], advice: str) -> None:
 def to_torchao(
     data: ArrayLike, scales: ArrayLike, q: Fields, shape: Shape, dtype: "torch.dtype | None"
 ) -> "torch.Tensor":
-    """`data` and `scales` have the blocked axis last, and `shape` has it where the user does."""
+    """Make an MXTensor of arrays whose blocked axis is last. `shape` is the one the user sees."""
     import torch
     from torchao.prototype.mx_formats.mx_tensor import KernelPreference, MXTensor
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import ml_dtypes
 import numpy as np
@@ -18,17 +18,19 @@ RoundingName = Literal["rceil", "floor", "stochastic"]
 LayoutName = Literal["rows", "tiled"]
 ROUNDINGS, LAYOUTS = get_args(RoundingName), get_args(LayoutName)
 SCALE_DTYPE = np.dtype(ml_dtypes.float8_e8m0fnu)
+# An array that devkit hands back. It is NumPy's, Numba's, CuPy's or torch's, as the input was.
+LibraryArray: TypeAlias = Any
 
 
 @dataclass(frozen=True)
 class Element:
-    """Formats under 8 bits are no lane types: they travel as codes in bytes."""
+    """An element format. Those under 8 bits are no lane types, and travel as codes in bytes."""
 
     name: str
     dtype: np.dtype[Any]
 
     @cached_property
-    def limits(self) -> Any:
+    def limits(self) -> np.finfo[Any]:
         return ml_dtypes.finfo(self.dtype)
 
     @cached_property
@@ -40,7 +42,7 @@ class Element:
         return UINT8 if self.is_coded else format_of_dtype(self.dtype)
 
     def stored_in(self, kind: str) -> Format:
-        """Numba's and CuPy's arrays hold FP8 as its codes too."""
+        """Return the format in an array of that kind. Numba's and CuPy's hold FP8 as codes too."""
         return self.stored if kind in ("numpy", "torch") else UINT8
 
     @cached_property
@@ -65,7 +67,19 @@ ELEMENTS = {name: Element(name, np.dtype(dtype)) for name, dtype in _DTYPES.item
 
 @dataclass(frozen=True)
 class DType:
-    """Asks a row operation for an `MXArray`. The fields are `quantize`'s arguments."""
+    """A `dtype=` that asks a row operation or a product for an `MXArray`.
+
+    Args:
+        format: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1".
+        rounding: "rceil" or "floor".
+        layout: "rows" or "tiled".
+
+    Raises:
+        ValueError: An option is unknown.
+
+    Example:
+        q = dk.rms_norm(x, dtype=dk.mx.DType("e4m3", layout="tiled"))
+    """
 
     format: FormatName = "e4m3"
     rounding: RoundingName = "rceil"

@@ -1,13 +1,14 @@
 """The two kernels that quantise: along rows, and down columns."""
 
 import functools
-from typing import Any
 
 import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import inlined
+from typing_ext.compat import CUDADispatcher
 from typing_ext.core.formats import FLOAT32, Format
+from typing_ext.core.hints import DeviceArray, DeviceEpilog, DeviceMXArray, Index
 from typing_ext.language.unroll import unroll
 from typing_ext.memory import access
 from typing_ext.memory.access import load
@@ -27,24 +28,31 @@ _WIDTH = PANEL_COLUMNS * _BANDS // PANEL_THREADS
 
 
 @functools.cache
-def along_rows(lanes: int) -> Any:
+def along_rows(lanes: int) -> CUDADispatcher:
+    """Make the kernel that quantises along the last axis, with `lanes` to a thread."""
+
     @cuda.jit
-    def quantize(x: Any, epilog: Any, seed: Any, q: Any, plan: Any) -> None:
-        matrix, row, column = place = locate(x, plan, lanes)
-        if is_inside(x, plan, matrix, row, column & -BLOCK):
+    def quantize(
+        x: DeviceArray, epilog: DeviceEpilog, seed: int, q: DeviceMXArray, extents: Index
+    ) -> None:
+        matrix, row, column = place = locate(x, extents, lanes)
+        if is_inside(x, extents, matrix, row, column & -BLOCK):
             index = grid_index(x.shape, *place)
             store(q, index, epilog(load(x, index, lanes), index, edges_of(x)), seed=seed)
-        elif matrix < plan[2]:
+        elif matrix < extents[2]:
             clear_padding(q, *place)
 
     return quantize
 
 
 @functools.cache
-def down_columns(lanes: int, axis: int, given: Format, has_stages: bool, both: bool) -> Any:
-    """`axis` counts from the front. `down` is the result with it last; `across` has x's axes.
+def down_columns(
+    lanes: int, axis: int, given: Format, has_stages: bool, both: bool
+) -> CUDADispatcher:
+    """Make the kernel that quantises along `axis`, which counts from the front.
 
-    For `both`, a run must be a whole block, since threads past the edge skip their store.
+    `down` is the result with that axis last. With `both`, `across` gets the result along x's last
+    axis, and a run must be a whole block, since threads past the edge skip their store.
     """
     runs_a_row = PANEL_COLUMNS // lanes
     rows_a_turn = PANEL_THREADS // runs_a_row
@@ -59,12 +67,19 @@ def down_columns(lanes: int, axis: int, given: Format, has_stages: bool, both: b
     staged_shape = _BANDS, _HEIGHT + 1, PANEL_COLUMNS + 16 // held.itemsize
 
     @inlined
-    def in_x(batch: Any, row: int, column: int) -> Any:
+    def in_x(batch: Index, row: int, column: int) -> Index:
         return batch[:axis] + (np.int64(row),) + batch[axis:] + (np.int64(column),)  # noqa: RUF005
 
     @cuda.jit
-    def quantize_columns(x: Any, epilog: Any, seed: Any, down: Any, across: Any, plan: Any) -> None:
-        matrix, panel_row, _ = locate(x, plan, 1)
+    def quantize_columns(
+        x: DeviceArray,
+        epilog: DeviceEpilog,
+        seed: int,
+        down: DeviceMXArray,
+        across: DeviceMXArray | tuple[()],
+        extents: Index,
+    ) -> None:
+        matrix, panel_row, _ = locate(x, extents, 1)
         top, left = panel_row * PANEL_ROWS, cuda.blockIdx.x * PANEL_COLUMNS
         rows, columns = index_into(x, x.shape[axis]), index_into(x, x.shape[-1])
         batch, thread = grid_index(down.shape, matrix, 0, 0)[:-2], np.uint32(cuda.threadIdx.x)

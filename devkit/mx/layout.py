@@ -1,24 +1,37 @@
 """Where scale bytes lie. A tile holds the scales of 128 rows by 4 blocks, in 512 bytes."""
 
 import operator
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from typing_ext.codegen.define import host_and_device
 from typing_ext.core.formats import UINT8, Format
 
+from ..memory.sizes import ceil_div, round_up
 from ..runtime.arrays import moved, row_major_strides
 from ..runtime.arrays.results import Allocation
 from ..runtime.operations.tiling import Matrices, matrices_of
 from .formats import BLOCK
 
 TILE_ROWS, TILE_COLUMNS = 128, 4 * BLOCK
+Integers = TypeVar("Integers", int, NDArray[np.integer[Any]])
 
 
 @host_and_device
-def tiled_offset(row: Any, column: Any, columns: Any) -> Any:
-    """Where the scale of element (row, column) lies, for a matrix with `columns` columns.
+def tiled_offset(row: Integers, column: Integers, columns: int) -> Integers:
+    """Return where an element's scale lies in the tiled scales of a matrix.
 
-    Works inside kernels, and on the host with integers or NumPy arrays.
+    It works inside kernels, and on the host with integers or NumPy arrays.
+
+    Args:
+        row: The element's row.
+        column: The element's column, which counts elements and not blocks.
+        columns: The number of columns of the matrix.
+
+    Example:
+        byte = q.scales[dk.mx.tiled_offset(row, column, q.shape[1])]
     """
     tile = (row >> 7) * ((columns + 127) >> 7) + (column >> 7)
     return tile * 512 + (row & 31) * 16 + ((row >> 5) & 3) * 4 + ((column >> 5) & 3)
@@ -26,11 +39,21 @@ def tiled_offset(row: Any, column: Any, columns: Any) -> Any:
 
 def padded_to_tiles(shape: tuple[int, ...]) -> tuple[int, int, int]:
     count, rows, columns = matrices_of(shape)
-    return count, -(-rows // TILE_ROWS) * TILE_ROWS, -(-columns // TILE_COLUMNS) * TILE_COLUMNS
+    return count, round_up(rows, TILE_ROWS), round_up(columns, TILE_COLUMNS)
 
 
 def tiled_size(shape: tuple[int, ...]) -> int:
-    """The number of tiled scale bytes, padding included, for an array of `shape`."""
+    """Return the number of tiled scale bytes of an array, padding included.
+
+    Args:
+        shape: The shape of the values, with the blocked axis last.
+
+    Raises:
+        ValueError: The shape is empty, or has a negative extent.
+
+    Example:
+        scales = np.zeros(dk.mx.tiled_size(x.shape), np.uint8)
+    """
     shape = tuple(map(operator.index, shape))
     if not shape or min(shape) < 0:
         raise ValueError(f"shape must have one or more extents, none negative, not {shape}")
@@ -39,16 +62,17 @@ def tiled_size(shape: tuple[int, ...]) -> int:
 
 
 def scales_shape(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
-    return (tiled_size(shape),) if layout == "tiled" else (*shape[:-1], -(-shape[-1] // BLOCK))
+    return (tiled_size(shape),) if layout == "tiled" else (*shape[:-1], ceil_div(shape[-1], BLOCK))
 
 
 def covered(shape: tuple[int, ...], layout: str) -> Matrices:
-    """What threads must reach to write it all: whole blocks, and the tiles' zero padding."""
+    """Return the extents that threads must reach: whole blocks, and the tiles' zero padding."""
     count, rows, columns = (padded_to_tiles if layout == "tiled" else matrices_of)(shape)
-    return count, rows, -(-columns // BLOCK) * BLOCK
+    return count, rows, round_up(columns, BLOCK)
 
 
 def axis_from_the_end(name: str, shape: tuple[int, ...], axis: SupportsIndex) -> int:
+    """Check an axis of the array called `name`, and return it as a negative Python integer."""
     if not shape:
         raise ValueError(f"{name} must have at least one axis")
     if not (hasattr(axis, "__index__") and -len(shape) <= operator.index(axis) < len(shape)):
@@ -57,14 +81,14 @@ def axis_from_the_end(name: str, shape: tuple[int, ...], axis: SupportsIndex) ->
 
 
 def room_for(length: int, axis: int) -> int:
-    """A result along another axis is strided anyway, so its rows can be padded to stay aligned."""
-    return -(-length // BLOCK) * BLOCK if axis != -1 and length >= TILE_COLUMNS else length
+    """Return the length to allocate. Rows along another axis are padded to stay aligned."""
+    return round_up(length, BLOCK) if axis != -1 and length >= TILE_COLUMNS else length
 
 
 def with_last_axis_at(
     axis: int, whole: tuple[int, ...], shown: tuple[int, ...], format: Format
 ) -> Allocation:
-    """A row-major array, of which the caller sees a part, with the last axis moved."""
+    """Return a row-major array of which the caller sees a part, with the last axis moved."""
     if axis == -1 and shown == whole:
         return Allocation(whole, format)
     strides = row_major_strides(whole, format.dtype.itemsize)
@@ -72,6 +96,6 @@ def with_last_axis_at(
 
 
 def scales_allocation(shape: tuple[int, ...], layout: str, axis: int) -> Allocation:
-    """For values of `shape`, whose last axis the caller sees at `axis`."""
+    """Return the scales for values of `shape`, whose last axis the caller sees at `axis`."""
     whole = scales_shape(shape, layout)
     return with_last_axis_at(axis if layout == "rows" else -1, whole, whole, UINT8)

@@ -2,18 +2,18 @@
 
 import functools
 import numbers
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numba import cuda
 
-from typing_ext.codegen.define import specialised
+from typing_ext.codegen.define import DeviceFunction, specialised
 from typing_ext.compat import CUDADispatcher, types
 from typing_ext.core.errors import DTypeError
-from typing_ext.core.formats import FLOAT32
+from typing_ext.core.formats import FLOAT32, Format, format_of_dtype
 from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index, Position, Vector
+from typing_ext.language.widening import times
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import grid_index
 from typing_ext.memory.regular import edges_of
@@ -22,7 +22,7 @@ from typing_ext.vectors.functions import FUNCTIONS
 from typing_ext.vectors.rearrange import bitcast
 
 from ..epilogs.apply import apply, plan_apply
-from ..epilogs.chain import Epilog, EpilogLike, epilog, identity, optional_epilog
+from ..epilogs.chain import Epilog, EpilogLike, UnboundStage, builtin, identity, optional_epilog
 from ..reduce.block import block_reduce
 from ..reduce.warp import thread_rank
 from ..runtime import arrays
@@ -34,7 +34,8 @@ from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
-from .formats import ELEMENTS
+from .formats import ELEMENTS, Element, LibraryArray
+from .overflow import HALVES, finite_product
 from .quantize import declare_floats
 
 _FORMATS = [name for name, element in ELEMENTS.items() if not element.is_coded]
@@ -44,22 +45,49 @@ _VALUES = vector(np.float32, _LANES)
 _SMALLEST, _NAN = np.finfo(np.float32).smallest_normal, np.float32("nan")
 
 
-@epilog
+@builtin
 def _times_first(v: Vector, at: Position, scale: DeviceArray) -> Vector:
-    return v * scale[0]
+    return times(v, scale[0], at)
+
+
+@functools.cache
+def _times_first_into(half: Format, element: Element) -> UnboundStage:
+    """Return `_times_first` for a float16 or bfloat16 result, whose largest values stay finite."""
+    multiply = finite_product(half)
+    risky_scale = np.float32(float(half.limits.max) / float(element.limits.max))
+
+    @builtin
+    def times_first(v: Vector, at: Position, scale: DeviceArray) -> Vector:
+        factor = np.float32(scale[0])
+        if abs(factor) < risky_scale:
+            return v * factor
+        return multiply(v, factor)
+
+    return times_first
 
 
 @dataclass(frozen=True, eq=False)
 class FP8Array(Composite):
-    """The values are `data` times `scale`. It and `amax` are arrays of one float32."""
+    """An FP8 array with one scale, as `quantize_per_tensor` returns it.
 
-    data: Any
-    scale: Any
-    amax: Any
+    The values are `data` times `scale`. `scale` and `amax` are arrays of one float32.
+    """
+
+    data: LibraryArray
+    scale: LibraryArray
+    amax: LibraryArray
     format: str
 
-    def dequantize(self, dtype: DTypeLike = np.float32) -> Any:
-        """Return the values as an array of data's kind."""
+    def dequantize(self, dtype: DTypeLike = np.float32) -> LibraryArray:
+        """Return the values as a new array of data's kind.
+
+        Args:
+            dtype: The result's dtype. float16 and bfloat16 give their largest finite value for
+                magnitudes up to the first power of two that they lack.
+
+        Example:
+            y = dk.mx.quantize_per_tensor(x).dequantize(np.float16)
+        """
         return run(_plan_dequantize, (self,), (dtype,))
 
     @property
@@ -79,13 +107,15 @@ class FP8Array(Composite):
 
 
 def _plan_dequantize(target: Target, q: FP8Array, dtype: DTypeLike) -> LaunchPlan:
-    return plan_apply(target, q._elements(), _times_first(q.scale), None, dtype)
+    format = None if dtype is None else format_of_dtype(arrays.numpy_dtype(dtype))
+    stage = _times_first_into(format, ELEMENTS[q.format]) if format in HALVES else _times_first
+    return plan_apply(target, q._elements(), stage(q.scale), None, dtype)
 
 
 @specialised
 def _scale(
     given: types.Type, number: types.Type, amax: types.Type, largest: types.Type
-) -> Callable[..., np.float32]:
+) -> DeviceFunction:
     """Return the array's scale, or a number that is not 0, or what maps amax to `largest`."""
     if isinstance(given, types.Array):
         return lambda given: given[0]
@@ -160,9 +190,8 @@ def _plan_quantize(
     )
     outputs = Use(data, _LANES, True), Use(divisor, 1, True), Use(amax, 1, True)
     args = Use(x, _LANES), given, stages, number, *outputs
-    threads = (
-        runs_of(matrices_of(x.shape), _LANES) if x.size else (1, 1, 1)
-    )  # One writes the scale.
+    # An empty array still takes one thread, which writes the scale.
+    threads = runs_of(matrices_of(x.shape), _LANES) if x.size else (1, 1, 1)
     if not is_given:
         cover(plan, _kernel(format, True, False), args, threads)
     cover(plan, _kernel(format, is_given, True), args, threads)
@@ -175,10 +204,25 @@ def quantize_per_tensor(
     scale: float | ArrayLike | None = None,
     epilog: EpilogLike | None = None,
 ) -> FP8Array:
-    """Divide `x`, after `epilog`, by one scale and round it to FP8. The amax is taken before that.
+    """Divide an array by one scale, and round it to FP8.
 
-    `scale` is a number or an array of one float32, and takes one pass. Without it, a first pass
-    finds the amax, and the scale maps that to the largest element.
+    Args:
+        x: An array of floats, or one that the epilog turns into floats.
+        format: "e4m3" or "e5m2".
+        scale: A number or an array of one float32, such as a 0-d one. With it the call takes one
+            pass. Otherwise a first pass finds the amax, and maps it to the largest element.
+        epilog: Stages that run first. The amax is taken after them, and before scaling.
+
+    Returns:
+        An `FP8Array` whose arrays are of x's kind.
+
+    Raises:
+        ValueError: The format is unknown, the scale is not one positive float32, or an operand of
+            the epilog does not fit.
+        TypeError: The values are not floats.
+
+    Example:
+        q = dk.mx.quantize_per_tensor(x, "e5m2", scale=previous.scale)
     """
     checks.require_choice("format", format, _FORMATS)
     stages, number, is_given = optional_epilog(epilog), np.float32(0), scale is not None

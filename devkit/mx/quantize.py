@@ -1,6 +1,7 @@
-"""`quantize`: a whole array into MX, behind an epilog."""
+"""Quantising a whole array into MX, behind an epilog."""
 
 import operator
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -129,15 +130,33 @@ def quantize(
     format: FormatName = "e4m3",
     rounding: RoundingName = "rceil",
     layout: LayoutName = "rows",
-    axis: int = -1,
+    axis: SupportsIndex = -1,
     epilog: EpilogLike | None = None,
     seed: int | None = None,
     out: MXArray | None = None,
 ) -> MXArray:
-    """Quantise `x`, after `epilog` if one is given, in blocks of 32 along `axis`, in one pass.
+    """Quantise an array in blocks of 32 that share a power-of-two scale, in one pass.
 
-    `seed` is for the rounding "stochastic". `out` gets the result, and supplies the format, layout
-    and axis that are left at their defaults. Raises ValueError as `apply` does.
+    Args:
+        x: An array of floats, or one that the epilog turns into floats.
+        format: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1".
+        rounding: "rceil", "floor" or "stochastic".
+        layout: How the scales lie: "rows", or "tiled" as tensor cores read them.
+        axis: The axis that the blocks run along.
+        epilog: Stages that run first. Their result is not rounded before it is quantised.
+        seed: The seed, which "stochastic" needs and the other roundings refuse.
+        out: An `MXArray` that gets the result. It supplies the format, layout and axis that are
+            left at their defaults.
+
+    Returns:
+        `out`, or a new `MXArray` whose arrays are of x's kind.
+
+    Raises:
+        ValueError: An option is unknown, or an array does not fit, as in `apply`.
+        TypeError: The values are not floats.
+
+    Example:
+        q = dk.mx.quantize(x, "e4m3", layout="tiled", epilog=dk.gelu)
     """
     arguments = x, optional_epilog(epilog), _seed_for(rounding, seed), out
     return run(plan_quantize, arguments, (format, rounding, layout, axis), out)
@@ -151,6 +170,20 @@ def quantize_both_axes(
     epilog: EpilogLike | None = None,
     seed: int | None = None,
 ) -> tuple[MXArray, MXArray]:
-    """Return what `quantize` gives for axis -1 and for axis -2, from one read of `x`."""
+    """Quantise an array along each of its last two axes, from one read of it.
+
+    Args:
+        x: An array of two or more axes.
+        format, rounding, layout, epilog, seed: As for `quantize`.
+
+    Returns:
+        What `quantize` gives for axis -1, and what it gives for axis -2.
+
+    Raises:
+        ValueError: `x` has fewer than two axes, or as for `quantize`.
+
+    Example:
+        across, down = dk.mx.quantize_both_axes(x, layout="tiled")
+    """
     arguments = x, optional_epilog(epilog), _seed_for(rounding, seed)
     return run(_plan_both_axes, arguments, (format, rounding, layout))

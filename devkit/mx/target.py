@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import TypeAlias
+from typing import SupportsIndex, TypeAlias
 
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import Format
@@ -86,7 +86,18 @@ def _plan_zeros(target: Target, x: Array, dtype: DType, axis: int) -> LaunchPlan
 
 
 def zeros_like(
-    x: ArrayLike, format: FormatName = "e4m3", layout: LayoutName = "rows", axis: int = -1
+    x: ArrayLike, format: FormatName = "e4m3", layout: LayoutName = "rows", axis: SupportsIndex = -1
 ) -> MXArray:
-    """Return an `MXArray` of zeros with x's shape, kind and device, for a kernel to store into."""
+    """Return an `MXArray` of zeros, for a kernel to store into.
+
+    Args:
+        x: An array whose shape, kind and device the result takes.
+        format, layout, axis: As for `quantize`.
+
+    Raises:
+        ValueError: An option is unknown, or `x` has no such axis.
+
+    Example:
+        target = dk.mx.zeros_like(x, "e4m3", "tiled")
+    """
     return run(_plan_zeros, (x,), (DType(format, layout=layout), axis))

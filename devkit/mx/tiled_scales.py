@@ -1,4 +1,4 @@
-"""nvmath-python's four helpers, on tiled scales.
+"""nvmath-python's four helpers for tiled scales.
 
 Blocks run along whichever of x's last two axes has the smaller stride, and the matrices of a
 batch come in the order that they have in memory.
@@ -7,7 +7,7 @@ batch come in the order that they have in memory.
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -27,7 +27,7 @@ from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from . import conversions, origins
 from .array import as_scale_bytes
-from .formats import ELEMENTS, SCALE_DTYPE, Element, FormatName
+from .formats import ELEMENTS, SCALE_DTYPE, Element, FormatName, LibraryArray
 from .layout import tiled_offset, tiled_size
 from .scales import invert_scale
 
@@ -66,7 +66,19 @@ def _geometry(x: ArrayLike, origin: origins.Origin) -> _Geometry:
 
 
 def create_mxfp8_scale(x: ArrayT, exponent: int, stream: driver.StreamLike | None = None) -> ArrayT:
-    """Return tiled scales for `x` that all mean 2^exponent, ready on x's stream and on `stream`."""
+    """Return tiled scales for an array that all mean one power of two.
+
+    Args:
+        x: The array of elements. The scales are of its kind, and on its device.
+        exponent: An integer from -127 to 128, of which the last means NaN.
+        stream: A stream on which the scales must be ready, besides x's own.
+
+    Raises:
+        ValueError: The exponent is out of range, or `x` has no axes.
+
+    Example:
+        ones = dk.mx.create_mxfp8_scale(x, 0)
+    """
     array, _, axis, shape, _ = _geometry(x, origins.recall(x))
     if not (hasattr(exponent, "__index__") and -_BIAS <= exponent <= _BIAS + 1):
         raise ValueError(f"exponent must be an integer in [-127, 128], not {exponent!r}")
@@ -85,14 +97,26 @@ def _inverted(v: Vector, at: Position) -> Vector:
 
 
 def invert_mxfp8_scale(scale: ArrayT) -> ArrayT:
-    """Return a new array with the reciprocal of each scale. NaN stays NaN."""
+    """Return a new array with the reciprocal of each scale. NaN stays NaN.
+
+    Args:
+        scale: An array of scale bytes, as uint8 or e8m0.
+
+    Raises:
+        TypeError: The array has another dtype.
+
+    Example:
+        reciprocals = dk.mx.invert_mxfp8_scale(q.scales)
+    """
     scale_bytes = as_scale_bytes("scale", scale)
     if arrays.require("scale", scale).dtype != SCALE_DTYPE:
         return apply(scale, _inverted)
     return restrided(replace(arrays.require("", apply(scale_bytes, _inverted)), dtype=SCALE_DTYPE))
 
 
-def _as_int64(axis: int, index: Any, extent: int) -> Any:
+def _as_int64(axis: int, given: Indices, extent: int) -> LibraryArray:
+    """Check an index against its axis, and return it as an integer or as an array of int64."""
+    index: LibraryArray = given
     array = arrays.describe(index)
     if array is None and hasattr(index, "__index__"):
         index = lowest = highest = operator.index(index)
@@ -111,8 +135,20 @@ def _as_int64(axis: int, index: Any, extent: int) -> Any:
     return index
 
 
-def get_mxfp8_scale_offset(x: ArrayLike, index: Indices | Sequence[Indices]) -> Any:
-    """Return where in the tiled scales that of `x[index]` lies. Index arrays broadcast."""
+def get_mxfp8_scale_offset(x: ArrayLike, index: Indices | Sequence[Indices]) -> int | LibraryArray:
+    """Return where the scale of `x[index]` lies in the tiled scales of `x`.
+
+    Args:
+        x: The array of elements.
+        index: An integer or an integer array for each axis. Arrays broadcast, and give an array.
+
+    Raises:
+        IndexError: An index is outside its axis.
+        ValueError: `index` does not have one entry for each axis.
+
+    Example:
+        byte = q.scales[dk.mx.get_mxfp8_scale_offset(q.data, (5, 70))]
+    """
     _, _, axis, shape, batch = _geometry(x, origins.recall(x))
     index = index if isinstance(index, tuple | list) else (index,)
     if len(index) != len(shape):
@@ -169,8 +205,17 @@ def _permuted(items: tuple[int, ...], batch: list[int]) -> tuple[int, ...]:
 
 
 def apply_mxfp8_scale(x: ArrayT, scale: ArrayLike, format: FormatName | None = None) -> ArrayT:
-    """Return `x` times its tiled scales, as float32.
+    """Return an array times its tiled scales, as float32.
 
-    A uint8 `x` holds codes: of `format`, or of the format that devkit made it in, or of e4m3.
+    Args:
+        x: Floats, or uint8 codes.
+        scale: The tiled scale bytes.
+        format: The format of uint8 codes. It defaults to the one that devkit made them in, or e4m3.
+
+    Raises:
+        ValueError: `scale` has the wrong size, or `format` contradicts x's dtype.
+
+    Example:
+        values = dk.mx.apply_mxfp8_scale(q.data, q.scales)
     """
     return run(_plan_scaling, (x, scale), (format, origins.recall(x)))

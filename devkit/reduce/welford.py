@@ -1,7 +1,5 @@
 """Mean and variance without cancellation, by Welford's method."""
 
-import numpy as np
-
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core import hints

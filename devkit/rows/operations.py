@@ -1,7 +1,6 @@
 """RMSNorm, LayerNorm and softmax along the last axis."""
 
 import math
-from typing import Any
 
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import Format, format_of_dtype
@@ -11,6 +10,7 @@ from ..epilogs.fusion import declare_epilog, widened
 from ..memory.sizes import ceil_div, round_up
 from ..mx.argument import Blocks
 from ..mx.array import MXArray
+from ..mx.formats import LibraryArray
 from ..mx.layout import covered
 from ..mx.target import ResultType, any_output, mx_dtype
 from ..runtime.arrays import Array, ArrayLike, checks
@@ -120,12 +120,32 @@ def rms_norm(
     epilog: EpilogLike | None = None,
     out: ArrayLike | MXArray | None = None,
     dtype: ResultType = None,
-) -> Any:
+) -> LibraryArray | MXArray:
     """Return epilog(h / sqrt(mean(h^2) + eps) * weight) for each row of h = x + residual.
 
-    It takes one pass. `residual_out` gets h. `eps=None` means the machine epsilon of the type that
-    the sums run in, as in torch. The result has `dtype`, or out's, or x's; for an `mx.DType` it is
-    an `MXArray`. Raises ValueError as `apply` does.
+    It takes one pass, in float32 or in float64 if `x` is that. No finite row overflows.
+
+    Args:
+        x: An array of floats, whose rows run along the last axis.
+        weight: A 1-D array with a factor for each column.
+        eps: A number that is not negative. None means the machine epsilon of the type that the sums
+            run in, as in torch.
+        residual: An array of x's shape that is added first.
+        residual_out: An array that gets h. It may be `x` or `residual`.
+        epilog: Stages that run on the normalised values.
+        out: An array or an `MXArray` of x's shape that gets the result. It may be `x`.
+        dtype: The result's dtype, which defaults to out's or to x's, or an `mx.DType`.
+
+    Returns:
+        `out`, or a new array of x's kind, or an `MXArray` for an `mx.DType`.
+
+    Raises:
+        ValueError: An array has the wrong shape, lies on another device, or overlaps in a way that
+            cannot work. Nothing has been written.
+        TypeError: An array does not hold floats.
+
+    Example:
+        y = dk.rms_norm(x, weight, residual=h, residual_out=h)
     """
     arguments = x, residual, weight, None, optional_epilog(epilog), residual_out, out
     return run(plan_rows, arguments, (RMS_NORM, eps, dtype), out)
@@ -142,8 +162,35 @@ def layer_norm(
     epilog: EpilogLike | None = None,
     out: ArrayLike | MXArray | None = None,
     dtype: ResultType = None,
-) -> Any:
-    """Return epilog((h - mean(h)) / sqrt(var(h) + eps) * weight + bias), as `rms_norm` does."""
+) -> LibraryArray | MXArray:
+    """Return epilog((h - mean(h)) / sqrt(var(h) + eps) * weight + bias) for h = x + residual.
+
+    It takes one pass, in float32 or in float64 if `x` is that. No finite row overflows, and a
+    constant one gives exactly the bias.
+
+    Args:
+        x: An array of floats, whose rows run along the last axis.
+        weight: A 1-D array with a factor for each column.
+        bias: A 1-D array with a term for each column.
+        eps: A number that is not negative. None means the machine epsilon of the type that the sums
+            run in, as in torch.
+        residual: An array of x's shape that is added first.
+        residual_out: An array that gets h. It may be `x` or `residual`.
+        epilog: Stages that run on the normalised values.
+        out: An array or an `MXArray` of x's shape that gets the result. It may be `x`.
+        dtype: The result's dtype, which defaults to out's or to x's, or an `mx.DType`.
+
+    Returns:
+        `out`, or a new array of x's kind, or an `MXArray` for an `mx.DType`.
+
+    Raises:
+        ValueError: An array has the wrong shape, lies on another device, or overlaps in a way that
+            cannot work. Nothing has been written.
+        TypeError: An array does not hold floats.
+
+    Example:
+        y = dk.layer_norm(x, weight, bias)
+    """
     arguments = x, residual, weight, bias, optional_epilog(epilog), residual_out, out
     return run(plan_rows, arguments, (LAYER_NORM, eps, dtype), out)
 
@@ -154,7 +201,25 @@ def softmax(
     epilog: EpilogLike | None = None,
     out: ArrayLike | MXArray | None = None,
     dtype: ResultType = None,
-) -> Any:
-    """Return epilog(exp(x) / sum(exp(x))) for each row. `out` and `dtype` are as for `rms_norm`."""
+) -> LibraryArray | MXArray:
+    """Return epilog(exp(x) / sum(exp(x))) for each row, in one pass.
+
+    Args:
+        x: An array of floats, whose rows run along the last axis.
+        epilog: Stages that run on the normalised values.
+        out: An array or an `MXArray` of x's shape that gets the result. It may be `x`.
+        dtype: The result's dtype, which defaults to out's or to x's, or an `mx.DType`.
+
+    Returns:
+        `out`, or a new array of x's kind, or an `MXArray` for an `mx.DType`.
+
+    Raises:
+        ValueError: An array has the wrong shape, lies on another device, or overlaps in a way that
+            cannot work. Nothing has been written.
+        TypeError: An array does not hold floats.
+
+    Example:
+        probabilities = dk.softmax(logits, dtype=np.float32)
+    """
     arguments = x, None, None, None, optional_epilog(epilog), None, out
     return run(plan_rows, arguments, (SOFTMAX, 0.0, dtype), out)

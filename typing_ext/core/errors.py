@@ -30,13 +30,18 @@ def refuse(message: str, kind: type[KernelTypeError] = KernelTypeError) -> Kerne
     return kind(message + _line_being_compiled())
 
 
+def is_library_file(file: str) -> bool:
+    """Return whether a source file is devkit's or Numba's."""
+    return any(Path(file).is_relative_to(library) for library in _LIBRARIES)
+
+
 def _line_being_compiled() -> str:
     # Numba hands no location to typing templates; its passes further up the stack hold one.
     frame: FrameType | None = sys._getframe()
     while frame:
         location = getattr(frame.f_locals.get("self"), "loc", None)
         file = getattr(location, "filename", None)
-        if location and file and not any(Path(file).is_relative_to(p) for p in _LIBRARIES):
+        if location and file and not is_library_file(file):
             return f" ({file}, line {location.line})"
         frame = frame.f_back
     return ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..codegen.define import Plan, Value, device_function, extend
+from ..codegen.define import DeviceFunction, Plan, Value, device_function, extend
 from ..codegen.instructions import INSTRUCTIONS
 from ..codegen.integers import INTEGER_OPERATIONS
 from ..codegen.registers import Registers, each, lanes_in_a_word
@@ -16,8 +16,12 @@ from ..core.errors import refuse
 from ..core.formats import BOOL, FLOAT32, FLOAT64, Format
 from ..core.types import Packed, Vector, describe, format_of, meet, shaped_like
 from .convert import convert
+from .narrowing import warn_of_narrowed_accumulators
 
 COMPLEX_RULES: dict[str, Callable[..., Plan]] = {}  # complex_math.py fills this in.
+# These are the builtins, under names that type checkers allow a vector and a scalar.
+minimum: DeviceFunction = min
+maximum: DeviceFunction = max
 _MASK_OPERATIONS = ("and", "or", "xor", "invert", "min", "max")
 _OPERATORS: dict[str, tuple[Any, ...]] = {
     "add": ("+", operator.add, operator.iadd),
@@ -77,6 +81,7 @@ def lanewise(name: str, what: str, *operands: types.Type) -> Plan:
         raise refuse(f"{what} needs integer lanes, and got {shown}")
 
     def emit(*values: Value) -> Registers:
+        warn_of_narrowed_accumulators()
         args = [operand(value, format, count) for value in values]
         return (
             reduce(partial(compute, name), args) if name in ("min", "max") else compute(name, *args)

@@ -28,6 +28,7 @@ from ..core.types import (
 )
 from .arithmetic import operand
 from .convert import convert
+from .narrowing import warn_of_narrowed_accumulators
 
 
 def _converted(value: Registers, source: types.Type, target: types.Type) -> Registers:
@@ -116,6 +117,7 @@ def _cast(
     target: types.Type,
     value: ir.Value,
 ) -> ir.Value:
+    warn_of_narrowed_accumulators()
     return pack(target, _converted(unpack(builder, source, value), adopted(source), target))
 
 

@@ -1,4 +1,4 @@
-"""`autotune`: the fastest of a launcher's configurations, found once."""
+"""`autotune`, which finds the fastest of a launcher's configurations once."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ..cache import store
 from ..cache.identity import Identity
@@ -27,6 +27,7 @@ from .snapshot import Snapshot
 
 Config = dict[str, Any]
 Case = tuple[Target, Hashable]
+Result = TypeVar("Result")
 Arguments = tuple[object, ...]
 Keywords = Mapping[str, Any]
 _MOST_CONFIGS = 4096
@@ -57,14 +58,14 @@ def _shown(config: Config) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in config.items())
 
 
-class Tuned:
-    """A launcher with its configurations. Call it without them."""
+class Tuned(Generic[Result]):
+    """A launcher with its configurations, as `autotune` returns it. Call it without them."""
 
     def __init__(
         self,
-        launcher: Callable[..., Any],
+        launcher: Callable[..., Result],
         configs: list[Config],
-        key: Callable[..., Any] | None,
+        key: Callable[..., Hashable] | None,
         restore: Sequence[str] | None,
         search: bool,
     ) -> None:
@@ -82,7 +83,7 @@ class Tuned:
         if unknown := [name for name in restore or () if name not in self._signature.parameters]:
             raise ValueError(f"restore names {unknown[0]!r}, which {self._name} does not take")
 
-    def __call__(self, *args: object, **keywords: object) -> Any:
+    def __call__(self, *args: object, **keywords: object) -> Result:
         return self._launcher(*args, **keywords, **self.config(*args, **keywords))
 
     def config(self, *args: object, **keywords: object) -> Config:
@@ -122,7 +123,7 @@ class Tuned:
 
     @functools.cached_property
     def _code(self) -> str:
-        """A stale result costs only speed, so this need not be exact."""
+        """A digest of the launcher. A stale result costs only speed, so it need not be exact."""
         return Identity(self._launcher, self._configs, is_exact=False).digest
 
     def _entry_key(self, case: Case) -> str | None:
@@ -140,7 +141,7 @@ class Tuned:
         return self._chosen[case, True]
 
     def _search(self, case: Case, args: Arguments, keywords: Keywords, is_timed: bool) -> Config:
-        """Untimed, it takes the first configuration that launches."""
+        """Return the fastest configuration, or, if not `is_timed`, the first that launches."""
         key, stream = self._entry_key(case), self._stream(args, keywords)
         given = self._signature.bind(*args, **keywords, **self._configs[0]).arguments
         kept = [v for name, v in given.items() if self._restored is None or name in self._restored]
@@ -198,18 +199,34 @@ class Tuned:
 
 
 def autotune(
-    configs: Iterable[Mapping[str, Any]] | Mapping[str, Sequence[Any]],
+    configs: Iterable[Mapping[str, object]] | Mapping[str, Sequence[object]],
     *,
-    key: Callable[..., Any] | None = None,
+    key: Callable[..., Hashable] | None = None,
     restore: Sequence[str] | None = None,
     search: bool = True,
-) -> Callable[[Callable[..., Any]], Tuned]:
+) -> Callable[[Callable[..., Result]], Tuned[Result]]:
     """Decorate a host function that launches kernels, and takes a configuration as keywords.
 
-    `configs` lists dictionaries, the safest first, or gives each keyword's choices. The first call
-    for a device and a class of shapes times them all; `key(*args)` replaces that class. Arrays
-    are restored between trials: all, or those of the parameters in `restore`. With `search` off,
-    only `.tune(*args)` searches, and calls take the first configuration until then.
+    The first call for a device and a class of shapes times every configuration.
+
+    Args:
+        configs: Dictionaries of keywords, the safest first, or one dictionary of lists of choices.
+        key: A function of the call's arguments that replaces the class of shapes.
+        restore: The parameters whose arrays are restored between trials. By default all are.
+        search: If false, only `.tune(*args)` searches, and calls take the first configuration until
+            then.
+
+    Returns:
+        A decorator that gives a `Tuned`.
+
+    Raises:
+        ValueError: There is no configuration, or there are too many.
+        TypeError: The function is a kernel, or does not take a configuration's keywords.
+
+    Example:
+        @dk.autotune({"threads": [128, 256]})
+        def run(x, *, threads):
+            dk.launch(kernel, len(x) // threads, threads, x)
     """
     if isinstance(configs, Mapping):
         choices = configs
@@ -226,7 +243,7 @@ def autotune(
     ):
         raise ValueError(f"configs must hold 1 to {_MOST_CONFIGS} dictionaries of keywords")
 
-    def decorate(launcher: Callable[..., Any]) -> Tuned:
+    def decorate(launcher: Callable[..., Result]) -> Tuned[Result]:
         if hasattr(launcher, "py_func") or not callable(launcher):
             raise TypeError("autotune decorates a host function that launches the kernel")
         names = [restore] if isinstance(restore, str) else restore

@@ -1,4 +1,4 @@
-"""`benchmark`: the time that a call keeps the GPU busy."""
+"""`benchmark`, which measures how long a call keeps the GPU busy."""
 
 import contextlib
 import operator
@@ -6,12 +6,12 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from cuda.bindings import driver as api
 from numba import cuda
 
 from ..memory.driver import checked
+from ..memory.sizes import ceil_div
 from ..runtime.arrays import reading
 from ..runtime.device import driver
 from ..runtime.device.target import uses_gpu
@@ -23,7 +23,7 @@ _FILLED_BYTES_A_SECOND = 2e12
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds a call."""
+    """The seconds that one call took, over the `samples` that `benchmark` timed."""
 
     median: float
     fastest: float
@@ -35,7 +35,7 @@ class Timing:
         return f"{median:.1f} us ({fastest:.1f} to {slowest:.1f}, {len(self.samples)} calls)"
 
 
-def _on_host(call: Callable[[], Any], setup: Callable[[], Any]) -> float:
+def _on_host(call: Callable[[], object], setup: Callable[[], object]) -> float:
     setup()
     start = time.perf_counter()
     call()
@@ -43,7 +43,11 @@ def _on_host(call: Callable[[], Any], setup: Callable[[], Any]) -> float:
 
 
 def _on_gpu(
-    call: Callable[[], Any], setup: Callable[[], Any], repeats: int, flush_l2: bool, stream: Any
+    call: Callable[[], object],
+    setup: Callable[[], object],
+    repeats: int,
+    flush_l2: bool,
+    stream: driver.StreamLike | None,
 ) -> list[float]:
     context = cuda.current_context()
     handle = (
@@ -52,12 +56,12 @@ def _on_gpu(
         else driver.stream_handle(stream)
     )
     size = 2 * context.device.L2_CACHE_SIZE
-    fills = -(-int(_HOST_SECONDS_HIDDEN * _FILLED_BYTES_A_SECOND) // size) if flush_l2 else 0
+    fills = ceil_div(int(_HOST_SECONDS_HIDDEN * _FILLED_BYTES_A_SECOND), size) if flush_l2 else 0
     scratch = context.memalloc(size) if flush_l2 else None
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(api.cuStreamSynchronize, handle)
 
-        def recorded() -> Any:
+        def recorded() -> api.CUevent:
             event = checked(api.cuEventCreate, 0)
             cleanup.callback(api.cuEventDestroy, event)
             checked(api.cuEventRecord, event, handle)
@@ -76,19 +80,33 @@ def _on_gpu(
 
 
 def benchmark(
-    call: Callable[[], Any],
+    call: Callable[[], object],
     *,
     repeats: int = 25,
     warmup: int = 3,
     flush_l2: bool = True,
-    setup: Callable[[], Any] | None = None,
-    stream: Any = None,
+    setup: Callable[[], object] | None = None,
+    stream: driver.StreamLike | None = None,
 ) -> Timing:
-    """Time `call()` between device events, after `warmup` calls that also compile it.
+    """Time a call between device events. The emulator is timed on the host's clock.
 
-    Before each call, untimed, `setup()` runs and the L2 cache is flushed. `stream` is the one
-    that the call works on: by default torch's or CuPy's current one. The emulator is timed on
-    the host's clock.
+    Args:
+        call: A function of no arguments that starts work on the GPU.
+        repeats: How many calls to time.
+        warmup: How many untimed calls come first, which also compile the kernels.
+        flush_l2: Whether to flush the L2 cache before each call.
+        setup: A function that runs, untimed, before each call.
+        stream: The stream that the call works on. It defaults to torch's or CuPy's current one.
+
+    Returns:
+        A `Timing`, in seconds.
+
+    Raises:
+        TypeError: `call` is not callable.
+        ValueError: `repeats` or `warmup` is out of range.
+
+    Example:
+        print(dk.benchmark(lambda: dk.apply(x, dk.gelu)).median)
     """
     if not callable(call):
         raise TypeError(f"call must be a function of no arguments, not {type(call).__name__}")

@@ -1,4 +1,4 @@
-"""`Profiler`: where a kernel's cycles go."""
+"""`Profiler`, which shows where a kernel's cycles go."""
 
 import json
 import operator
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
+from numpy.typing import NDArray
 
 from ..runtime.arrays.trees import Composite
 from ..runtime.device.target import uses_gpu
@@ -18,7 +19,7 @@ _MOST_REGIONS, _LONGEST_NAME, _MOST_EVENTS = 64, 64, 1 << 24
 
 
 class Region(NamedTuple):
-    """`count` is how often a warp went through it. The rest are cycles: in all, and of one pass."""
+    """How many times a warp passed through a region, and the cycles of all and of one pass."""
 
     count: int  # type: ignore[assignment]
     cycles: int
@@ -29,8 +30,20 @@ class Region(NamedTuple):
 class Profiler(Composite):
     """An argument for a kernel, which marks regions with `begin(name)` and `end(span)`.
 
-    It adds up over launches, and keeps the first `events` passes for the trace. With `enabled`
-    off, the kernel compiles as if it had neither the argument nor the marks.
+    It adds up over launches, until `reset`.
+
+    Args:
+        *regions: The names of 1 to 64 regions.
+        enabled: If false, the kernel compiles as if it had neither the argument nor the marks.
+        events: How many of the first passes to keep for the trace.
+
+    Raises:
+        ValueError: A name is empty, too long or repeated, or `events` is out of range.
+
+    Example:
+        profiler = dk.Profiler("load", "compute")
+        dk.launch(kernel, grid, block, x, profiler)
+        print(profiler)
     """
 
     def __init__(self, *regions: str, enabled: bool = True, events: int = 65536) -> None:
@@ -42,15 +55,16 @@ class Profiler(Composite):
             raise ValueError(f"events must be 0 to {_MOST_EVENTS}, not {events}")
         self._names, self._numba_type_ = regions, ProfilerType(regions, bool(enabled))
         self._room = events
-        place: Any = cuda.to_device if enabled and uses_gpu() else np.asarray
+        place = cuda.to_device if enabled and uses_gpu() else np.asarray
         self._arrays: tuple[Any, ...] = tuple(map(place, self._blank())) if enabled else ()
 
-    def _blank(self) -> list[Any]:
+    def _blank(self) -> list[NDArray[np.int64]]:
         totals = np.zeros((STRIPES, len(self._names), len(TOTALS)), np.int64)
         totals[..., TOTALS.index("negated_fewest")] = np.iinfo(np.int64).min
         return [totals, np.zeros((self._room, len(EVENT)), np.int64), np.zeros(1, np.int64)]
 
-    def _read(self) -> list[Any]:
+    def _read(self) -> list[NDArray[np.int64]]:
+        """Wait for the GPU, and return the totals, the events and their count."""
         if self._arrays and not isinstance(self._arrays[0], np.ndarray):
             cuda.synchronize()
             return [array.copy_to_host() for array in self._arrays]
@@ -58,7 +72,7 @@ class Profiler(Composite):
 
     def reset(self) -> None:
         """Forget what was recorded."""
-        self._read()  # waits for kernels that still record
+        self._read()  # This waits for kernels that still record.
         for array, blank in zip(self._arrays, self._blank(), strict=False):
             if isinstance(array, np.ndarray):
                 array[...] = blank
@@ -67,7 +81,7 @@ class Profiler(Composite):
 
     @property
     def regions(self) -> dict[str, Region]:
-        """Waits for the GPU."""
+        """The totals of each region, by name. Reading them waits for the GPU."""
         totals = self._read()[0]
         sums, highest = totals[..., :2].sum(0).tolist(), totals[..., 2:].max(0).tolist()
         return {
@@ -77,7 +91,7 @@ class Profiler(Composite):
             )
         }
 
-    def _rows(self) -> list[tuple[Any, ...]]:
+    def _rows(self) -> list[tuple[object, ...]]:
         regions = self.regions
         total = sum(region.cycles for region in regions.values()) or 1
         return [("region", "count", "cycles", "share", "mean", "fewest", "most")] + [
@@ -92,7 +106,7 @@ class Profiler(Composite):
         return tables.as_html(self._rows())
 
     def trace(self) -> dict[str, Any]:
-        """In Chrome's trace format: a process a multiprocessor, and a thread a warp of a block."""
+        """Return the passes in Chrome's trace format, with multiprocessors as the processes."""
         _, events, (taken,) = self._read()
         events = events[:taken].tolist()
         origin = min((event[EVENT.index("start")] for event in events), default=0)
@@ -110,7 +124,7 @@ class Profiler(Composite):
             for region, unit, block, warp, start, end, cycles in events
         ]
 
-        def label(kind: str, unit: int, track: int, name: str) -> dict[str, Any]:
+        def label(kind: str, unit: int, track: int, name: str) -> dict[str, object]:
             return {"name": kind, "ph": "M", "pid": unit + 1, "tid": track, "args": {"name": name}}
 
         trace += [label("process_name", unit, 0, f"SM {unit}") for unit in {t[0] for t in tracks}]
@@ -122,7 +136,7 @@ class Profiler(Composite):
         return {"traceEvents": trace, "displayTimeUnit": "ns", "otherData": notes}
 
     def save_trace(self, path: "str | os.PathLike[str]") -> None:
-        """As a JSON file that Perfetto opens."""
+        """Write the trace to `path`, as a JSON file that Perfetto opens."""
         Path(path).write_text(json.dumps(self.trace()))
 
     # As an argument of a kernel.

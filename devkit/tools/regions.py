@@ -1,13 +1,15 @@
 """The profiler inside a kernel: `span = profiler.begin(name)` and `profiler.end(span)`."""
 
-from typing import Any
+from typing import Protocol
 
 import numpy as np
+from llvmlite import ir
 from numba import cuda
 
 from typing_ext.codegen.define import Operation, Plan, Value, inlined, plan_call
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
+from typing_ext.core.hints import DeviceArray
 from typing_ext.core.types import describe, option
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.memory.bundle import Bundle
@@ -22,10 +24,19 @@ _cycles = ptx("mov.u64 $0, %clock64;", np.int64)
 _nanoseconds = ptx("mov.u64 $0, %globaltimer;", np.int64)
 _multiprocessor = ptx("mov.u32 $0, %smid;", np.int32)
 _SPAN = types.UniTuple(types.int64, 3)
+Span = tuple[int, int, int]  # the region, and the nanoseconds and cycles at its start
+
+
+class _Records(Protocol):
+    """A profiler inside a kernel."""
+
+    totals: DeviceArray
+    events: DeviceArray
+    taken: DeviceArray
 
 
 class ProfilerType(Bundle):
-    """One that is off has no parts, and so adds no parameter to the kernel."""
+    """The Numba type of a profiler. One that is off has no parts, and adds no parameter."""
 
     def __init__(self, regions: tuple[str, ...], is_on: bool) -> None:
         self.regions = regions
@@ -43,13 +54,13 @@ class ProfilerType(Bundle):
 
 
 @inlined
-def _open(region: int) -> Any:
+def _open(region: int) -> Span:
     start = _nanoseconds()  # The slower clock is read outside the other.
-    return np.int64(region), start, _cycles()
+    return region, start, _cycles()
 
 
 @inlined
-def _close(profiler: Any, span: Any) -> None:
+def _close(profiler: _Records, span: Span) -> None:
     region, start, first_cycle = span
     cycles, end = _cycles() - first_cycle, _nanoseconds()
     if cuda.activemask() & cuda.lanemask_lt() == 0:
@@ -68,20 +79,20 @@ def _close(profiler: Any, span: Any) -> None:
             event[4], event[5], event[6] = start, end, cycles
 
 
-def _begin(profiler: ProfilerType, name: Any) -> Plan:
+def _begin(profiler: ProfilerType, name: types.Type) -> Plan:
     region = profiler.regions.index(option("the region", name, profiler.regions))
     if not len(profiler):
         return Plan(_SPAN, lambda profiler, _: profiler.context.get_constant_null(_SPAN))
     call = plan_call(_open, types.int64)
 
-    def emit(profiler: Value, _: Value) -> Any:
+    def emit(profiler: Value, _: Value) -> ir.Value:
         number = profiler.context.get_constant(types.int64, region)
         return call.emit(profiler.beside(types.int64, number))
 
     return Plan(_SPAN, emit)
 
 
-def _end(profiler: ProfilerType, span: Any) -> Plan:
+def _end(profiler: ProfilerType, span: types.Type) -> Plan:
     if span != _SPAN:
         raise refuse(f"end() takes what begin() returned, not {describe(span)}")
     return plan_call(_close, profiler, span) if len(profiler) else Plan(types.none)

@@ -21,7 +21,7 @@ class Snapshot:
             self._on_gpu.append((start, copy, end - start))
 
     def restore(self) -> None:
-        """On the stream, without waiting."""
+        """Put the saved contents back. Copies on a GPU go on the stream, and nothing waits."""
         for array, copy in self._on_host:
             np.copyto(array, copy)
         for start, copy, size in self._on_gpu:

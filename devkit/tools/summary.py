@@ -1,4 +1,4 @@
-"""`summary`: what a kernel compiles to."""
+"""`summary`, which reports what a kernel compiles to."""
 
 import collections
 import dataclasses
@@ -12,22 +12,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from typing_ext.compat import assembly
+from typing_ext.compat import CUDADispatcher, assembly
 
 from ..runtime.device.architecture import architecture_for, occupancy
-from ..runtime.device.geometry import Geometry
+from ..runtime.device.geometry import Extents, Geometry
 from ..runtime.launch.signatures import signature_of
 from . import findings, tables
 from .findings import Finding
 from .instructions import KINDS, Instruction, instructions
+from .tracing import trace
 
 _USUAL_BLOCK = 256
 
 
 @dataclass(frozen=True)
 class Summary:
-    """`local_bytes` is the stack frame, spills included; `shared_bytes` is the static part.
+    """What a kernel compiles to, as `summary` returns it. It prints as a table.
 
+    `local_bytes` is the stack frame, spills included, and `shared_bytes` is the static part.
     Counts are of instructions in the PTX, however often each runs. `loads` and `stores` count
     by space, then by bits.
     """
@@ -57,8 +59,8 @@ class Summary:
         """The usual losses. Finding their lines takes a second compile."""
         return self._find()
 
-    def _rows(self) -> list[tuple[str, Any]]:
-        rows: list[tuple[str, Any]] = [
+    def _rows(self) -> list[tuple[str, object]]:
+        rows: list[tuple[str, object]] = [
             (self.name, f"sm_{self.cc[0]}{self.cc[1]}"),
             ("a thread", f"{self.registers} registers"),
             ("local memory", f"{self.local_bytes} bytes, {self.spill_bytes} spilled"),
@@ -84,12 +86,12 @@ class Summary:
         return tables.as_html(self._rows()) + "".join(notes)
 
     def to_json(self) -> str:
-        """Every field but the PTX, the findings, and the "format" of this object: 1."""
+        """Return JSON with every field but the PTX, the findings, and a "format" of 1."""
         figures = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
         found = list(map(dataclasses.asdict, self.findings))
         return json.dumps({"format": 1, **figures, "findings": found}, indent=2)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"findings": self.findings, "_find": None}
 
 
@@ -105,7 +107,7 @@ def _widths(code: list[Instruction], verb: str) -> dict[str, dict[int, int]]:
     return widths
 
 
-def _threads(kernel: Any, block: Any, shared: int) -> int:
+def _threads(kernel: CUDADispatcher, block: Extents | None, shared: int) -> int:
     if block is None:
         bounds = kernel.targetoptions.get("launch_bounds") or _USUAL_BLOCK
         block = bounds[0] if isinstance(bounds, tuple) else bounds
@@ -113,12 +115,30 @@ def _threads(kernel: Any, block: Any, shared: int) -> int:
 
 
 def summary(
-    kernel: Any, *args: Any, cc: tuple[int, int] | None = None, block: Any = None, shared: int = 0
+    kernel: CUDADispatcher,
+    *args: object,
+    cc: tuple[int, int] | None = None,
+    block: Extents | None = None,
+    shared: int = 0,
 ) -> Summary:
-    """Compile `kernel` for arguments like `args`, and report on it. Needs no GPU; runs nothing.
+    """Compile a kernel and report on it. This runs nothing, and needs no GPU.
 
-    `cc` defaults to the current GPU's compute capability, or to (9, 0). `block` and `shared` are
-    a launch's, for the occupancy; `block` defaults to the kernel's launch bounds, or to 256.
+    Args:
+        kernel: A `@cuda.jit` kernel.
+        *args: Arguments like those of a launch.
+        cc: The compute capability to compile for. It defaults to the current GPU's, or to (9, 0).
+        block: A launch's block, for the occupancy. It defaults to the launch bounds, or to 256.
+        shared: A launch's dynamic shared memory in bytes, for the occupancy.
+
+    Returns:
+        A `Summary` of registers, memory, instruction counts and findings.
+
+    Raises:
+        TypeError: `kernel` is no kernel, or does not take these arguments.
+        ValueError: `cc`, `block` or `shared` is not valid.
+
+    Example:
+        print(dk.summary(kernel, x, out, cc=(9, 0)))
     """
     target, parameters = architecture_for(cc), signature_of(kernel, args)
     threads, built = _threads(kernel, block, shared), assembly.assemble(kernel, parameters, target)
@@ -132,18 +152,18 @@ def summary(
     counts: dict[str, Any] = {kind: sum(step.is_a(kind) for step in code) for kind in KINDS}
 
     loads, stores = _widths(code, "load"), _widths(code, "store")
-    start = kernel.py_func.__code__.co_filename, kernel.py_func.__code__.co_firstlineno
-    known = [findings.spills(start, spill_bytes)] if spill_bytes else []
-    if max([0, *loads.get("global", ()), *stores.get("global", ())]) == 128:
-        named = dict(zip(inspect.signature(kernel.py_func).parameters, args, strict=True))
-        known += findings.unaligned_arguments(start, named)
+    names = list(inspect.signature(kernel.py_func).parameters)
+    alignments = findings.alignments_of(dict(zip(names, args, strict=True)))
 
     def find() -> list[Finding]:
-        traced = assembly.lower_as_kernel(kernel, parameters, target, lines=True)
-        placed = list(instructions(traced.library.get_asm_str(target)))
-        found = list(findings.float64(traced, placed, parameters)) if counts["float64"] else []
-        found += findings.local_memory(placed) if local_bytes else ()
-        return [*found, *known, *findings.narrow_accesses(placed)]
+        traced, typed = trace(kernel, parameters, target), dict(zip(names, parameters, strict=True))
+        return [
+            *findings.float64(traced),
+            *(findings.local_memory(traced) if local_bytes else ()),
+            *([findings.spills(traced.start, spill_bytes)] if spill_bytes else ()),
+            *findings.unaligned_arguments(traced, typed, alignments),
+            *findings.narrow_accesses(traced),
+        ]
 
     return Summary(
         kernel.__name__,

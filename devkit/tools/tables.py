@@ -1,10 +1,9 @@
-"""Rows of cells, as text or as HTML."""
+"""Showing rows of cells as text or as HTML."""
 
 import html
 from collections.abc import Sequence
-from typing import Any
 
-Rows = Sequence[Sequence[Any]]
+Rows = Sequence[Sequence[object]]
 
 
 def as_text(rows: Rows) -> str:
@@ -14,9 +13,9 @@ def as_text(rows: Rows) -> str:
 
 
 def as_html(rows: Rows) -> str:
-    """The first row is the heading."""
+    """Return an HTML table whose heading is the first row."""
 
-    def line(row: Sequence[Any], tag: str) -> str:
+    def line(row: Sequence[object], tag: str) -> str:
         cells = (f'<{tag} style="text-align: left">{html.escape(str(c))}</{tag}>' for c in row)
         return f"<tr>{''.join(cells)}</tr>"
 

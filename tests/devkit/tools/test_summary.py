@@ -1,5 +1,6 @@
 import json
 import linecache
+import math
 import pickle
 
 import numpy as np
@@ -160,3 +161,100 @@ def test_a_loss_inside_numbas_own_code_points_at_the_call():
 
     (finding,) = dk.summary(decay, np.ones(4, np.float32), 3).findings
     assert (finding.kind, finding.file) == ("float64", __file__) and "0.9**step" in str(finding)
+
+
+@pytest.mark.parametrize("function", [math.sin, math.tan])
+def test_libdevices_own_slow_path_is_no_finding(function):
+    @cuda.jit
+    def wave(x):
+        dk.store(x, 0, dk.map_lanes(function, dk.cos(dk.load(x, 0, 4))))
+
+    summary = dk.summary(wave, ARGUMENTS[0])
+    assert summary.float64 and not summary.findings
+
+
+def test_only_float64_that_survives_is_blamed():
+    @cuda.jit
+    def mixed(x):
+        x[0] = math.sin(x[0]) * np.float32(math.sqrt(2))
+        x[1] = x[1] * 0.5
+        x[2] = x[2] * 0.1
+        x[3] = x[4] < 0.3
+
+    found = sources(dk.summary(mixed, ARGUMENTS[0]), "float64")
+    assert list(found) == ["x[2] = x[2] * 0.1", "x[3] = x[4] < 0.3"]
+
+
+def test_beside_float64_arrays_only_widened_float32_is_blamed():
+    @cuda.jit
+    def mixed(pair, narrow):
+        total = np.float64(0)
+        for i in range(len(narrow)):
+            total += pair[0][i] * narrow[i] + i / len(narrow)
+        pair[1][0] = math.sqrt(total)
+        narrow[0] *= 0.1
+
+    summary = dk.summary(mixed, (np.ones(9), np.ones(9)), ARGUMENTS[0])
+    assert list(sources(summary, "float64")) == ["narrow[0] *= 0.1"]
+
+
+def test_printing_and_a_python_float_beside_a_vector_are_no_findings():
+    @cuda.jit
+    def scaled(x, factor):
+        v = dk.load(x, 0, 4) * factor
+        print(v.x)
+        dk.store(x, 0, v)
+
+    assert not dk.summary(scaled, ARGUMENTS[0], 0.1).findings
+
+
+def test_local_memory_names_only_the_lines_with_a_computed_index():
+    @cuda.jit
+    def pick(x, count):
+        own = cuda.local.array(64, np.float32)
+        for i in range(count):
+            own[i] = x[i]
+        x[0] = own[3]
+
+    assert list(sources(dk.summary(pick, ARGUMENTS[0], 3), "local memory")) == ["own[i] = x[i]"]
+
+
+def test_an_argument_is_blamed_only_for_the_vectors_that_read_it():
+    @cuda.jit
+    def scaled(x, pairs, factors):
+        v = dk.load(x, 0, 4) * factors[cuda.grid(1)]
+        dk.store(x, 0, v * dk.load(pairs, (1, 0), 2).sum())
+
+    pairs, factors = np.ones((2, 5), np.int64)[:, :4].view(np.int32), np.ones(64, np.float32)[::2]
+    assert not dk.summary(scaled, ARGUMENTS[0], pairs, factors).findings
+
+
+def test_a_workspace_is_no_narrow_access():
+    @cuda.jit
+    def total(workspace, out):
+        out[0] = dk.grid_reduce(np.float32(cuda.grid(1)), max, workspace)[1]
+
+    assert not dk.summary(total, np.zeros(9, np.uint32), np.zeros(1)).findings
+
+
+def test_a_loss_in_an_installed_library_points_at_the_call():
+    library = {}
+    exec(compile("def third(x): return x * 0.3", "/site-packages/other.py", "exec"), library)
+    third = cuda.jit(device=True)(library["third"])
+
+    @cuda.jit
+    def call(x):
+        x[0] = third(x[0])
+
+    assert list(sources(dk.summary(call, ARGUMENTS[0]), "float64")) == ["x[0] = third(x[0])"]
+
+
+@pytest.mark.parametrize("options", [{"debug": True, "opt": False}, {"fastmath": True}], ids=str)
+def test_findings_follow_the_kernels_options(options):
+    @cuda.jit(**options)
+    def tenth(x):
+        x[0] *= 0.1
+
+    summary = dk.summary(tenth, ARGUMENTS[0])
+    assert list(sources(summary, "float64")) == ["x[0] *= 0.1"]
+    assert not sources(summary, "local memory")

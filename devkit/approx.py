@@ -1,8 +1,8 @@
 """The hardware's approximate functions, on float32 and narrower. They flush subnormals to zero."""
 
 import math
-from typing import Any
 
+from typing_ext.core.hints import Vector
 from typing_ext.vectors.functions import approximation
 from typing_ext.vectors.pointwise import pointwise_function
 
@@ -15,12 +15,12 @@ _LOG2_E, _LOG_2 = math.log2(math.e), math.log(2)
 
 
 @pointwise_function
-def exp(x: Any) -> Any:
-    """e ** x, on the approximate exp2."""
+def exp(x: Vector) -> Vector:
+    """Return e ** x for each lane or a scalar, by the hardware's approximate exp2."""
     return exp2(x * _LOG2_E)
 
 
 @pointwise_function
-def log(x: Any) -> Any:
-    """The natural logarithm, on the approximate log2."""
+def log(x: Vector) -> Vector:
+    """Return the natural logarithm of each lane or a scalar, by the approximate log2."""
     return log2(x) * _LOG_2

@@ -1,9 +1,8 @@
-"""`convert`: conversions with a choice of rounding and saturation."""
+"""`convert`, for conversions with a choice of rounding and saturation."""
 
-from typing import Any
-
-from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
+from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BOOL, FLOAT32, FLOAT64, INTEGERS, Format
 from typing_ext.core.promotion import holds
@@ -18,7 +17,7 @@ ROUNDINGS = ("nearest", "zero", "stochastic")
 clamp, floor, isinf = (FUNCTIONS[name] for name in ("clamp", "floor", "isinf"))
 
 
-def _to_integer(source: Format, target: Format, rounding: str, saturates: bool) -> Any:
+def _to_integer(source: Format, target: Format, rounding: str, saturates: bool) -> DeviceFunction:
     dtype, wide = target.dtype, source.widened.dtype
     if source.is_float and not saturates:
         raise refuse("convert() from floats to integers always saturates; leave saturate out")
@@ -27,15 +26,15 @@ def _to_integer(source: Format, target: Format, rounding: str, saturates: bool) 
     if not source.is_float or rounding == "nearest":
         return lambda v, chance: saturating(v, dtype)
 
-    def stochastic(v: Any, chance: Any) -> Any:
+    def stochastic(v: hints.Vector, chance: hints.Vector) -> hints.Vector:
         below = floor(v.astype(wide))
         return (below + (chance < v - below)).astype(dtype)
 
     return stochastic
 
 
-def _to_float(source: Format, target: Format, rounding: str, saturates: bool) -> Any:
-    """Works on the target's codes, where the next value from zero is one more."""
+def _to_float(source: Format, target: Format, rounding: str, saturates: bool) -> DeviceFunction:
+    """Return the body that rounds to a float, whose codes grow by one with each magnitude."""
     dtype, unsigned = target.dtype, INTEGERS["uint", target.bits].dtype
     wide = (FLOAT32 if holds(FLOAT32, source) and target is not FLOAT64 else FLOAT64).dtype
     largest = float(target.limits.max)
@@ -44,7 +43,7 @@ def _to_float(source: Format, target: Format, rounding: str, saturates: bool) ->
     tie_overflows, is_directed = target.has_infinity, rounding != "nearest"
     is_stochastic, may_overflow = rounding == "stochastic", rounding != "zero"
 
-    def to_float(v: Any, chance: Any) -> Any:
+    def to_float(v: hints.Vector, chance: hints.Vector) -> hints.Vector:
         x = v.astype(wide)
         bounded = clamp(x, -largest, largest)
         codes = bounded.astype(dtype).view(unsigned)
@@ -67,17 +66,29 @@ def _to_float(source: Format, target: Format, rounding: str, saturates: bool) ->
 
 @specialised
 def convert(
-    v: Any,
-    dtype: Any,
-    rounding: Any = "nearest",
-    saturate: Any = None,
-    seed: Any = None,
-    index: Any = None,
-) -> Any:
-    """`v` as `dtype`, rounded to "nearest" even, toward "zero", or "stochastic"ally.
+    v: types.Type,
+    dtype: types.Type,
+    rounding: types.Type = "nearest",
+    saturate: types.Type = None,
+    seed: types.Type = None,
+    index: types.Type = None,
+) -> DeviceFunction:
+    """Convert a real vector or scalar to another type, with a choice of rounding.
 
-    `saturate` clamps to the finite range, and is the default for FP8 and integers. Stochastic
-    rounding draws `random.uniform(seed, index)` for each lane.
+    Args:
+        v: The vector or scalar.
+        dtype: An integer or float type.
+        rounding: "nearest" (to even), "zero" or "stochastic".
+        saturate: Whether to clamp to the finite range. It is the default for FP8 and integers.
+        seed: With `index`, stochastic rounding draws `random.uniform(seed, index)` for each lane.
+        index: The place of the first lane, or the position `at` in a stage.
+
+    Raises:
+        KernelTypeError: An option is unknown or not constant, or a seed and an index are not given
+            exactly when the rounding is stochastic.
+
+    Example:
+        halves = dk.convert(v, np.float16, "stochastic", seed=seed, index=at)
     """
     source, target = require_real("convert()", v), named_format(dtype)
     mode = option("rounding", rounding, ROUNDINGS)

@@ -1,7 +1,5 @@
 """Names for the usual types: `float32x4`, and its Numba type `float32x4_type`."""
 
-from typing import Any
-
 from typing_ext.core.formats import BOOL, COMPLEX, FORMATS
 from typing_ext.core.types import LANE_COUNTS
 from typing_ext.vectors.classes import Complex, vector
@@ -14,5 +12,5 @@ _CLASSES = {str(format): Complex(part.dtype) for part, format in COMPLEX.items()
 }
 _CLASSES |= {"half2": _CLASSES["float16x2"], "half4": _CLASSES["float16x4"]}
 
-NAMED: dict[str, Any] = _CLASSES | {f"{name}_type": c.numba_type for name, c in _CLASSES.items()}
+NAMED: dict[str, object] = _CLASSES | {f"{name}_type": c.numba_type for name, c in _CLASSES.items()}
 NAMED |= {f"np_{name}": _CLASSES[name].dtype for name in ("float16x2", "float16x4")}

@@ -1,4 +1,4 @@
-"""`view`: an array's memory as elements of another type."""
+"""`view`, which shows an array's memory as elements of another type."""
 
 import math
 from dataclasses import replace
@@ -58,7 +58,7 @@ def _reinterpreted(
 
 
 class View(ArrayHint, Composite):
-    """An argument for any launch. `base` is the array whose memory it shares."""
+    """What `view` returns, which any launch takes. It shares the memory of the array `base`."""
 
     def __init__(
         self, base: ArrayLike, name: str, dtype: np.dtype[Any], lanes: np.dtype[Any]
@@ -94,9 +94,22 @@ class View(ArrayHint, Composite):
 
 
 def view(array: ArrayLike, dtype: "DTypeLike | Vector | Complex | Packed | None" = None) -> View:
-    """Return `array` with elements of a vector, complex or scalar type, without a copy.
+    """Return an array with elements of a vector, complex or scalar type, without a copy.
 
-    The last axis shrinks or grows to fit. The array must hold that type's lanes, or bytes.
+    Args:
+        array: An array that holds the type's lanes, or bytes.
+        dtype: The type of the elements. Without it the view keeps the array's own, which lets a
+            plain launch take FP8 and complex32.
+
+    Returns:
+        An argument for any launch, whose last axis has shrunk or grown to fit.
+
+    Raises:
+        TypeError: The array holds something else.
+        ValueError: The last axis is strided or does not divide evenly, or memory is misaligned.
+
+    Example:
+        dk.launch(kernel, grid, block, dk.view(x, dk.float32x4))
     """
     array = array.base if isinstance(array, View) else array
     given = arrays.require("array", array).dtype

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing_ext.codegen.define import inlined
 from typing_ext.core.hints import Vector
 from typing_ext.language.epilog import Stage
-from typing_ext.vectors.arithmetic import fma
+from typing_ext.vectors.arithmetic import fma, maximum, minimum
 from typing_ext.vectors.masks import where
 from typing_ext.vectors.pointwise import pointwise
 
@@ -58,13 +58,13 @@ def _gelu_tanh_double(x: float) -> float:
 @_activation()
 def relu(x: Vector) -> Vector:
     """Return max(x, 0), keeping NaN."""
-    return max(x, 0)
+    return maximum(x, 0)
 
 
 @_activation()
 def relu6(x: Vector) -> Vector:
     """Return x clamped to [0, 6], keeping NaN."""
-    return min(max(x, 0), 6)
+    return minimum(maximum(x, 0), 6)
 
 
 @_activation(lambda x: 1.0 / (1.0 + math.exp(-x)))
@@ -86,28 +86,28 @@ def tanh(x: Vector) -> Vector:
 @_activation(lambda x: _times_sigmoid(x, x))
 def silu(x: Vector) -> Vector:
     """Return x * sigmoid(x)."""
-    return max(x, _LOWEST) * approx.reciprocal(approx.exp2(x * -_LOG2_E) + 1.0)
+    return maximum(x, _LOWEST) * approx.reciprocal(approx.exp2(x * -_LOG2_E) + 1.0)
 
 
 @_activation(lambda x: 0.0 if x < _LOWEST else 0.5 * x * math.erfc(-x / math.sqrt(2.0)))
 def gelu(x: Vector) -> Vector:
     """Return x times the normal distribution function of x: the exact, erf form of GELU."""
     # gelu(x) = relu(x) - t Phi(-t) for t = |x|, and the polynomial fits log2 Phi(-t).
-    t = min(abs(x), 16.0)
+    t = minimum(abs(x), 16.0)
     p = fma(fma(fma(t, -1.42429394e-06, 5.3450829e-05), t, -0.000868978968), t, 0.0082867872)
     p = fma(fma(fma(fma(p, t, -0.0535730459), t, -0.458770394), t, -1.15116322), t, -1.0)
-    return fma(-t, approx.exp2(p), max(x, 0))
+    return fma(-t, approx.exp2(p), maximum(x, 0))
 
 
 @_activation(_gelu_tanh_double)
 def gelu_tanh(x: Vector) -> Vector:
     """Return the tanh form of GELU, as in cuBLASLt and torch's approximate="tanh"."""
     exponent = x * fma(x * x, -2 * _LOG2_E * CUBIC, -2 * _LOG2_E * LINEAR)
-    return max(x, _LOWEST) * approx.reciprocal(approx.exp2(exponent) + 1.0)
+    return maximum(x, _LOWEST) * approx.reciprocal(approx.exp2(exponent) + 1.0)
 
 
 @_activation(_gelu_tanh_double)
 def gelu_tanh_fast(x: Vector) -> Vector:
     """Return gelu_tanh by the hardware's tanh, to about 1e-3 |x|, for 16-bit and FP8 results."""
-    half = max(x, _LOWEST) * 0.5
+    half = maximum(x, _LOWEST) * 0.5
     return fma(half, approx.tanh(x * fma(x * x, CUBIC, LINEAR)), half)

@@ -29,7 +29,7 @@ def _require(name: str, q: types.Type, index: types.Type) -> None:
 
 @inlined
 def with_column(index: Index, column: int) -> Index:
-    return index[:-1] + (np.int64(column),)  # noqa: RUF005  (Numba cannot unpack into a tuple)
+    return index[:-1] + as_tuple(column)
 
 
 @inlined

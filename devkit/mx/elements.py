@@ -6,6 +6,7 @@ import numpy as np
 
 from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.hints import Vector
+from typing_ext.vectors.arithmetic import maximum, minimum
 from typing_ext.vectors.functions import FUNCTIONS
 
 from .formats import Element
@@ -21,8 +22,8 @@ def _binade(element: Element) -> DeviceFunction:
 
     @inlined
     def binade(v: Vector) -> tuple[Vector, Vector]:
-        magnitude: Vector = min(abs(v), largest)  # type: ignore[assignment]
-        return magnitude, max(magnitude.view(np.uint32) & _EXPONENT, smallest_normal)
+        magnitude = minimum(abs(v), largest)
+        return magnitude, maximum(magnitude.view(np.uint32) & _EXPONENT, smallest_normal)
 
     return binade
 

@@ -12,7 +12,7 @@ from typing_ext.core.hints import DeviceArray, DeviceEpilog, DeviceMXArray, Inde
 from typing_ext.language.unroll import unroll
 from typing_ext.memory import access
 from typing_ext.memory.access import load
-from typing_ext.memory.position import grid_index
+from typing_ext.memory.position import as_tuple, grid_index
 from typing_ext.memory.regular import as_regular, edges_of, index_into
 from typing_ext.vectors.classes import vector
 
@@ -68,7 +68,7 @@ def down_columns(
 
     @inlined
     def in_x(batch: Index, row: int, column: int) -> Index:
-        return batch[:axis] + (np.int64(row),) + batch[axis:] + (np.int64(column),)  # noqa: RUF005
+        return batch[:axis] + as_tuple(row) + batch[axis:] + as_tuple(column)
 
     @cuda.jit
     def quantize_columns(

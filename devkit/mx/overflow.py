@@ -19,7 +19,7 @@ from .formats import Element
 
 HALVES = FLOAT16, BFLOAT16
 clamp = FUNCTIONS["clamp"]
-_ONE_HALF = np.float32(0.5)
+_ONE_HALF: float = np.float32(0.5)  # type: ignore[assignment]  # A Python float would be float64.
 
 
 def first_risky_byte(element: Element, half: Format) -> int:
@@ -33,7 +33,7 @@ def finite_product(half: Format) -> DeviceFunction:
     largest, last_power = float(half.limits.max), 2.0 ** (int(half.limits.maxexp) - 1)
 
     @inlined
-    def multiply(elements: Vector, scale: np.float32) -> Vector:
+    def multiply(elements: Vector, scale: float) -> Vector:
         # For bfloat16 the power of two overflows float32 too, so half of each product is compared.
         is_near = abs(elements * (scale * _ONE_HALF)) <= last_power
         v = elements * scale

@@ -17,6 +17,7 @@ from typing_ext.language.widening import times
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import grid_index
 from typing_ext.memory.regular import edges_of
+from typing_ext.threads.combining import cast_like
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.functions import FUNCTIONS
 from typing_ext.vectors.rearrange import bitcast
@@ -58,7 +59,7 @@ def _times_first_into(half: Format, element: Element) -> UnboundStage:
 
     @builtin
     def times_first(v: Vector, at: Position, scale: DeviceArray) -> Vector:
-        factor = np.float32(scale[0])
+        factor = cast_like(scale[0], risky_scale)
         if abs(factor) < risky_scale:
             return v * factor
         return multiply(v, factor)

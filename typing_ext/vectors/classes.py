@@ -96,8 +96,8 @@ class _Class:
         """Return an array type for a signature, as in float32x4[:, ::1]."""
         return self.numba_type[axes]
 
-    def __call__(self, *given: Any) -> Constant:
-        lanes = [x for item in given for x in (item if isinstance(item, Constant) else [item])]
+    def __call__(self, *given: "complex | np.generic | Constant") -> Constant:
+        lanes: list[Any] = [x for g in given for x in (g if isinstance(g, Constant) else [g])]
         is_number, is_complex = self.count == 1, bool(self.format.part)
         if len(lanes) == 1 and (
             is_number or (self.count == 2 and np.iscomplexobj(lanes[0]) and not is_complex)
@@ -157,7 +157,18 @@ def class_of(numba_type: ours.Packed) -> Any:
 
 
 def vector(dtype: DTypeLike | types.Type, lanes: int) -> Any:
-    """Return the vector type with 2, 4, 8, 16 or 32 lanes of `dtype`, inside kernels too."""
+    """Return a vector type, on the host or inside a kernel.
+
+    Args:
+        dtype: The type of the lanes.
+        lanes: 2, 4, 8, 16 or 32.
+
+    Raises:
+        ValueError: The lane count or the dtype is not supported.
+
+    Example:
+        zeros = dk.vector(x.dtype, 8)(0)
+    """
     if not isinstance(lanes, (int, np.integer)) or lanes not in ours.LANE_COUNTS:
         raise ValueError(f"lanes must be 2, 4, 8, 16 or 32, not {lanes!r}")
     return class_of(ours.Vector(format_of_dtype(dtype), int(lanes)))

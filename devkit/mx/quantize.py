@@ -1,6 +1,7 @@
-"""`quantize`: a whole array into MX, behind an epilog."""
+"""Quantising a whole array into MX, behind an epilog."""
 
 import operator
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import format_of_dtype
 
 from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
-from ..epilogs.fusion import declare_epilog
+from ..epilogs.fusion import declare_epilog, widened
 from ..memory.sizes import ceil_div
 from ..runtime.arrays import Array, ArrayLike, checks
 from ..runtime.arrays.array import Scalar
@@ -30,12 +31,16 @@ _LANES_A_BLOCK = 2048  # of threads
 _NO_SEED = np.uint64(0)
 
 
-def declare_floats(plan: LaunchPlan, x: Array, epilog: Epilog, lanes: int) -> None:
-    """Declare `x` and the epilog's operands, and refuse values that are not floats after it."""
+def declare_floats(plan: LaunchPlan, x: Array, epilog: Epilog, lanes: int) -> Epilog:
+    """Declare `x` and the epilog's operands, and return the epilog that the kernel is to run.
+
+    Values that are not floats after the epilog are refused.
+    """
     given = format_of_dtype(plan.declare("x", x).dtype, "the dtype of x")
     computed = declare_epilog(plan, epilog, given, lanes, x.shape)
     if not computed.is_float:
         raise DTypeError(f"x must hold floats, and its values are {computed}")
+    return widened(epilog, computed, None)
 
 
 def _down_columns(
@@ -73,7 +78,7 @@ def plan_quantize(
         layout, axis = out.layout if layout == "rows" else layout, out.axis if axis == -1 else axis
     plan, dtype = LaunchPlan(target), DType(format, rounding, layout)
     lanes = _LANES_WHEN_BUSY if epilog._steps or ELEMENTS[format].is_coded else _LANES
-    declare_floats(plan, x, epilog, lanes)
+    epilog = declare_floats(plan, x, epilog, lanes)
     axis = axis_from_the_end("x", x.shape, axis)
     q = mx_output(plan, out, x.shape, dtype, axis)
     if not epilog._steps:  # Then no index is seen, and the axes can go in memory's order.
@@ -98,7 +103,7 @@ def _plan_both_axes(
     layout: LayoutName,
 ) -> LaunchPlan:
     plan, dtype = LaunchPlan(target), DType(format, rounding, layout)
-    declare_floats(plan, x, epilog, BLOCK)
+    epilog = declare_floats(plan, x, epilog, BLOCK)
     if len(x.shape) < 2:
         raise ValueError(f"x must have at least two axes, and has shape {x.shape}")
     across, first = mx_output(plan, None, x.shape, dtype, -1), plan.finish
@@ -125,15 +130,33 @@ def quantize(
     format: FormatName = "e4m3",
     rounding: RoundingName = "rceil",
     layout: LayoutName = "rows",
-    axis: int = -1,
+    axis: SupportsIndex = -1,
     epilog: EpilogLike | None = None,
     seed: int | None = None,
     out: MXArray | None = None,
 ) -> MXArray:
-    """Quantise `x`, after `epilog` if one is given, in blocks of 32 along `axis`, in one pass.
+    """Quantise an array in blocks of 32 that share a power-of-two scale, in one pass.
 
-    `seed` is for the rounding "stochastic". `out` gets the result, and supplies the format, layout
-    and axis that are left at their defaults. Raises ValueError as `apply` does.
+    Args:
+        x: An array of floats, or one that the epilog turns into floats.
+        format: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1".
+        rounding: "rceil", "floor" or "stochastic".
+        layout: How the scales lie: "rows", or "tiled" as tensor cores read them.
+        axis: The axis that the blocks run along.
+        epilog: Stages that run first. Their result is not rounded before it is quantised.
+        seed: The seed, which "stochastic" needs and the other roundings refuse.
+        out: An `MXArray` that gets the result. It supplies the format, layout and axis that are
+            left at their defaults.
+
+    Returns:
+        `out`, or a new `MXArray` whose arrays are of x's kind.
+
+    Raises:
+        ValueError: An option is unknown, or an array does not fit, as in `apply`.
+        TypeError: The values are not floats.
+
+    Example:
+        q = dk.mx.quantize(x, "e4m3", layout="tiled", epilog=dk.gelu)
     """
     arguments = x, optional_epilog(epilog), _seed_for(rounding, seed), out
     return run(plan_quantize, arguments, (format, rounding, layout, axis), out)
@@ -147,6 +170,20 @@ def quantize_both_axes(
     epilog: EpilogLike | None = None,
     seed: int | None = None,
 ) -> tuple[MXArray, MXArray]:
-    """Return what `quantize` gives for axis -1 and for axis -2, from one read of `x`."""
+    """Quantise an array along each of its last two axes, from one read of it.
+
+    Args:
+        x: An array of two or more axes.
+        format, rounding, layout, epilog, seed: As for `quantize`.
+
+    Returns:
+        What `quantize` gives for axis -1, and what it gives for axis -2.
+
+    Raises:
+        ValueError: `x` has fewer than two axes, or as for `quantize`.
+
+    Example:
+        across, down = dk.mx.quantize_both_axes(x, layout="tiled")
+    """
     arguments = x, optional_epilog(epilog), _seed_for(rounding, seed)
     return run(_plan_both_axes, arguments, (format, rounding, layout))

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 @dataclass(frozen=True)
 class Definition:
-    """`body` takes a builder and the arguments, and returns the result, if there is one."""
+    """A function for the host. `body` takes a builder and the arguments, and returns the result."""
 
     result: ir.Type
     parameters: list[ir.Type]
@@ -32,7 +32,7 @@ _TABLE: list[tuple[re.Pattern[str], Definer]] = []
 
 
 def defines(pattern: str) -> Callable[[Definer], Definer]:
-    """The decorated function gets the pattern's groups."""
+    """Register a definer for the names that match `pattern`. It is called with the groups."""
 
     def register(definer: Definer) -> Definer:
         _TABLE.append((re.compile(pattern, re.DOTALL), definer))
@@ -42,6 +42,7 @@ def defines(pattern: str) -> Callable[[Definer], Definer]:
 
 
 def lookup(name: str) -> Definition | None:
+    """Return the host's body for a function, or None if the emulator does not know it."""
     for pattern, definer in _TABLE:
         if match := pattern.fullmatch(name):
             return definer(*match.groups())

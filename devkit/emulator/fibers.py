@@ -1,4 +1,4 @@
-"""The native core: one ucontext fiber a CUDA thread, and the checks that guarded code calls.
+"""The native core: a ucontext fiber for each CUDA thread, and the checks that guarded code calls.
 
 A thread runs until it must wait for others, faults or ends. It leaves the reason in its record,
 and Python decides what happens next. Nothing calls back into Python.
@@ -10,34 +10,47 @@ import functools
 import mmap
 import re
 import sys
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import jit, races
 from .errors import EmulatorError
+
+Record, Records = np.void, NDArray[np.void]
+Words, Flags = NDArray[np.int64], NDArray[np.bool_]
 
 MOST_THREADS = 1024
 LOCAL_BYTES = 512 << 10  # CUDA's own limit
 _STACK_BYTES, _STACK_MARGIN, _CONTEXT_BYTES = 512 << 10, 128 << 10, 8 << 10
 _LOOP_TURNS_A_SLICE = 2000
+_MAP_NORESERVE = 0x4000
 
 
 class State(enum.IntEnum):
-    NEW, READY, DONE, FAULT, PRINT, BARRIER, ACTIVE_MASK = range(7)
-    SYNC_WARP, SHUFFLE, VOTE, MATCH_ANY, MATCH_ALL = range(7, 12)  # wait for the lanes of a mask
+    """Why a thread has stopped. From SYNC_WARP on, it waits for the lanes of a mask."""
+
+    NEW, READY, DONE, FAULT, PRINT, HEAP, BARRIER, ACTIVE_MASK = range(8)
+    SYNC_WARP, SHUFFLE, VOTE, MATCH_ANY, MATCH_ALL = range(8, 13)
 
 
 class Fault(enum.IntEnum):
-    OUTSIDE, MISALIGNED, LOCAL_MEMORY, RECURSION, TRAP, RACE = range(6)
+    OUTSIDE, MISALIGNED, LOCAL_MEMORY, RECURSION, TRAP, RACE, INDEX, REFUSED = range(8)
 
 
-def _record(names: str) -> np.dtype[Any]:
+class Use(enum.IntEnum):
+    """What a kernel may do with a region."""
+
+    READ_ONLY, WRITABLE, SHARED = range(3)
+
+
+def _record(names: str) -> np.dtype[np.void]:
     return np.dtype([(name, np.int64) for name in names.split()])
 
 
 THREAD = _record(
     "state mask a b c result site line x y z lane index context stack local top fence_time posts "
+    + "returned "
     + " ".join(f"mail{i}" for i in range(8))
 )
 LAUNCH = _record(
@@ -45,10 +58,11 @@ LAUNCH = _record(
     "shared entry parameters threads thread_count regions region_count scheduler "
     "clock start_time barrier_time meetings"
 )
-REGION = _record("start size writable cells")
+REGION = _record("start size use cells")
 
 
-def field(record: np.dtype[Any], name: str) -> int:
+def field(record: np.dtype[np.void], name: str) -> int:
+    """Return a field's place in a record, by which native code finds it."""
     return list(record.names or ()).index(name)
 
 
@@ -59,6 +73,7 @@ declare i64 @emu.get_of_lane(i64, i64)
 declare i64 @emu.launch_field(i64)
 declare i64 @emu.wait(i64, i64, i64, i64, i64)
 declare ptr @emu.check(ptr, i64, i64, i64)
+declare void @emu.index(i64, i64, i64)
 declare void @emu.track(ptr, ptr, i64, i64)
 declare ptr @emu.allocate(i64, i64)
 declare i64 @emu.enter()
@@ -200,6 +215,16 @@ define internal i1 @lies_in(i64 %address, i64 %size, i64 %start, i64 %length) al
   ret i1 %both
 }
 
+define void @emu.index(i64 %index, i64 %extent, i64 %use) {
+  %is_inside = icmp ult i64 %index, %extent
+  br i1 %is_inside, label %end, label %fault
+fault:
+  call i64 @emu.wait(i64 S_FAULT, i64 F_INDEX, i64 %index, i64 %extent, i64 %use)
+  br label %end
+end:
+  ret void
+}
+
 ; Returns the cells that `races` keeps for the bytes, or null.
 define ptr @emu.check(ptr %pointer, i64 %size, i64 %alignment, i64 %writes) {
 entry:
@@ -321,8 +346,25 @@ def _source() -> str:
     return re.sub(r"\b[A-Z]+_\w+", lambda word: str(numbers[word[0]]), _SOURCE + races.SOURCE)
 
 
+class Threads:
+    """The records and stacks of one block's threads. Pages are touched only as they are used."""
+
+    def __init__(self, count: int) -> None:
+        count += -count % 32
+        each = _CONTEXT_BYTES + _STACK_BYTES + LOCAL_BYTES
+        self._memory = mmap.mmap(-1, each * count, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        start = np.frombuffer(self._memory, np.uint8).ctypes.data
+        self.records = np.zeros(count, THREAD)
+        self.records["index"] = np.arange(count)
+        self.records["lane"] = self.records["index"] % 32
+        self.records["context"] = start + each * self.records["index"]
+        self.records["stack"] = self.records["context"] + _CONTEXT_BYTES
+        self.records["local"] = self.records["stack"] + _STACK_BYTES
+        self.meetings = np.zeros((count, 32), np.int64)  # when each thread last met each lane
+
+
 class Fibers:
-    """The compiled core, with stacks for one block. Pages are touched only as they are used."""
+    """The compiled core, with the threads that blocks use when they run one after another."""
 
     def __init__(self) -> None:
         if sys.platform != "linux":
@@ -333,21 +375,9 @@ class Fibers:
         self.run = ctypes.CFUNCTYPE(ctypes.c_int64)(self.library["emu.run"])
         launch = (ctypes.c_char * LAUNCH.itemsize).from_address(self.library["emu.launch"])
         self.launch = np.frombuffer(memoryview(launch), LAUNCH)
-
-        each = _CONTEXT_BYTES + _STACK_BYTES + LOCAL_BYTES
-        self._memory = mmap.mmap(-1, each * MOST_THREADS + _CONTEXT_BYTES, flags=mmap.MAP_PRIVATE)
-        starts = np.frombuffer(self._memory, np.uint8).ctypes.data + each * np.arange(
-            MOST_THREADS + 1
-        )
-        self.threads = np.zeros(MOST_THREADS, THREAD)
-        self.threads["context"] = starts[:-1]
-        self.threads["stack"] = self.threads["context"] + _CONTEXT_BYTES
-        self.threads["local"] = self.threads["stack"] + _STACK_BYTES
-        self.threads["index"] = np.arange(MOST_THREADS)
-        self.threads["lane"] = self.threads["index"] % 32
-        self.meetings = np.zeros((MOST_THREADS, 32), np.int64)  # when each last met each lane
-        self.launch["meetings"] = self.meetings.ctypes.data
-        self.launch["threads"], self.launch["scheduler"] = self.threads.ctypes.data, starts[-1]
+        self.threads = Threads(MOST_THREADS)
+        self._scheduler = np.zeros(_CONTEXT_BYTES, np.uint8)
+        self.launch["scheduler"] = self._scheduler.ctypes.data
 
 
 fibers = functools.cache(Fibers)

@@ -1,11 +1,12 @@
 """Checks around everything in a kernel that could bring the process down.
 
-Works on IR as LLVM prints it, after every value has been given a plain name.
+They work on IR as LLVM prints it, after every value has been given a plain name.
 """
 
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .errors import EmulatorError
 from .fibers import THREAD, Fault, State, field
@@ -27,7 +28,7 @@ _TRAP = f"  call i64 @emu.wait(i64 {State.FAULT:d}, i64 {Fault.TRAP:d}, i64 0, i
 
 
 def split_operands(text: str) -> list[str]:
-    """At the commas that no bracket encloses."""
+    """Split a list of operands at the commas that no bracket encloses."""
     operands, depth, start = [], 0, 0
     for i, character in enumerate(text):
         depth += (character in _OPENERS) - (character in _CLOSERS)
@@ -38,6 +39,7 @@ def split_operands(text: str) -> list[str]:
 
 
 def leading_type(operand: str) -> str:
+    """Return the type that an operand starts with, such as "i32" for "i32 %x"."""
     depth = 0
     for i, character in enumerate(operand):
         depth += (character in _OPENERS) - (character in _CLOSERS)
@@ -47,6 +49,7 @@ def leading_type(operand: str) -> str:
 
 
 def size_of(llvm_type: str, count: str = "i32 1") -> str:
+    """Return a constant operand for the bytes that `count` values of a type take."""
     return f"i64 ptrtoint (ptr getelementptr ({llvm_type}, ptr null, {count}) to i64)"
 
 
@@ -54,8 +57,17 @@ def _alignment(operands: list[str]) -> str:
     return next(operand for operand in operands if operand.startswith("align ")).split()[1]
 
 
-def _watched(line: str, accesses: list[tuple[str, str, str, Access]]) -> Iterator[str]:
-    """Each access is a pointer, a size, an alignment and a kind."""
+class _Touch(NamedTuple):
+    """One access that an instruction makes. All but `kind` are operands, as IR writes them."""
+
+    pointer: str
+    size: str
+    alignment: str
+    kind: Access
+
+
+def _watched(line: str, accesses: list[_Touch]) -> Iterator[str]:
+    """Yield an instruction, with a check before and a search for races after each access."""
     names = [f"%emu.cells{next(_serial_numbers)}" for _ in accesses]
     for name, (pointer, size, alignment, kind) in zip(names, accesses, strict=True):
         writes = int(Access.WRITE in kind)
@@ -65,24 +77,24 @@ def _watched(line: str, accesses: list[tuple[str, str, str, Access]]) -> Iterato
         yield f"  call void @emu.track(ptr {name}, {pointer}, {size}, i64 {kind.value})"
 
 
-def _access(opcode: str, qualifiers: str, text: str) -> tuple[str, str, str, Access]:
+def _access(opcode: str, qualifiers: str, text: str) -> _Touch:
     operands = split_operands(text.split(" ", 1)[1] if opcode == "atomicrmw" else text)
     value, pointer = operands[:2] if opcode in ("load", "store") else operands[1::-1]
     kind = Access.READ if opcode == "load" else Access.WRITE
     if qualifiers or opcode not in ("load", "store"):
         kind |= Access.ATOMIC
-    return _ORDERING.sub("", pointer), size_of(leading_type(value)), _alignment(operands), kind
+    size = size_of(leading_type(value))
+    return _Touch(_ORDERING.sub("", pointer), size, _alignment(operands), kind)
 
 
-def _block_accesses(kind: str, text: str) -> list[tuple[str, str, str, Access]]:
+def _block_accesses(kind: str, text: str) -> list[_Touch]:
     target, source, size, _ = split_operands(text)
-    return [(source, size, "1", Access.READ)] * (kind != "set") + [
-        (target, size, "1", Access.WRITE)
-    ]
+    read, write = _Touch(source, size, "1", Access.READ), _Touch(target, size, "1", Access.WRITE)
+    return [write] if kind == "set" else [read, write]
 
 
 def _safe_division(result: str, sign: str, opcode: str, kind: str, a: str, b: str) -> Iterator[str]:
-    """A GPU gives some number for x / 0 and for the lowest integer / -1; x86 traps."""
+    """Yield a division that, as on a GPU, does not trap for x / 0 or the lowest integer / -1."""
     lowest = -(2 ** (int(kind[1:]) - 1))
     yield f"  {result}.zero = icmp eq {kind} {b}, 0"
     yield f"  {result}.lowest = icmp eq {kind} {a}, {lowest}"
@@ -144,4 +156,5 @@ def _guarded_function(match: re.Match[str]) -> str:
 
 
 def guarded(text: str) -> str:
+    """Return a module's IR with the checks added to each of its functions."""
     return re.sub(r"(?ms)^define .*?^\}$", _guarded_function, text)

@@ -1,4 +1,4 @@
-"""Numba's own half and bfloat16 scalars.
+"""The host's bodies for Numba's own half and bfloat16 scalars.
 
 Their casts are inline PTX. The rest are calls to one-line C++ shims, whose source says what to do.
 """
@@ -164,6 +164,7 @@ def _definition(parameters: str, statement: str) -> Definition | None:
 
 
 def shim(name: str, sources: Iterable[str]) -> Definition | None:
+    """Return a body for the shim called `name`, if one of the C++ sources defines it."""
     for source in sources:
         for found, parameters, statement in _SHIM.findall(source):
             if found == name:

@@ -1,9 +1,8 @@
-"""LLVM for this machine."""
+"""Compiling IR into machine code for this host, with llvmlite."""
 
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -13,7 +12,7 @@ _serial_numbers = itertools.count()
 
 
 @functools.cache
-def _machine() -> Any:
+def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -24,13 +23,13 @@ def _machine() -> Any:
 
 
 @functools.cache
-def _engine() -> Any:
-    """ORC raises for a symbol that it cannot find, where MCJIT would abort the process."""
+def _engine() -> llvm.LLJIT:
+    """Return ORC's engine, which raises for a missing symbol where MCJIT would abort."""
     _machine()
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-def parse(text: str) -> Any:
+def parse(text: str) -> llvm.ModuleRef:
     header = (
         f'target triple = "{_machine().triple}"\ntarget datalayout = "{_machine().target_data}"\n'
     )
@@ -40,7 +39,8 @@ def parse(text: str) -> Any:
         raise EmulatorError(f"the CPU emulator cannot read this kernel's IR: {error}") from None
 
 
-def transform(module: Any, *passes: str) -> None:
+def transform(module: llvm.ModuleRef, *passes: str) -> None:
+    """Run the passes, which are named as in llvmlite's `add_NAME_pass`."""
     manager = llvm.create_new_module_pass_manager()
     for name in passes:
         getattr(manager, f"add_{name}_pass")()
@@ -51,10 +51,13 @@ def load(
     text: str,
     exports: Sequence[str],
     imports: dict[str, int] | None = None,
-    beside: Any = None,
+    beside: llvm.ResourceTracker | None = None,
     passes: Sequence[str] = (),
-) -> Any:
-    """Machine code, as a mapping from each export to its address."""
+) -> llvm.ResourceTracker:
+    """Compile IR, and return a mapping from each export to its address.
+
+    The code may call this process's functions, the `imports`, and the library `beside`.
+    """
     module = parse(text)
     builder = llvm.JITLibraryBuilder().add_current_process()
     for name in exports:

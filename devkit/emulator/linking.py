@@ -1,27 +1,32 @@
-"""One host module for a kernel, with a body for everything that it calls."""
+"""Linking one host module for a kernel, with a body for everything that it calls."""
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
 from typing_ext.compat import kernels
+from typing_ext.compat.kernel_code import KernelCode
 
-from . import definitions, half_operations, jit, math_operations, thread_operations
+from . import definitions, half_operations, heap, jit, math_operations, thread_operations
 from .errors import EmulatorError
 from .rewrite import for_host
 
-__all__ = ["host_module", "thread_operations"]  # the last is imported to fill the table
+__all__ = [
+    "exception_variables",
+    "heap",
+    "host_module",
+    "thread_operations",
+]  # Some fill the table.
 
 
-def _undefined(module: Any) -> list[str]:
+def _undefined(module: llvm.ModuleRef) -> list[str]:
     names = [function.name for function in module.functions if function.is_declaration]
     return [n for n in names if not (n.startswith(("llvm.", "emu.")) or math_operations.is_libm(n))]
 
 
-def _prune(module: Any, kept: Iterable[str], *passes: str) -> None:
+def _prune(module: llvm.ModuleRef, kept: Iterable[str], *passes: str) -> None:
     for value in (*module.functions, *module.global_variables):
         if (
             not value.is_declaration
@@ -40,7 +45,7 @@ def _from_libdevice(names: frozenset[str]) -> str:
 
 
 def _bodies(names: list[str], sources: list[str]) -> list[str]:
-    """Modules that define as many of the functions as the emulator knows."""
+    """Return modules that define as many of the functions as the emulator knows."""
     module, in_libdevice = ir.Module(), set()
     for name in names:
         if definition := definitions.lookup(name) or half_operations.shim(name, sources):
@@ -54,10 +59,8 @@ def _bodies(names: list[str], sources: list[str]) -> list[str]:
 def _described(name: str) -> str:
     if name.startswith("ptx."):
         return f"the inline PTX `{' '.join(name[4:].rpartition(' :: ')[0].split())[:120]}`"
-    if name.startswith("cudaCG"):
-        return "cooperative groups (cuda.cg)"
     if name.startswith("NRT_"):
-        return "allocation inside a kernel"
+        return f"allocation inside a kernel, by {name}"
     return (
         f"the intrinsic llvm.{name}"
         if name.startswith("nvvm.")
@@ -65,17 +68,23 @@ def _described(name: str) -> str:
     )
 
 
-def host_module(lowered: Any, kernel_name: str) -> tuple[Any, dict[str, int]]:
-    """The module, and the addresses of the C helpers that it still needs."""
-    entry, sources = kernels.entry_function(lowered).name, kernels.linked_sources(lowered)
+def exception_variables(module: llvm.ModuleRef, entry: str) -> list[str]:
+    """Return the names of the variables in which a debug kernel leaves an exception for Numba."""
+    names = (variable.name for variable in module.global_variables)
+    return [name for name in names if name.startswith(f"{entry}__") and name.endswith("__")]
+
+
+def host_module(code: KernelCode, kernel_name: str) -> tuple[llvm.ModuleRef, dict[str, int]]:
+    """Return the module, and the addresses of the C helpers that it still needs."""
+    entry, sources = code.entry, code.linked_sources()
     module = jit.parse("")
-    texts = [for_host(text, traced=entry) for text in kernels.ir_modules(lowered)]
+    texts = [for_host(text, traced=entry) for text in code.modules()]
     tried: set[str] = set()
     while texts:
         for text in texts:
             module.link_in(jit.parse(text))
         # Folding drops the branches that are for a GPU, with their PTX.
-        _prune(module, [entry], "sroa", "sccp", "simplify_cfg")
+        _prune(module, [entry, *exception_variables(module, entry)], "sroa", "sccp", "simplify_cfg")
         missing = _undefined(module)
         texts = [] if tried.issuperset(missing) else _bodies(missing, sources)
         tried.update(missing)

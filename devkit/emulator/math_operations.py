@@ -1,4 +1,4 @@
-"""The arithmetic intrinsics that libdevice is built on.
+"""The host's bodies for the arithmetic intrinsics that libdevice is built on.
 
 Functions that C also has come from the host's libm, which is quicker to link.
 """
@@ -29,6 +29,7 @@ _ARITY = {name: arity for arity, names in _LIBM.items() for name in names.split(
 
 
 def libm(name: str, builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
+    """Call the function of libm that has this name for doubles, in the arguments' precision."""
     return call(builder, name + "f" * (args[0].type == F32), args[0].type, *args)
 
 
@@ -60,7 +61,7 @@ def _sine_and_cosine(is_single: str) -> Definition:
 
 
 def _pinned(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """LLVM moves arithmetic past a change of rounding mode, unless it depends on a call."""
+    """Pass a value through a call, or LLVM would move its uses past a change of rounding mode."""
     slot = builder.alloca(value.type)
     builder.store(value, slot)
     call(

@@ -16,7 +16,11 @@ CELL_BYTES = 32
 
 
 def unpack(stamp: int) -> tuple[int, int]:
-    """A stamp's thread and line. Above them is its time; bit 10 is "atomic", bit 11 "agreed"."""
+    """Return the thread and the line of a stamp, which records one access.
+
+    Bit 10 says that the access was atomic, and bit 11 that another thread wrote the same value.
+    The high word is the time.
+    """
     return stamp & 1023, stamp >> 12 & 0xFFFFF
 
 

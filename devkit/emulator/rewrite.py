@@ -1,4 +1,4 @@
-"""From NVVM's IR to IR that the host's LLVM takes.
+"""Rewriting NVVM's IR into IR that the host's LLVM takes.
 
 What only a GPU has becomes a call to an undefined function: `nvvm.NAME` for an intrinsic and
 `ptx.TEXT` for inline PTX. `definitions` supplies those that the emulator knows.
@@ -8,6 +8,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
+from typing_ext.compat.notes import PREFIX
+
 from .fibers import THREAD, field
 from .guards import leading_type, size_of, split_operands
 
@@ -16,10 +18,11 @@ _INLINE_PTX = re.compile(r'(\S+) asm (?:sideeffect )?\s*"([^"]*)", "([^"]*)"\s*(
 _GPU_ONLY = re.compile(rf"{_STRING}|( addrspace\(\d+\)|\b(?:alwaysinline|optnone|noinline)\b)")
 _SAME_SPACE_CAST = re.compile(rf"{_STRING}|\b(addrspacecast)\b")
 _METADATA = re.compile(r"(?:,? ![\w.]+ !\d+)+(?=\s*\{?\s*$)")
-_LOCATION = re.compile(r"^!(\d+) = !DILocation\(.*?\bline: (\d+)", re.MULTILINE)
+_NOTE = re.compile(rf" +; {PREFIX}(.*)")
+_PLACE = re.compile(r"call void @emu\.(?:line\(i64 (\d+)|returns\()\)")
 _DROPPED = re.compile(r'!|target |source_filename|@"?llvm\.used|\s*#dbg_|[^=]*@"?llvm\.dbg\.')
 _REFLECT = re.compile(r'call i32 @"?__nvvm_reflect"?\(.*')
-_CONVERGENT = re.compile(r'call .*@"?(nvvm\.barrier|ptx\.activemask)')
+_CONVERGENT = re.compile(r'call .*@"?(nvvm\.barrier|ptx\.activemask|cudaCGSynchronize)')
 _ZEROED_ARRAY = re.compile(r"store (\[\d{3,} x .*\]) zeroinitializer, \1\* (%\S+)$")
 _site_numbers = itertools.count(1)
 
@@ -42,26 +45,25 @@ def _without_gpu_syntax(line: str) -> str:
 
 
 def _lines(text: str, traced: str | None) -> Iterator[str]:
-    source_lines = dict(_LOCATION.findall(text))
-    is_traced, current = False, None
+    is_traced = False
     for line in text.splitlines():
         if _DROPPED.match(line):
             continue
         if line.startswith("define"):
             is_traced = f'@"{traced}"(' in line
-        elif not line.startswith(" "):
-            current = None  # a block may be entered from any line
-        elif is_traced and (location := re.search(r"!dbg !(\d+)$", line)) and " = phi " not in line:
-            number = int(source_lines.get(location[1], 0))
-            if number and number != current:
-                yield _set("line", current := number)
+        elif note := _NOTE.match(line):
+            if place := _PLACE.match(note[1]):
+                if is_traced:
+                    yield _set("line", int(place[1])) if place[1] else _set("returned", 1)
+                continue
+            line = f"  {note[1]}"
         if line.startswith(" ") and _CONVERGENT.search(line):
             yield _set("site", next(_site_numbers))
         yield _without_gpu_syntax(_METADATA.sub("", line))
 
 
 def for_host(text: str, traced: str | None = None) -> str:
-    """Threads will note their source line as they run the function named `traced`."""
+    """Return a module's IR for the host. Threads keep their line in the function `traced`."""
     statements: dict[str, None] = {}
 
     def as_call(match: re.Match[str]) -> str:
@@ -78,7 +80,6 @@ def for_host(text: str, traced: str | None = None) -> str:
     text = _INLINE_PTX.sub(as_call, re.sub(r'(@"?)llvm\.nvvm\.', r"\1nvvm.", text))
     defined = "".join(re.findall(r"(?m)^define.*", text))
     declarations = [f"declare void {name}()" for name in statements if f" {name}(" not in defined]
-    return "\n".join([*_lines(text, traced), *declarations, _DECLARE_SET * ("emu.set" not in text)])
-
-
-_DECLARE_SET = "declare void @emu.set(i64, i64)"
+    declarations += ["declare void @emu.index(i64, i64, i64)"]
+    declarations += ["declare void @emu.set(i64, i64)"] * ("emu.set" not in text)
+    return "\n".join([*_lines(text, traced), *declarations])

@@ -1,4 +1,6 @@
-"""Indices, barriers, warp operations, atomics and printing."""
+"""The host's bodies for indices, barriers, warp operations, atomics and printing."""
+
+import enum
 
 from llvmlite import ir
 
@@ -9,18 +11,24 @@ from .definitions import Definition, defines
 from .fibers import LAUNCH, THREAD, Fault, State, field
 
 VOID = ir.VoidType()
-BARRIER_REDUCTIONS = (None, "popc", "and", "or")
+REFUSALS: list[str] = []  # A fault of the kind REFUSED names its message by its place here.
 _VALUE_AND_PREDICATE = ir.LiteralStructType([I32, I1])
 
 
-def _wait(builder: ir.IRBuilder, state: State, *operands: ir.Value) -> ir.Value:
-    """The operands are the mask, then a, b and c."""
+class Barrier(enum.IntEnum):
+    """A plain `syncthreads`, its three reductions, and the barrier of a whole grid."""
+
+    PLAIN, POPC, AND, OR, GRID = range(5)
+
+
+def wait(builder: ir.IRBuilder, state: State, *operands: ir.Value) -> ir.Value:
+    """Stop the thread in `state`, and return its result. The operands are its mask, a, b and c."""
     words = [resize(builder, operand, I64, signed=False) for operand in operands]
     return call(builder, "emu.wait", I64, I64(int(state)), *words, *[I64(0)] * (4 - len(words)))
 
 
 def _wait_for_pair(builder: ir.IRBuilder, state: State, *operands: ir.Value) -> ir.Value:
-    result = _wait(builder, state, *operands)
+    result = wait(builder, state, *operands)
     predicate = builder.trunc(builder.lshr(result, I64(32)), I1)
     return struct_of(builder, [builder.trunc(result, I32), predicate])
 
@@ -67,24 +75,36 @@ def _clock() -> Definition:
 
 @defines(r"nvvm\.barrier0(?:\.(popc|and|or))?")
 def _barrier(reduction: str | None) -> Definition:
-    kind = I32(BARRIER_REDUCTIONS.index(reduction))
+    kind = I32(int(Barrier[(reduction or "plain").upper()]))
 
     def body(builder: ir.IRBuilder, *predicate: ir.Value) -> ir.Value:
-        return builder.trunc(_wait(builder, State.BARRIER, I32(0), kind, *predicate), I32)
+        return builder.trunc(wait(builder, State.BARRIER, I32(0), kind, *predicate), I32)
 
     return Definition(I32, [I32], body) if reduction else Definition(VOID, [], body)
 
 
+@defines("cudaCGGetIntrinsicHandle")
+def _grid_group() -> Definition:
+    return Definition(I64, [I32], lambda builder, scope: I64(1))
+
+
+@defines("cudaCGSynchronize")
+def _grid_barrier() -> Definition:
+    def body(builder: ir.IRBuilder, *_: ir.Value) -> ir.Value:
+        wait(builder, State.BARRIER, I32(0), I32(int(Barrier.GRID)))
+        return I32(0)
+
+    return Definition(I32, [I64, I32], body)
+
+
 @defines(r"nvvm\.bar\.warp\.sync")
 def _sync_warp() -> Definition:
-    return Definition(VOID, [I32], lambda builder, mask: _wait(builder, State.SYNC_WARP, mask))
+    return Definition(VOID, [I32], lambda builder, mask: wait(builder, State.SYNC_WARP, mask))
 
 
 @defines(r"ptx\.activemask\.b32 \$0; :: =r")
 def _active_mask() -> Definition:
-    return Definition(
-        I32, [], lambda builder: builder.trunc(_wait(builder, State.ACTIVE_MASK), I32)
-    )
+    return Definition(I32, [], lambda builder: builder.trunc(wait(builder, State.ACTIVE_MASK), I32))
 
 
 @defines(r"nvvm\.shfl\.sync\.i32")
@@ -98,7 +118,7 @@ def _shuffle() -> Definition:
 
 
 def _mailbox(builder: ir.IRBuilder) -> list[ir.Value]:
-    """Two take turns, as a thread may post again before the others have read."""
+    """Return the fields in use. Two sets take turns, as a thread may post before others read."""
     turn = builder.and_(call(builder, "emu.get", I64, I64(field(THREAD, "posts"))), I64(1))
     return [
         builder.add(builder.mul(turn, I64(4)), I64(field(THREAD, f"mail{i}"))) for i in range(4)
@@ -118,7 +138,7 @@ def _post() -> Definition:
         )
         for place, word in zip(_mailbox(builder), words, strict=True):
             call(builder, "emu.set", VOID, place, word)
-        _wait(builder, State.SYNC_WARP, I32(-1))
+        wait(builder, State.SYNC_WARP, I32(-1))
 
     return Definition(VOID, [I64] * 4, body)
 
@@ -145,9 +165,7 @@ def _vote() -> Definition:
 def _match(kind: str, bits: str) -> Definition:
     parameters = [I32, ir.IntType(int(bits))]
     if kind == "any":
-        return Definition(
-            I32, parameters, lambda b, *x: b.trunc(_wait(b, State.MATCH_ANY, *x), I32)
-        )
+        return Definition(I32, parameters, lambda b, *x: b.trunc(wait(b, State.MATCH_ANY, *x), I32))
     return Definition(
         _VALUE_AND_PREDICATE, parameters, lambda b, *x: _wait_for_pair(b, State.MATCH_ALL, *x)
     )
@@ -166,12 +184,21 @@ def _nothing() -> Definition:
 
 @defines(r"ptx\.nanosleep\.u32 \$0; :: r")
 def _sleep() -> Definition:
-    return Definition(VOID, [I32], lambda builder, _: _wait(builder, State.READY))
+    return Definition(VOID, [I32], lambda builder, _: wait(builder, State.READY))
 
 
 @defines(r"ptx\.trap; :: .*")
 def _trap() -> Definition:
-    return Definition(VOID, [], lambda builder: _wait(builder, State.FAULT, I32(int(Fault.TRAP))))
+    return Definition(VOID, [], lambda builder: wait(builder, State.FAULT, I32(int(Fault.TRAP))))
+
+
+@defines(r"ptx\.// refuse (.*) :: l,~\{memory\}")
+def _refuse(message: str) -> Definition:
+    """A portable form stops the kernel in this way. $0 in the message stands for its operand."""
+    if message not in REFUSALS:
+        REFUSALS.append(message)
+    fault, number = I32(int(Fault.REFUSED)), I32(REFUSALS.index(message))
+    return Definition(VOID, [I64], lambda b, value: wait(b, State.FAULT, fault, number, value))
 
 
 @defines(r"nvvm\.atomic\.load\.add\.f(32|64)\.\w+")
@@ -205,6 +232,6 @@ def _cached_access(opcode: str, bits: str, register: str) -> Definition:
 def _print() -> Definition:
     def body(builder: ir.IRBuilder, *pointers: ir.Value) -> ir.Value:
         addresses = [builder.ptrtoint(pointer, I64) for pointer in pointers]
-        return builder.trunc(_wait(builder, State.PRINT, I32(0), *addresses), I32)
+        return builder.trunc(wait(builder, State.PRINT, I32(0), *addresses), I32)
 
     return Definition(I32, [I8.as_pointer()] * 2, body)

@@ -1,26 +1,23 @@
 """Warp operations, for all the warps of a block at once. Arrays have a row for each warp."""
 
-from typing import Any
-
 import numpy as np
 
-from .fibers import State
+from .fibers import Flags, Records, State, Words
 
-Lanes = np.ndarray[Any, Any]
 _LANE = np.arange(32)
 _BIT = 1 << _LANE
 _PREDICATE = 32  # the bit of a result that holds it
 
 
-def _pairs_equal(values: Lanes) -> Lanes:
+def _pairs_equal(values: Words) -> Flags:
     return values[:, :, None] == values[:, None, :]
 
 
-def _as_mask(pairs: Lanes) -> Lanes:
+def _as_mask(pairs: Flags) -> Words:
     return pairs @ _BIT
 
 
-def _shuffle(warps: Lanes, group: Lanes) -> Lanes:
+def _shuffle(warps: Records, group: Words) -> Words:
     mode, segment, clamp, b = (
         warps["c"] >> 16,
         warps["c"] >> 8 & 31,
@@ -37,17 +34,17 @@ def _shuffle(warps: Lanes, group: Lanes) -> Lanes:
     return values | is_valid.astype(np.int64) << _PREDICATE
 
 
-def _vote(warps: Lanes, group: Lanes) -> Lanes:
+def _vote(warps: Records, group: Words) -> Words:
     ballot = _as_mask(warps["b"] != 0)[:, None] & group
     every, some = ballot == group, ballot != 0
     return ballot | np.choose(warps["a"] & 3, [every, some, every | ~some, 0]) << _PREDICATE
 
 
-def _match_any(warps: Lanes, group: Lanes) -> Lanes:
+def _match_any(warps: Records, group: Words) -> Words:
     return _as_mask(_pairs_equal(warps["a"])) & group
 
 
-def _match_all(warps: Lanes, group: Lanes) -> Lanes:
+def _match_all(warps: Records, group: Words) -> Words:
     return np.where(_match_any(warps, group) == group, warps["mask"] | 1 << _PREDICATE, 0)
 
 
@@ -60,17 +57,18 @@ _RESULTS = {
 }
 
 
-def outside_own_mask(warps: Lanes) -> Lanes:
+def outside_own_mask(warps: Records) -> Flags:
+    """Return which threads wait in a warp operation whose mask leaves them out."""
     return (warps["state"] >= State.SYNC_WARP) & (warps["mask"] & _BIT == 0)
 
 
-def lanes_of(masks: Lanes) -> Lanes:
-    """A row of flags for each thread's mask."""
+def lanes_of(masks: Words) -> Flags:
+    """Return a row of 32 flags for each thread's mask."""
     return masks.reshape(-1, 1) & _BIT != 0
 
 
-def complete(warps: Lanes) -> Lanes:
-    """Finish each operation whose lanes have all arrived or ended. Returns the masks of those."""
+def complete(warps: Records) -> Words:
+    """Finish each operation whose lanes have all arrived or ended, and return their masks."""
     states = warps["state"].copy()
     asking = states == State.ACTIVE_MASK
     if asking.any():

@@ -7,6 +7,7 @@ from typing import Any
 
 from cuda.core import LinkerOptions
 from numba.cuda import dispatcher, types
+from numba.cuda.codegen import CUDACodeLibrary
 from numba.cuda.compiler import CUDACompileResult, kernel_fixup
 from numba.cuda.core import ir
 from numba.cuda.core.annotations.type_annotations import TypeAnnotation
@@ -50,6 +51,19 @@ def lower_as_kernel(
     return lowered
 
 
+def _linker_of(library: CUDACodeLibrary, cc: Architecture) -> _VerboseLinker:
+    linker = _VerboseLinker(library._max_registers, cc=cc, lto=library._lto)
+    library._link_all(linker, cc)
+    return linker
+
+
+def link_report(library: CUDACodeLibrary, cc: Architecture) -> str:
+    """Link a compiled kernel, and return the assembler's report on it."""
+    linker = _linker_of(library, cc)
+    linker.complete()
+    return str(linker.info_log)
+
+
 def assemble(
     kernel: dispatcher.CUDADispatcher, parameters: Sequence[types.Type], cc: Architecture
 ) -> Assembly:
@@ -63,8 +77,7 @@ def assemble(
         files.append(os.path.join(os.path.dirname(dispatcher.__file__), "reshape_funcs.cu"))
     for file in files:
         library.add_linking_file(file)
-    linker = _VerboseLinker(options.get("max_registers"), cc=cc, lto=options.get("lto"))
-    library._link_all(linker, cc)
+    linker = _linker_of(library, cc)
     cubin, report = bytes(linker.complete().code), linker.info_log
     if library._linking_files and all(code.code_type == "ltoir" for code in linker._object_codes):
         linked_ptx = bytes(linker.get_linked_ptx()).decode()

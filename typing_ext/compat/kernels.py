@@ -77,25 +77,6 @@ def entry_function(lowered: CUDACompileResult) -> ir.Function:
     return lowered.library.get_function(lowered.fndesc.llvm_func_name)
 
 
-def ir_modules(lowered: CUDACompileResult) -> list[str]:
-    """Return the IR of a kernel, followed by that of everything that it calls."""
-    return [nvvm.llvm_replace(text) for text in dict.fromkeys(lowered.library.llvm_strs)]
-
-
-def linked_sources(lowered: CUDACompileResult) -> list[str]:
-    """Return the C++ that Numba would link in, such as its shims for half precision."""
-    files = lowered.library._linking_files
-    return [f.data for f in files if isinstance(f, cuda.CUSource) and isinstance(f.data, str)]
-
-
-def raised_exception(
-    lowered: CUDACompileResult, status: int
-) -> tuple[type[BaseException], tuple[object, ...]]:
-    """Return the class and arguments of the exception that a kernel's status code stands for."""
-    kind, args, _ = lowered.call_helper.get_exception(status)
-    return kind, tuple(args or ())
-
-
 def libdevice_bitcode() -> bytes:
     return bytes(nvvm.LibDevice().get())
 

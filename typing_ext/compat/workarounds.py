@@ -12,6 +12,7 @@ from numba import cuda
 from numba.cuda import types
 from numba.cuda.core import sigutils
 from numba.cuda.core.base import BaseContext
+from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv.driver import Device
 from numba.cuda.cudadrv.error import CudaSupportError
 from numba.cuda.datamodel.models import DataModel
@@ -20,6 +21,7 @@ from numba.cuda.dispatcher import CUDADispatcher, _Kernel
 from numba.cuda.typing.templates import Signature, make_concrete_template
 
 ASSUMED_CAPABILITY = (9, 0)
+is_pretending = False  # This is true while `pretend_device` stands in for the driver.
 
 
 @functools.cache
@@ -30,7 +32,9 @@ def has_gpu() -> bool:
 
 def assume_a_device(original: Callable[[], Device]) -> Device | SimpleNamespace:
     """Return the current device, or without a GPU a stand-in that has only a capability."""
-    return original() if has_gpu() else SimpleNamespace(compute_capability=ASSUMED_CAPABILITY)
+    if is_pretending or has_gpu():
+        return original()
+    return SimpleNamespace(compute_capability=ASSUMED_CAPABILITY)
 
 
 def _refuse_plain_launch(*_: object) -> NoReturn:
@@ -43,7 +47,7 @@ def compile_or_declare(
     sig: Signature | str | tuple[types.Type, ...],
 ) -> _Kernel | None:
     """Compile the kernel. Without a GPU, only record a signature that `cuda.jit` was given."""
-    if has_gpu():
+    if is_pretending or has_gpu():
         return original(kernel, sig)
     caller = sys._getframe(2)  # Frame 1 is the function that `patches` put around this one.
     if caller.f_globals["__name__"] != "numba.cuda.decorators":
@@ -52,6 +56,22 @@ def compile_or_declare(
     vars(kernel).setdefault("_declared_types", []).append(argument_types)
     kernel.call = _refuse_plain_launch
     return None
+
+
+def compile_declared(kernel: CUDADispatcher) -> None:
+    """Compile the signatures that were only recorded, now that there is a pretend device."""
+    if "_declared_types" not in vars(kernel):
+        return
+    with global_compiler_lock:
+        state = kernel._can_compile, kernel._specialized
+        kernel._can_compile, kernel._specialized = True, False
+        try:
+            for argument_types in vars(kernel).get("_declared_types", ()):
+                kernel.compile(argument_types)
+        finally:
+            kernel._can_compile, kernel._specialized = state
+        vars(kernel).pop("call", None)
+        vars(kernel).pop("_declared_types", None)
 
 
 def disable_compile_of_declared(

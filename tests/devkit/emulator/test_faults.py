@@ -81,8 +81,10 @@ def external(x):
     x[0] = elsewhere(x[0])
 
 
-def grid_barrier(x):
-    cuda.cg.this_grid().sync()
+def around_the_grid(x):
+    if cuda.threadIdx.x < 16:
+        cuda.cg.this_grid().sync()
+    x[0] = 1
 
 
 FAULTS = {
@@ -99,7 +101,7 @@ FAULTS = {
     misaligned: "misaligned address",
     endless_recursion: "recursed too deeply",
     external: "cannot run external: it uses the external function defined_elsewhere",
-    grid_barrier: "cooperative groups",
+    around_the_grid: "waits at a grid-wide barrier, and thread .* went around it",
 }
 
 

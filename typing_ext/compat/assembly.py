@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuda.core import LinkerOptions
+from llvmlite import ir as llvm_ir
 from numba.cuda import dispatcher, types
 from numba.cuda.codegen import CUDACodeLibrary
 from numba.cuda.compiler import CUDACompileResult, kernel_fixup
@@ -46,9 +47,18 @@ def lower_as_kernel(
     """Lower a kernel, and turn its function into an entry point with its launch bounds."""
     options, lowered = kernel.targetoptions, lower(kernel, parameters, cc, lines)
     entry = entry_function(lowered)
+    entry.capability = cc[:2]
     kernel_fixup(entry, options.get("debug"))
     nvvm.set_launch_bounds(entry, options.get("launch_bounds"))
     return lowered
+
+
+def capability_of(entry: llvm_ir.Function) -> tuple[int, int]:
+    """Return the compute capability that a kernel's function is being finished for.
+
+    That is the current device's, unless `lower_as_kernel` was given another.
+    """
+    return getattr(entry, "capability", None) or dispatcher.get_current_device().compute_capability
 
 
 def _linker_of(library: CUDACodeLibrary, cc: Architecture) -> _VerboseLinker:

@@ -6,6 +6,7 @@ from ..codegen.define import Plan, Value, device_function
 from ..codegen.models import WIDEST_ACCESS
 from ..codegen.softfloat import I8, I32, I64
 from ..compat import DataModelManager, models, register_model, types
+from ..compat.assembly import capability_of
 from ..compat.extensions import when_marked_as_kernel
 
 DESCRIPTOR_BYTES, DESCRIPTOR_ALIGNMENT = 128, 64
@@ -56,13 +57,12 @@ def _annotate(kernel: ir.Function, name: str, value: ir.Value) -> None:
 @when_marked_as_kernel
 def _add_notes(kernel: ir.Function) -> None:
     places = [place for place, arg in enumerate(kernel.args) if arg.type is _POINTER]
-    for place in places:  # Each is __grid_constant__, since TMA reads the parameter itself.
-        # NVVM reads only the old spelling, with no type.
-        kernel.args[place].attributes._to_list = lambda _: [
-            "byval",
-            f"align {DESCRIPTOR_ALIGNMENT}",
-        ]
-    if places:
+    if places:  # Each is __grid_constant__, since TMA reads the parameter itself.
+        # Before sm_100 NVVM reads only `byval` with no type, and from then on only with one.
+        is_typed = tuple(capability_of(kernel)) >= (10, 0)
+        words = ["byval" + f"({_POINTER.pointee})" * is_typed, f"align {DESCRIPTOR_ALIGNMENT}"]
+        for place in places:
+            kernel.args[place].attributes._to_list = lambda _: words
         _annotate(kernel, "grid_constant", kernel.module.add_metadata([I32(p + 1) for p in places]))
     if blocks := getattr(kernel, "cluster_blocks", 0):
         for axis, extent in zip("xyz", (blocks, 1, 1), strict=True):

@@ -75,7 +75,7 @@ class Block:
         return self._threads[np.flatnonzero(chosen)[0]]
 
     def _name(self, thread: Record) -> str:
-        return f"thread {thread[['x', 'y', 'z']].item()}"
+        return f"thread {thread[['x', 'y', 'z']].item()!r}"
 
     def _place(self, thread: Record) -> str:
         block = self._fibers.launch[["block_x", "block_y", "block_z"]].item()

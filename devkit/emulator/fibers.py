@@ -17,8 +17,10 @@ from numpy.typing import NDArray
 from . import jit, races
 from .errors import EmulatorError
 
-Record, Records = np.void, NDArray[np.void]
-Words, Flags = NDArray[np.int64], NDArray[np.bool_]
+Record = np.void
+Records = NDArray[np.void]
+Words = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 MOST_THREADS = 1024
 LOCAL_BYTES = 512 << 10  # CUDA's own limit

@@ -4,6 +4,7 @@ An allocation's address also serves as its MemInfo, which lowered code never loo
 """
 
 import enum
+from dataclasses import dataclass
 
 import numpy as np
 from llvmlite import ir
@@ -23,6 +24,18 @@ _POINTER = I8.as_pointer()
 
 class Request(enum.IntEnum):
     ALLOCATE, INCREF, DECREF = range(3)
+
+
+@dataclass
+class Counts:
+    """The allocations and frees of all launches, which are counted while `is_enabled`."""
+
+    is_enabled: bool = False
+    allocations: int = 0
+    frees: int = 0
+
+
+counts = Counts()
 
 
 class Heap:
@@ -45,6 +58,7 @@ class Heap:
             if not self._references[operand]:
                 del self._references[operand]
                 self._free.give(operand, self._sizes.pop(operand))
+                counts.frees += counts.is_enabled
         return 0
 
     def _allocate(self, size: int) -> int:
@@ -53,6 +67,7 @@ class Heap:
         self._free.take(address, size)
         self._sizes[address], self._references[address] = size, 1
         self._memory[address - self._memory.ctypes.data :][:size] = UNWRITTEN
+        counts.allocations += counts.is_enabled
         return address
 
 

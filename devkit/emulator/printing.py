@@ -2,9 +2,9 @@
 
 import ctypes
 import re
-from typing import Any
 
-_ARGUMENTS: dict[str, "type[ctypes._SimpleCData[Any]]"] = {
+_Argument = ctypes.c_int64 | ctypes.c_uint64 | ctypes.c_int32 | ctypes.c_double | ctypes.c_char_p
+_ARGUMENTS: dict[str, type[_Argument]] = {
     "lld": ctypes.c_int64,
     "llu": ctypes.c_uint64,
     "d": ctypes.c_int32,

@@ -142,7 +142,7 @@ class Program:
         return regions
 
     def packed(self, parameters: Sequence[bytes]) -> bytearray:
-        """Lay out the parameters. As with the driver, bytes beyond a parameter's own are ignored."""
+        """Lay out the parameters. As the driver does, this ignores any surplus bytes."""
         places = list(itertools.pairwise(self._offsets))
         if len(parameters) != len(places):
             raise TypeError(f"{self.name} has {len(places)} parameters, and got {len(parameters)}")

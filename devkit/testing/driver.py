@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import SupportsInt
 
 from cuda.bindings import driver as api
@@ -12,7 +13,7 @@ from cuda.bindings import driver as api
 from typing_ext.compat.pretend_device import CudaAPIError
 from typing_ext.compat.pretend_kernels import Function
 
-from ..emulator import memory
+from ..emulator import heap, memory
 from ..emulator.errors import EmulatorError
 from ..runtime.device.architecture import occupancy
 from ..runtime.device.target import EMULATOR
@@ -32,7 +33,7 @@ _ALREADY_DONE = {
 
 
 def _error(code: str, what: str) -> CudaAPIError:
-    return CudaAPIError(api.CUresult[f"CUDA_ERROR_{code}"], f"{what}: CUDA_ERROR_{code}")
+    return CudaAPIError(getattr(api.CUresult, f"CUDA_ERROR_{code}"), f"{what}: CUDA_ERROR_{code}")
 
 
 def _total_bytes() -> int:
@@ -74,6 +75,20 @@ class PretendDriver:
     def memory_info(self) -> tuple[int, int]:
         """Return the free and the total bytes. The device is as large as the host's memory."""
         return max(_total_bytes() - memory.used_bytes(), 0), _total_bytes()
+
+    def run_heap_statistics(self, action: str, addresses: Sequence[int]) -> None:
+        """Do the work of the kernel `NRT_MemSys_ACTION`, which is C++ of Numba's."""
+        made, freed = heap.counts.allocations, heap.counts.frees
+        words = {"alloc": made, "free": freed, "mi_alloc": made, "mi_free": freed}
+        answers = {f"read_{name}": struct.pack("Q", count) for name, count in words.items()}
+        answers["read"] = b"".join(answers.values())
+        answers["stats_enabled"] = bytes([heap.counts.is_enabled])
+        if action in answers:
+            ctypes.memmove(addresses[0], answers[action], len(answers[action]))
+        elif action in ("enable_stats", "disable_stats"):
+            heap.counts.is_enabled = action == "enable_stats"
+        else:
+            print(*(f"{name}: {count}" for name, count in words.items()), sep="\n")
 
     def cuMemGetInfo(self) -> tuple[int, int]:
         return self.memory_info()

@@ -36,6 +36,7 @@ def _choosing_the_emulator() -> Iterator[None]:
 
 @SharedContext
 def emulation() -> Iterator[None]:
+    """The context behind `emulated()`."""
     bindings = PretendBindings(_pretend_driver)
     with (
         _choosing_the_emulator(),

@@ -1,27 +1,31 @@
 """Hopper's mbarriers: 8 bytes of shared memory that count arrivals and bytes, phase by phase."""
 
-from typing import Any
-
 import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import inlined
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.memory.shared_memory import load_shared, shared_address, store_shared
+from typing_ext.tensor_cores.hints import SharedAddress
 from typing_ext.vectors.classes import vector
 
+from .refusals import check_arrivals, check_expected_bytes
+
 BARRIER_BYTES = 8
-_STATE = vector(np.int16, 4)  # on the emulator: arrivals left, a phase's arrivals, parity, chunks
+# On the emulator a barrier holds its arrivals left, a phase's arrivals, its parity and its chunks.
+_STATE = vector(np.int16, 4)
 _LONGEST_WAIT = 20000  # turns of the emulator's scheduler
 _trap = ptx("trap;", None)
 
 
-def _set_up(address: int, arrivals: int) -> None:
+def _set_up(address: SharedAddress, arrivals: int) -> None:
+    check_arrivals(arrivals)
     store_shared(address, _STATE(arrivals, arrivals, 0, 0), True)
 
 
 @inlined
-def count_on_emulator(address: int, arrivals: int, awaited_bytes: int) -> None:
+def count_on_emulator(address: SharedAddress, arrivals: int, awaited_bytes: int) -> None:
+    """Count arrivals and awaited bytes, and begin the next phase once none of either is left."""
     cuda.threadfence_block()
     state = load_shared(address, _STATE, True) + _STATE(-arrivals, 0, 0, awaited_bytes // 16)
     if state.x == 0 and state.w == 0:
@@ -29,7 +33,12 @@ def count_on_emulator(address: int, arrivals: int, awaited_bytes: int) -> None:
     store_shared(address, state, True)
 
 
-def _spin(address: int, parity: int) -> None:
+def _arrive_expecting(address: SharedAddress, size: int) -> None:
+    check_expected_bytes(size)
+    count_on_emulator(address, 1, size)
+
+
+def _spin(address: SharedAddress, parity: int) -> None:
     for _ in range(_LONGEST_WAIT):
         if load_shared(address, _STATE, True).z != parity:
             return
@@ -61,7 +70,7 @@ _expect = ptx(
     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;",
     None,
     *_PAIR,
-    portable=lambda address, size: count_on_emulator(address, 1, size),
+    portable=_arrive_expecting,
 )
 _wait = ptx(
     "{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1;"
@@ -73,10 +82,25 @@ _wait = ptx(
 
 
 @inlined
-def barrier(offset: int, arrivals: int) -> Any:
-    """One at `offset` bytes into the dynamic shared memory, whose phases take `arrivals` each.
+def barrier(offset: int, arrivals: int) -> SharedAddress:
+    """Set up an mbarrier in the dynamic shared memory.
 
-    The block's first thread sets it up, so a `cuda.syncthreads()` must follow.
+    All the block's threads call it. The first one sets it up, so a `cuda.syncthreads()` must
+    follow.
+
+    Args:
+        offset: Where its 8 bytes lie in the dynamic shared memory, a multiple of 8.
+        arrivals: How many arrivals end each phase.
+
+    Returns:
+        The barrier's shared address.
+
+    Raises:
+        EmulatorError: On the emulator, if `arrivals` is not from 1 to 2^20 - 1.
+
+    Example:
+        >>> arrived = tile.barrier(8192, 1)
+        >>> cuda.syncthreads()
     """
     address = shared_address(offset)
     if cuda.threadIdx.x | cuda.threadIdx.y | cuda.threadIdx.z == 0:
@@ -85,18 +109,48 @@ def barrier(offset: int, arrivals: int) -> Any:
 
 
 @inlined
-def barrier_arrive(barrier: int) -> None:
-    """Count one of the phase's arrivals, and do not wait."""
+def barrier_arrive(barrier: SharedAddress) -> None:
+    """Count one of the current phase's arrivals, without waiting.
+
+    Args:
+        barrier: The address that `barrier` returned.
+
+    Example:
+        >>> tile.barrier_arrive(arrived)
+    """
     _arrive(barrier)
 
 
 @inlined
-def barrier_expect(barrier: int, size: int) -> None:
-    """Arrive, and make the phase last until `tma_load` has brought `size` bytes."""
+def barrier_expect(barrier: SharedAddress, size: int) -> None:
+    """Arrive at a barrier, and make its phase last until `tma_load` has brought `size` bytes.
+
+    Args:
+        barrier: The address that `barrier` returned.
+        size: The bytes of all the tiles that this phase waits for.
+
+    Raises:
+        EmulatorError: On the emulator, if `size` is no multiple of 16 below 2^20.
+
+    Example:
+        >>> tile.barrier_expect(arrived, t.nbytes)
+        >>> tile.tma_load(t, map, (0, 0), arrived)
+    """
     _expect(barrier, size)
 
 
 @inlined
-def barrier_wait(barrier: int, phase: int) -> None:
-    """Until that phase, counted from 0, is over. It is the current one or the one before."""
+def barrier_wait(barrier: SharedAddress, phase: int) -> None:
+    """Wait until a phase of a barrier is over.
+
+    Args:
+        barrier: The address that `barrier` returned.
+        phase: The phase, counted from 0. It must be the current one or the one before.
+
+    Raises:
+        EmulatorError: On the emulator, if the phase never ends.
+
+    Example:
+        >>> tile.barrier_wait(arrived, 0)
+    """
     _wait(barrier, phase & 1)

@@ -1,10 +1,16 @@
 """How Hopper runs a block: in a cluster, with registers moved between its warpgroups."""
 
-from typing import Any
-
 import numpy as np
+from llvmlite import ir
 
-from typing_ext.codegen.define import Plan, Value, device_function, plan_call, specialised
+from typing_ext.codegen.define import (
+    DeviceFunction,
+    Plan,
+    Value,
+    device_function,
+    plan_call,
+    specialised,
+)
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.types import constant
@@ -16,10 +22,22 @@ sync_cluster = ptx("barrier.cluster.arrive.release; barrier.cluster.wait.acquire
 
 
 @device_function
-def cluster(blocks: Any) -> Plan:
-    """This block's rank among `blocks` neighbours along x, which will run together.
+def cluster(blocks: types.Type) -> Plan:
+    """Make neighbouring blocks along x run together, as a cluster.
 
     Call it in the kernel's own body. The emulator runs only clusters of one.
+
+    Args:
+        blocks: The constant number of blocks in a cluster: 1, 2, 4 or 8.
+
+    Returns:
+        This block's rank in its cluster, as an int32.
+
+    Raises:
+        KernelTypeError: If `blocks` is not one of those constants.
+
+    Example:
+        >>> rank = tile.cluster(2)
     """
     count = constant("blocks", blocks)
     if count not in (1, 2, 4, 8):
@@ -28,7 +46,7 @@ def cluster(blocks: Any) -> Plan:
         return Plan(types.int32, lambda site: site.context.get_constant(types.int32, 0))
     call = plan_call(_rank)
 
-    def emit(site: Value) -> Any:
+    def emit(site: Value) -> ir.Value:
         note_cluster(site, count)
         return call.emit(site=site)
 
@@ -36,10 +54,21 @@ def cluster(blocks: Any) -> Plan:
 
 
 @specialised
-def set_registers(count: Any, before: Any) -> Any:
-    """Give each thread of this warpgroup `count` registers, where it had `before`.
+def set_registers(count: types.Type, before: types.Type) -> DeviceFunction:
+    """Change how many registers each thread of this warpgroup has.
 
     The kernel needs `launch_bounds=(threads, 1)`, and a branch of its own for each role.
+
+    Args:
+        count: The constant number to have, a multiple of 8 from 24 to 256.
+        before: The constant number that each thread has now.
+
+    Raises:
+        KernelTypeError: If either is not constant, or `count` is out of range.
+
+    Example:
+        >>> if cuda.threadIdx.x < 128:
+        ...     tile.set_registers(40, 168)
     """
     wanted, held = constant("count", count), constant("before", before)
     if wanted not in range(24, 257, 8):

@@ -1,22 +1,23 @@
 """Filling a shared tile with cp.async."""
 
-from typing import Any
-
-from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
+from typing_ext.core.hints import DeviceArray, Index
 from typing_ext.core.types import constant, format_of
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.memory.access import load
 from typing_ext.memory.position import contains, moved_by, rank_of
 from typing_ext.memory.shared_memory import copy_chunk, element_address
+from typing_ext.tensor_cores.hints import Tile
 from typing_ext.tensor_cores.tiles import Layout, layout_of
 
 from ..reduce.warp import block_size, thread_rank
 
 
-def stored_layout(what: str, tile: Any, index: Any) -> Layout:
+def stored_layout(what: str, tile: types.Type, index: types.Type) -> Layout:
+    """Return the layout of a tile that the function `what` copies whole, or refuse the call."""
     layout = layout_of(what, tile)
     if layout.is_transposed or rank_of("index", index) < 2:
         raise refuse(f"{what} takes a tile that is not transposed, and a row and column")
@@ -24,10 +25,24 @@ def stored_layout(what: str, tile: Any, index: Any) -> Layout:
 
 
 @specialised
-def copy_async(tile: Any, array: Any, index: Any) -> Any:
-    """Start filling a tile from the part of an array or `MXArray` whose corner is at `index`.
+def copy_async(tile: types.Type, array: types.Type, index: types.Type) -> DeviceFunction:
+    """Start filling a tile from a part of an array, with all the block's threads.
 
-    All the block's threads call it. Elements convert to the tile's type, and are 0 outside.
+    Elements convert to the tile's type, and those outside the array are 0. Follow it with
+    `commit_copies`, `wait_copies` and a `cuda.syncthreads()`.
+
+    Args:
+        tile: The tile to fill, which is not transposed.
+        array: An array or an `MXArray`.
+        index: The corner in the array, with an index for each axis. The last two are the row and
+            the column.
+
+    Raises:
+        KernelTypeError: If the tile is transposed, or the index lacks a row and a column.
+
+    Example:
+        >>> tile.copy_async(t, a, (row, k))
+        >>> tile.commit_copies()
     """
     layout = stored_layout("copy_async()", tile, index)
     rows, columns, size = layout.rows, layout.columns, layout.format.dtype.itemsize
@@ -35,14 +50,14 @@ def copy_async(tile: Any, array: Any, index: Any) -> Any:
     chunks = columns // lanes
 
     @inlined
-    def through_registers(tile: Any, array: Any, index: Any) -> None:
+    def through_registers(tile: Tile, array: DeviceArray, index: Index) -> None:
         chunk = thread_rank()
         while chunk < rows * chunks:
             row, column = chunk // chunks, chunk % chunks * lanes
             tile.store(row, column, load(array, moved_by(index, row, column), lanes))
             chunk += block_size()
 
-    def directly(tile: Any, array: Any, index: Any) -> None:
+    def directly(tile: Tile, array: DeviceArray, index: Index) -> None:
         start, stride = element_address(array, index), array.strides[-2]
         is_whole = contains(array.shape, index) & contains(
             array.shape, moved_by(index, rows - 1, columns - 1)
@@ -69,13 +84,29 @@ _commit = ptx("cp.async.commit_group;", None, portable=_nothing, cc=(8, 0))
 
 @inlined
 def commit_copies() -> None:
-    """Close the group of the copies that this thread has started."""
+    """Close a group of the copies that this thread has started with `copy_async`.
+
+    Example:
+        >>> tile.copy_async(t, a, (row, k))
+        >>> tile.commit_copies()
+    """
     _commit()
 
 
 @specialised
-def wait_copies(pending: Any = 0) -> Any:
-    """Wait for all but this thread's last `pending` groups. Others' need a barrier after it."""
+def wait_copies(pending: types.Type = 0) -> DeviceFunction:
+    """Wait for this thread's groups of copies. A barrier must follow to see other threads'.
+
+    Args:
+        pending: The constant number of the latest groups that may still be running.
+
+    Raises:
+        KernelTypeError: If `pending` is not constant.
+
+    Example:
+        >>> tile.wait_copies(1)
+        >>> cuda.syncthreads()
+    """
     text = f"cp.async.wait_group {constant('pending', pending):d};"
     wait = ptx(text, None, portable=_nothing, cc=(8, 0))
     return lambda: wait()

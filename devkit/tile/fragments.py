@@ -4,18 +4,21 @@ A thread holds two neighbours of row `lane // 4` of each 8 x 8 matrix in one wor
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 from numba import cuda
 
-from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
+from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
-from typing_ext.core.types import Vector, describe
+from typing_ext.core.hints import Vector
+from typing_ext.core.types import Vector as VectorType
+from typing_ext.core.types import describe
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.shared_memory import load_shared, store_shared
+from typing_ext.tensor_cores.hints import SharedAddress, Tile
 from typing_ext.tensor_cores.tiles import Layout, layout_of
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
@@ -27,13 +30,21 @@ _WORDS, _POSTED, _SUMS = vector(np.uint32, 4), vector(np.uint32, 8), vector(np.f
 
 @inlined
 def fragment_place() -> tuple[int, int]:
-    """This thread's row and first column in a fragment. Its other two lanes lie 8 rows down."""
+    """Return where this thread's lanes lie in a fragment of 16 x 8.
+
+    Returns:
+        The row and the column of its first lane. The second is the next column, and the other two
+        lie 8 rows below those.
+
+    Example:
+        >>> row, column = tile.fragment_place()
+    """
     return cuda.laneid >> 2, (cuda.laneid & 3) * 2
 
 
 @functools.cache
-def _ldmatrix(transposes: bool) -> Any:
-    def gather(address: int) -> Any:
+def _ldmatrix(transposes: bool) -> DeviceFunction:
+    def gather(address: SharedAddress) -> Vector:
         posted, words, (row, column) = _POSTED(address), _WORDS(0), fragment_place()
         post(posted)
         for matrix in range(4):
@@ -52,7 +63,7 @@ def _ldmatrix(transposes: bool) -> Any:
     return ptx(text, _WORDS, np.uint32, portable=gather)
 
 
-def _scatter(address: int, words: Any) -> None:
+def _scatter(address: SharedAddress, words: Vector) -> None:
     posted, (row, column) = _POSTED(address), fragment_place()
     post(posted)
     for matrix in unroll(4):
@@ -69,7 +80,7 @@ _stmatrix = ptx(
 )
 
 
-def _of_16_bits(what: str, tile: Any) -> Layout:
+def _of_16_bits(what: str, tile: types.Type) -> Layout:
     layout = layout_of(what, tile)
     if layout.format not in (FLOAT16, BFLOAT16):
         raise refuse(f"{what} takes tiles of float16 or bfloat16, not {layout.format}")
@@ -77,13 +88,28 @@ def _of_16_bits(what: str, tile: Any) -> Layout:
 
 
 @specialised
-def load_a(tile: Any, row: Any, column: Any) -> Any:
-    """The 16 x 16 at that place as the first operand of `mma`. Places are multiples of 8."""
+def load_a(tile: types.Type, row: types.Type, column: types.Type) -> DeviceFunction:
+    """Load 16 x 16 elements of a tile as the first operand of `mma`, with the whole warp.
+
+    Args:
+        tile: A tile of float16 or bfloat16, which may be transposed.
+        row: The first row, a multiple of 8.
+        column: The first column, a multiple of 8.
+
+    Returns:
+        This thread's 8 lanes of the operand.
+
+    Raises:
+        KernelTypeError: If the tile is not of float16 or bfloat16.
+
+    Example:
+        >>> a = tile.load_a(a_tile, 0, k)
+    """
     layout = _of_16_bits("load_a()", tile)
     ldmatrix, dtype = _ldmatrix(layout.is_transposed), layout.format.dtype
     down, across = (0, 7) if layout.is_transposed else (7, 0)
 
-    def load(tile: Any, row: int, column: int) -> Any:
+    def load(tile: Tile, row: int, column: int) -> Vector:
         lane = cuda.laneid
         address = tile.address(
             row + (lane & 8 | lane & down), column + (lane >> 1 & 8 | lane & across)
@@ -94,13 +120,28 @@ def load_a(tile: Any, row: Any, column: Any) -> Any:
 
 
 @specialised
-def load_b(tile: Any, row: Any, column: Any) -> Any:
-    """The 16 x 16 at that place as two second operands of `mma`: the left half, then the right."""
+def load_b(tile: types.Type, row: types.Type, column: types.Type) -> DeviceFunction:
+    """Load 16 x 16 elements of a tile as two second operands of `mma`, with the whole warp.
+
+    Args:
+        tile: A tile of float16 or bfloat16, which may be transposed.
+        row: The first row, a multiple of 8.
+        column: The first column, a multiple of 8.
+
+    Returns:
+        This thread's 4 lanes of the left 8 columns, and its 4 lanes of the right 8.
+
+    Raises:
+        KernelTypeError: If the tile is not of float16 or bfloat16.
+
+    Example:
+        >>> left, right = tile.load_b(b_tile, k, 0)
+    """
     layout = _of_16_bits("load_b()", tile)
     ldmatrix, dtype = _ldmatrix(not layout.is_transposed), layout.format.dtype
     down, across = (0, 7) if layout.is_transposed else (7, 0)
 
-    def load(tile: Any, row: int, column: int) -> Any:
+    def load(tile: Tile, row: int, column: int) -> tuple[Vector, Vector]:
         lane = cuda.laneid
         address = tile.address(
             row + (lane & 8 | lane & down), column + (lane >> 1 & 8 | lane & across)
@@ -112,14 +153,30 @@ def load_b(tile: Any, row: Any, column: Any) -> Any:
 
 
 @specialised
-def store_fragments(tile: Any, row: Any, column: Any, left: Any, right: Any) -> Any:
-    """Write two fragments side by side at that place, converted to the tile's 16-bit type."""
+def store_fragments(
+    tile: types.Type, row: types.Type, column: types.Type, left: types.Type, right: types.Type
+) -> DeviceFunction:
+    """Write two fragments side by side into a tile, in its type, with the whole warp.
+
+    Args:
+        tile: A tile of float16 or bfloat16, which is not transposed.
+        row: The first row, a multiple of 8.
+        column: The first column, a multiple of 8.
+        left: The fragment for the first 8 columns.
+        right: The fragment for the next 8.
+
+    Raises:
+        KernelTypeError: If the tile is transposed, or is not of float16 or bfloat16.
+
+    Example:
+        >>> tile.store_fragments(t, 0, 0, sums[0, 0], sums[0, 1])
+    """
     layout = _of_16_bits("store_fragments()", tile)
     if layout.is_transposed:
         raise refuse("store_fragments() takes no transposed tile")
     dtype = layout.format.dtype
 
-    def store(tile: Any, row: int, column: int, left: Any, right: Any) -> None:
+    def store(tile: Tile, row: int, column: int, left: Vector, right: Vector) -> None:
         address = tile.address(row + (cuda.laneid & 15), column + (cuda.laneid >> 1 & 8))
         _stmatrix(address, concat(left, right).astype(dtype).view(np.uint32))
 
@@ -127,10 +184,10 @@ def store_fragments(tile: Any, row: Any, column: Any, left: Any, right: Any) -> 
 
 
 @functools.cache
-def _mma(format: Format) -> Any:
+def _mma(format: Format) -> DeviceFunction:
     dtype, kind = format.dtype, f"row.col.f32.{format.ptx}.{format.ptx}.f32"
 
-    def by_lanes(a: Any, b: Any, c: Any) -> Any:
+    def by_lanes(a: Vector, b: Vector, c: Vector) -> Vector:
         posted, (row, column) = concat(a, b, b).view(np.uint32), fragment_place()
         post(posted)
         for holder in range(4):
@@ -148,7 +205,7 @@ def _mma(format: Format) -> Any:
 
     operands = _SUMS, vector(dtype, 8), vector(dtype, 4), _SUMS
     sums, before = "{$0, $1, $2, $3}", "{$10, $11, $12, $13}"
-    older: Any = by_lanes
+    older: DeviceFunction = by_lanes
     if format is FLOAT16:  # Turing has half the depth.
         half = f"mma.sync.aligned.m16n8k8.{kind}"
         text = (
@@ -162,13 +219,28 @@ def _mma(format: Format) -> Any:
 
 
 @specialised
-def mma(a: Any, b: Any, c: Any) -> Any:
-    """The fragment a @ b + c, for 16 x 16 and 16 x 8 operands. The whole warp must call it."""
+def mma(a: types.Type, b: types.Type, c: types.Type) -> DeviceFunction:
+    """Multiply 16 x 16 by 16 x 8 and add a fragment, on the tensor cores, with the whole warp.
+
+    Args:
+        a: The first operand, from `load_a`.
+        b: The second operand, from `load_b`, of the same type.
+        c: The fragment to add, a float32x4.
+
+    Returns:
+        The fragment a @ b + c, as a float32x4.
+
+    Raises:
+        KernelTypeError: If an operand has another type or number of lanes.
+
+    Example:
+        >>> sums[0, 0] = tile.mma(a, left, sums[0, 0])
+    """
     format = getattr(a, "format", None)
     if format not in (FLOAT16, BFLOAT16) or (a, b, c) != (
-        Vector(format, 8),
-        Vector(format, 4),
-        Vector(FLOAT32, 4),
+        VectorType(format, 8),
+        VectorType(format, 4),
+        VectorType(FLOAT32, 4),
     ):
         given = ", ".join(map(describe, (a, b, c)))
         raise refuse(

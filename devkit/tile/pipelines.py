@@ -3,14 +3,14 @@
 Both count their steps from 0, and step n uses stage n % stages.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import cuda
 
-from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
+from typing_ext.compat import types
 from typing_ext.core.types import constant
 from typing_ext.memory.shared_memory import shared_address
+from typing_ext.tensor_cores.hints import Integer, Pipeline, SharedAddress
 
 from .barriers import (
     BARRIER_BYTES,
@@ -26,15 +26,33 @@ STAGE_BYTES = 2 * BARRIER_BYTES  # one says that it is full, and one that it is 
 
 
 @specialised
-def pipeline(offset: Any, stages: Any, warps: Any, cluster: Any = 1) -> Any:
-    """One that takes 16 bytes a stage at `offset`, for `warps` consuming warps a block.
+def pipeline(
+    offset: types.Type, stages: types.Type, warps: types.Type, cluster: types.Type = 1
+) -> DeviceFunction:
+    """Set up a ring of stages between one producing thread and some consuming warps.
 
-    All the block's threads call it. In a `cluster`, a stage is free when it is in every block.
+    All the block's threads call it, and it ends with a barrier.
+
+    Args:
+        offset: Where the ring lies in the dynamic shared memory. It takes 16 bytes for each stage.
+        stages: The number of stages.
+        warps: The number of consuming warps in each block.
+        cluster: The constant number of blocks that share each load. A stage is free once it is free
+            in all of them.
+
+    Returns:
+        The ring, for `acquire`, `drain`, `receive` and `release`.
+
+    Raises:
+        KernelTypeError: If `cluster` is not constant.
+
+    Example:
+        >>> ring = tile.pipeline(3 * tiles.nbytes, 3, 4)
     """
     blocks = constant("cluster", cluster)
     is_clustered = blocks > 1
 
-    def set_up(offset: int, stages: int, warps: int) -> Any:
+    def set_up(offset: int, stages: int, warps: int) -> Pipeline:
         for stage in range(stages):
             barrier(offset + stage * STAGE_BYTES, 1)
             barrier(offset + stage * STAGE_BYTES + BARRIER_BYTES, warps * blocks)
@@ -48,16 +66,29 @@ def pipeline(offset: Any, stages: Any, warps: Any, cluster: Any = 1) -> Any:
 
 
 @inlined
-def _locate(pipeline: Any, step: int) -> Any:
-    """The stage, its first barrier, and the lap."""
+def _locate(pipeline: Pipeline, step: int) -> tuple[Integer, SharedAddress, Integer]:
+    """Return a step's stage, that stage's first barrier, and the lap of the ring."""
     lap = np.uint32(np.uint32(step) // pipeline[1])
     stage = np.int32(step - lap * pipeline[1])
     return stage, np.uint32(pipeline[0] + stage * STAGE_BYTES), lap
 
 
 @inlined
-def acquire(pipeline: Any, step: int, size: int) -> Any:
-    """Wait for the step's stage to be free. Returns it, and the barrier for its `size` bytes."""
+def acquire(pipeline: Pipeline, step: int, size: int) -> tuple[Integer, SharedAddress]:
+    """Wait, in the producing thread, until a step's stage is free.
+
+    Args:
+        pipeline: The ring that `pipeline` returned.
+        step: The step, counted from 0.
+        size: The bytes that `tma_load` will bring into the stage.
+
+    Returns:
+        The stage's number, and the barrier to give to `tma_load`.
+
+    Example:
+        >>> stage, arrived = tile.acquire(ring, step, tiles.nbytes)
+        >>> tile.tma_load(tiles[stage], map, (8 * step, 0), arrived)
+    """
     stage, full, lap = _locate(pipeline, step)
     barrier_wait(full + BARRIER_BYTES, lap + 1)
     barrier_expect(full, size)
@@ -65,27 +96,56 @@ def acquire(pipeline: Any, step: int, size: int) -> Any:
 
 
 @inlined
-def drain(pipeline: Any, steps: int) -> None:
-    """Wait until all `steps` are released. In a cluster, the producer must before it ends."""
+def drain(pipeline: Pipeline, steps: int) -> None:
+    """Wait, in the producing thread, until every step has been released.
+
+    In a cluster, the producer must call it before it ends.
+
+    Args:
+        pipeline: The ring that `pipeline` returned.
+        steps: The number of steps that were acquired.
+
+    Example:
+        >>> tile.drain(ring, steps)
+    """
     for step in range(steps, steps + np.int64(pipeline[1])):
         _, full, lap = _locate(pipeline, step)
         barrier_wait(full + BARRIER_BYTES, lap + 1)
 
 
 @inlined
-def receive(pipeline: Any, step: int) -> Any:
-    """Wait for the step's stage to be full, and return it."""
+def receive(pipeline: Pipeline, step: int) -> Integer:
+    """Wait, in a consuming warp, until a step's stage is full.
+
+    Args:
+        pipeline: The ring that `pipeline` returned.
+        step: The step, counted from 0.
+
+    Returns:
+        The stage's number.
+
+    Example:
+        >>> t = tiles[tile.receive(ring, step)]
+    """
     stage, full, lap = _locate(pipeline, step)
     barrier_wait(full, lap)
     return stage
 
 
 @specialised
-def release(pipeline: Any, step: Any) -> Any:
-    """Hand the step's stage back, once the warp has read it. The whole warp calls it."""
+def release(pipeline: types.Type, step: types.Type) -> DeviceFunction:
+    """Hand a step's stage back once the warp has read it. The whole warp calls it.
+
+    Args:
+        pipeline: The ring that `pipeline` returned.
+        step: The step, counted from 0.
+
+    Example:
+        >>> tile.release(ring, step)
+    """
     is_clustered = len(pipeline) > 2
 
-    def arrive(pipeline: Any, step: int) -> None:
+    def arrive(pipeline: Pipeline, step: int) -> None:
         free = _locate(pipeline, step)[1] + BARRIER_BYTES
         cuda.syncwarp()
         if is_clustered:

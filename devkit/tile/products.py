@@ -1,14 +1,13 @@
-"""Products of whole shared tiles into an accumulator, and its way out."""
-
-from typing import Any
+"""Products of whole shared tiles into an accumulator, and the store of its sums."""
 
 import numpy as np
 from numba import cuda
 
-from typing_ext.codegen.define import inlined, specialised
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BFLOAT16, E4M3, E5M2, FLOAT16
+from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index, Vector
 from typing_ext.core.types import constant
 from typing_ext.language.unroll import unroll
 from typing_ext.memory import access
@@ -16,6 +15,7 @@ from typing_ext.memory.position import moved_by
 from typing_ext.memory.shared_memory import is_emulated
 from typing_ext.tensor_cores import wgmma as native
 from typing_ext.tensor_cores.accumulators import require_accumulator
+from typing_ext.tensor_cores.hints import Sums, Tile
 from typing_ext.tensor_cores.tiles import Layout, layout_of
 from typing_ext.vectors.classes import vector
 
@@ -27,7 +27,7 @@ WARPGROUP_ROWS = 64
 _SUMS = vector(np.float32, 4)
 
 
-def _operands(what: str, sums: Any, a: Any, b: Any) -> tuple[Layout, Layout]:
+def _operands(what: str, sums: types.Type, a: types.Type, b: types.Type) -> tuple[Layout, Layout]:
     require_accumulator(what, sums)
     left, right = layout_of(what, a), layout_of(what, b)
     is_fp8 = {left.format, right.format} <= {E4M3, E5M2}
@@ -37,14 +37,31 @@ def _operands(what: str, sums: Any, a: Any, b: Any) -> tuple[Layout, Layout]:
 
 
 @specialised
-def multiply(sums: Any, a: Any, b: Any, row: Any = 0, column: Any = 0) -> Any:
-    """Add the part of a @ b whose corner is (row, column) to a warp's sums, with mma.sync."""
+def multiply(
+    sums: types.Type, a: types.Type, b: types.Type, row: types.Type = 0, column: types.Type = 0
+) -> DeviceFunction:
+    """Add a part of the product of two tiles to a warp's sums, with mma.sync.
+
+    Args:
+        sums: The warp's accumulator, whose shape is that of the part.
+        a: An M x K tile of float16 or bfloat16, where K is a multiple of 16.
+        b: A K x N tile of the same type.
+        row: The part's first row in the product.
+        column: The part's first column in the product.
+
+    Raises:
+        KernelTypeError: If the tiles' shapes or types do not match.
+
+    Example:
+        >>> sums = tile.accumulator(32, 64)
+        >>> tile.multiply(sums, a_tile, b_tile, 32 * warp)
+    """
     depth = _operands("multiply()", sums, a, b)[0].shape[1]
     if depth % 16:
         raise refuse(f"multiply() needs a multiple of 16 columns in its first tile, not {depth}")
     down, operand = sums.rows // 16, vector(a.layout.format.dtype, 8)
 
-    def product(sums: Any, a: Any, b: Any, row: int, column: int) -> None:
+    def product(sums: Sums, a: Tile, b: Tile, row: int, column: int) -> None:
         held = cuda.local.array(down, operand)
         for k in unroll(0, depth, 16):
             for i in unroll(down):
@@ -59,13 +76,13 @@ def multiply(sums: Any, a: Any, b: Any, row: Any = 0, column: Any = 0) -> Any:
 
 
 @specialised
-def _along_k(tile: Any, row: Any, k: Any) -> Any:
-    """Eight elements of a row, whichever way the tile is stored."""
+def _along_k(tile: types.Type, row: types.Type, k: types.Type) -> DeviceFunction:
+    """Return eight elements of a row as float32, whichever way the tile is stored."""
     if not tile.layout.is_transposed:
         return lambda tile, row, k: tile.load(row, k, 8).astype(np.float32)
     zeros = vector(np.float32, 8)
 
-    def gather(tile: Any, row: int, k: int) -> Any:
+    def gather(tile: Tile, row: int, k: int) -> Vector:
         v = zeros(0)
         for lane in range(8):
             v = v.replace(lane, tile.load(row & ~1, k + lane, 2)[row & 1])
@@ -75,10 +92,25 @@ def _along_k(tile: Any, row: Any, k: Any) -> Any:
 
 
 @specialised
-def wgmma(sums: Any, a: Any, b: Any, accumulate: Any = True) -> Any:
-    """Start a @ b, for 64 rows, on a warpgroup. Each warp's sums are 16 of the rows.
+def wgmma(
+    sums: types.Type, a: types.Type, b: types.Type, accumulate: types.Type = True
+) -> DeviceFunction:
+    """Start multiplying two tiles on a warpgroup of four warps. This needs Hopper.
 
-    It adds to them if `accumulate`. Until `wgmma_wait`, nothing else may touch sums or tiles.
+    Until `wgmma_wait`, nothing else may touch the sums or the tiles.
+
+    Args:
+        sums: Each warp's accumulator of 16 x N, for its own 16 rows. N is at most 256.
+        a: A 64 x K tile of float16, bfloat16 or FP8.
+        b: A K x N tile. FP8 must be stored along K, so `b` is then a tile's `.T`.
+        accumulate: Whether to add the product to the sums, or to replace them.
+
+    Raises:
+        KernelTypeError: If the shapes, types or orientations are not those.
+
+    Example:
+        >>> tile.wgmma(sums, a_tile, b_tile.T)
+        >>> tile.wgmma_wait(sums)
     """
     left, right = _operands("wgmma()", sums, a, b)
     if left.format not in (FLOAT16, BFLOAT16, E4M3, E5M2):
@@ -94,7 +126,7 @@ def wgmma(sums: Any, a: Any, b: Any, accumulate: Any = True) -> Any:
     if left.format.bits == 8 and not all(native.is_k_major(left, right)):
         raise refuse("wgmma() needs FP8 stored along K: a as it is, and b as a tile's .T")
 
-    def product(sums: Any, a: Any, b: Any, accumulate: bool) -> None:
+    def product(sums: Sums, a: Tile, b: Tile, accumulate: bool) -> None:
         if not is_emulated():
             return native.issue(sums, a, b, accumulate)
         row, column = fragment_place()
@@ -112,12 +144,23 @@ def wgmma(sums: Any, a: Any, b: Any, accumulate: Any = True) -> Any:
 
 
 @specialised
-def wgmma_wait(sums: Any, pending: Any = 0) -> Any:
-    """Wait for all but the last `pending` products. With none left, the sums can be read."""
+def wgmma_wait(sums: types.Type, pending: types.Type = 0) -> DeviceFunction:
+    """Wait for the products that `wgmma` has started.
+
+    Args:
+        sums: Their accumulator, which can be read once none is pending.
+        pending: The constant number of the latest products that may still be running.
+
+    Raises:
+        KernelTypeError: If `sums` is no accumulator, or `pending` is not constant.
+
+    Example:
+        >>> tile.wgmma_wait(sums)
+    """
     require_accumulator("wgmma_wait()", sums)
     count = constant("pending", pending)
 
-    def wait(sums: Any) -> None:
+    def wait(sums: Sums) -> None:
         if is_emulated():
             cuda.threadfence_block()
         else:
@@ -127,14 +170,30 @@ def wgmma_wait(sums: Any, pending: Any = 0) -> Any:
 
 
 @specialised
-def store(out: Any, index: Any, sums: Any, epilog: Any = None) -> Any:
-    """Write a warp's sums at the corner `index`, through an epilog. Those outside are dropped."""
+def store(
+    out: types.Type, index: types.Type, sums: types.Type, epilog: types.Type = None
+) -> DeviceFunction:
+    """Write a warp's sums to an array, through an epilog. Those outside it are dropped.
+
+    Args:
+        out: The array to write.
+        index: The corner in the array, with an index for each axis. The last two are the row and
+            the column.
+        sums: The warp's accumulator.
+        epilog: An epilog to apply on the way, or None.
+
+    Raises:
+        KernelTypeError: If `out` is no plain array, or `sums` is no accumulator.
+
+    Example:
+        >>> tile.store(out, (row, column), sums, epilog)
+    """
     require_accumulator("store()", sums)
     if not isinstance(out, types.Array):
         raise refuse("tile.store() writes an array, as its threads hold no whole MX blocks")
 
     @inlined
-    def through(out: Any, index: Any, sums: Any, epilog: Any) -> None:
+    def through(out: DeviceArray, index: Index, sums: Sums, epilog: DeviceEpilog) -> None:
         row, column = fragment_place()
         for i in unroll(0, sums.rows, 8):
             for j in unroll(0, sums.columns, 8):

@@ -1,7 +1,7 @@
 """`TensorMap`: an array as Hopper's copy engine sees it."""
 
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from typing_ext.compat import types
 from typing_ext.core.formats import format_of_dtype
@@ -16,6 +16,8 @@ from ..runtime.launch.signatures import type_of
 
 
 class TensorMapType(Bundle):
+    """The type of a `TensorMap` inside a kernel."""
+
     def __init__(self, rows: int, array: types.Array) -> None:
         super().__init__(f"TensorMap{rows}", {"descriptor": Descriptor(rows), "array": array})
 
@@ -24,10 +26,20 @@ _type = functools.lru_cache(maxsize=256)(TensorMapType)
 
 
 class TensorMap(Composite):
-    """An argument for `devkit.launch`, through which tiles of `rows` rows are loaded and stored.
+    """An argument for `devkit.launch`, through which TMA loads and stores an array's tiles.
 
-    The array has 2 to 5 axes, the last contiguous, and rows on 16-byte boundaries. In the
-    kernel it is `.array`.
+    In the kernel, `.array` is the array itself.
+
+    Args:
+        array: An array of 2 to 5 axes, with the last one contiguous and rows on 16-byte boundaries.
+        rows: The rows of each tile, a multiple of 8 up to 256.
+
+    Raises:
+        ValueError: If `rows` is out of range, or TMA cannot address the array.
+        TypeError: If `array` is no array, or kernels cannot take its dtype.
+
+    Example:
+        >>> dk.launch(kernel, grid, block, tile.TensorMap(a, 64), out, shared=16384)
     """
 
     def __init__(self, array: ArrayLike, rows: int) -> None:
@@ -44,7 +56,7 @@ class TensorMap(Composite):
         return _type(self._rows, type_of(self._array))
 
     @property
-    def _parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[int, ArrayLike]:
         return self._rows, self._array
 
     @classmethod

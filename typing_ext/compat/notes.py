@@ -70,7 +70,9 @@ def note_statement(original: Callable[..., None], lowering: Lower, statement: An
 
 def _verb_and_size(builder: ir.IRBuilder) -> tuple[int, int]:
     """Describe the access that the statement being lowered makes."""
-    typeof, statement = getattr(builder, "noted_statement", (None, None))
+    if not hasattr(builder, "noted_statement"):
+        return VERBS.index("accessed"), 0
+    typeof, statement = builder.noted_statement
     if isinstance(statement, numba_ir.setitem_types + numba_ir.staticsetitem_types):
         verb, array = "wrote", typeof(statement.target.name)
     elif getattr(getattr(statement, "value", None), "op", "") in ("getitem", "static_getitem"):

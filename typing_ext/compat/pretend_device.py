@@ -11,11 +11,12 @@ import itertools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from cuda.bindings import driver as api
 from numba.cuda.cudadrv import devicearray, devices, driver
+from numba.cuda.memory_management.nrt import rtsys
 
 from . import workarounds
 from .temporary import replaced, wrapped
@@ -49,6 +50,8 @@ class Backend(Protocol):
     def pin(self, address: int, size: int, owner: object) -> Stretch: ...
 
     def memory_info(self) -> tuple[int, int]: ...
+
+    def run_heap_statistics(self, action: str, addresses: Sequence[int]) -> None: ...
 
 
 class _MemoryManager(driver.NumbaCUDAMemoryManager):
@@ -114,6 +117,9 @@ class _Context(driver.Context):
         handle = next(self._handles)
         forget = functools.partial(self._backend.events.pop, handle, None)
         return self.device.lasting[driver.Event](api.CUevent(handle), forget)
+
+    def create_module_image(self, image: object, *callbacks: object) -> object:
+        return driver.driver.cuLibraryLoadData(image)  # The backend says that it cannot.
 
     def get_max_potential_block_size(self, func: Any, *_: object, **__: object) -> tuple[int, int]:
         return api.CUresult.CUDA_SUCCESS, func.most_threads
@@ -182,6 +188,16 @@ class PretendDevice(driver.Device):
             "_cuda_python_wrap_fn": function,
         }
 
+    def _runtime_state(self) -> dict[str, object]:
+        """Return the state of Numba's runtime (NRT), with its statistics kept by the backend."""
+
+        def launch(module: object, stream: object, name: str, params: Sequence[Any] = ()) -> None:
+            addresses = [pointer.value for pointer in params]
+            self.backend.run_heap_statistics(name.removeprefix("NRT_MemSys_"), addresses)
+
+        state = dict.fromkeys(("ensure_allocated", "ensure_initialized"), lambda *_: None)
+        return {**state, "_memsys_module": None, "_single_thread_launch": launch}
+
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         """Make this Numba's only device, in every thread. Real contexts are left untouched."""
@@ -191,6 +207,7 @@ class PretendDevice(driver.Device):
             replaced(workarounds, "is_pretending", True),
             replaced(driver, "_logger", logger),
             replaced(driver.driver, "__dict__", self._driver_state()),
+            replaced(rtsys, "__dict__", self._runtime_state()),
             replaced(driver._ActiveContext, "_tls_cache", threading.local()),
             replaced(devices._runtime, "_tls", threading.local()),
             # The one context exists already, and a lock could be held at the time of a fork.

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from cuda.core._utils.cuda_utils import CUDAError
-from numba.cuda import dispatcher
+from numba.cuda import config, dispatcher
 from numba.cuda.args import ArgHint
 from numba.cuda.codegen import CUDACodeLibrary
 from numba.cuda.cudadrv import devicearray, driver
@@ -25,11 +25,11 @@ from .kernel_code import KernelCode
 from .temporary import replaced, wrapped
 
 _MOST_THREADS, _REGISTERS = 1024, 65536
+_CONSTANT = re.compile(r"(?m)^(?:\.\w+ )?\.const .*?\.[bfsu](\d+) [^\s\[]+(?:\[(\d+)\])?")
 _RESOURCES = {
     "regs": r"used (\d+) registers",
     "shared": r"(\d+) bytes smem",
     "local": r"(\d+) (?:bytes )?stack",
-    "const": r"(\d+) bytes cmem\[3\]",
 }
 
 
@@ -61,11 +61,14 @@ class Function:
     @functools.cached_property
     def attrs(self) -> driver.FuncAttr:
         """The resources that the kernel takes on a GPU, for which it is really linked."""
-        report = assembly.link_report(self._code.library, (*workarounds.ASSUMED_CAPABILITY, "a"))
+        architecture = *workarounds.ASSUMED_CAPABILITY, "a"
+        report = assembly.link_report(self._code.library, architecture)
         used = {
             name: max(map(int, re.findall(pattern, report, re.IGNORECASE)), default=0)
             for name, pattern in _RESOURCES.items()
         }
+        constants = _CONSTANT.findall(self._code.library.get_asm_str(architecture))
+        used["const"] = sum(int(bits) // 8 * int(count or 1) for bits, count in constants)
         fitting = _REGISTERS // max(used["regs"] + -used["regs"] % 8, 1) // 128 * 128
         return driver.FuncAttr(**used, maxthreads=min(self.most_threads, fitting))
 
@@ -107,7 +110,8 @@ def _bind_and_launch(reference: weakref.ref[dispatcher._Kernel], *args: Any) -> 
 
 def _bind_later(kernel: dispatcher._Kernel) -> None:
     """Leave a kernel's set-up, such as its carveout, to its first launch on a real GPU."""
-    if kernel.shared_memory_carveout is not None or kernel.library._setup_functions:
+    has_carveout = kernel.shared_memory_carveout is not None
+    if has_carveout or kernel.library._setup_functions or config.CUDA_NRT_STATS:
         kernel.launch = functools.partial(_bind_and_launch, weakref.ref(kernel))
 
 
@@ -118,8 +122,8 @@ def _compile_first(
     return original(kernel, *args, **keywords)
 
 
-def _launch(stream: object, config: SimpleNamespace, kernel: Runnable, *values: object) -> None:
-    kernel.launch(config.grid, config.block, config.shmem_size, values)
+def _launch(stream: object, shape: SimpleNamespace, kernel: Runnable, *values: object) -> None:
+    kernel.launch(shape.grid, shape.block, shape.shmem_size, values)
 
 
 @contextlib.contextmanager

@@ -48,10 +48,20 @@ def slots(sums: Value) -> list[ir.Value]:
 
 @device_function
 def accumulator(rows: types.Type, columns: types.Type) -> Plan:
-    """Return a warp's `rows` x `columns` sums, set to zero.
+    """Make a warp's float32 sums, set to zero. They live as long as the calling function.
 
-    `sums[i, j]` is a fragment, of which each thread holds a float32x4. The accumulator lives as
-    long as the function that made it.
+    Args:
+        rows: The constant number of rows, a multiple of 16.
+        columns: The constant number of columns, a multiple of 16.
+
+    Returns:
+        The accumulator. `sums[i, j]` is a fragment, of which each thread holds a float32x4.
+
+    Raises:
+        KernelTypeError: If an extent is not such a constant, or there are more than 8192 sums.
+
+    Example:
+        >>> sums = tile.accumulator(16, 128)
     """
     made = Accumulator(constant("rows", rows), constant("columns", columns))
     if made.rows % FRAGMENT_ROWS or made.columns % 16 or not 0 < made.registers <= _MOST_REGISTERS:

@@ -93,7 +93,24 @@ def layout_of(what: str, tile: types.Type) -> Layout:
 def shared(
     dtype: types.Type, rows: types.Type, columns: types.Type, offset: types.Type = 0
 ) -> Plan:
-    """Return the tile at `offset` bytes, a multiple of 1024, into the dynamic shared memory."""
+    """Name a swizzled matrix in the launch's dynamic shared memory.
+
+    Args:
+        dtype: The type of its elements.
+        rows: The constant number of rows, a multiple of 8.
+        columns: The constant number of columns, which fill a multiple of 128 bytes.
+        offset: Where it lies in the dynamic shared memory, a multiple of 1024 bytes.
+
+    Returns:
+        The tile. `t[i]` is the i-th tile of the same shape from this one on.
+
+    Raises:
+        KernelTypeError: If an extent is not such a constant, or `dtype` is bool.
+
+    Example:
+        >>> a_tile = tile.shared(np.float16, 64, 64)
+        >>> b_tile = tile.shared(np.float16, 64, 64, a_tile.nbytes)
+    """
     height, width = constant("rows", rows), constant("columns", columns)
     if (format := named_format(dtype)) is BOOL:
         raise refuse("a tile holds numbers, not bool")

@@ -33,6 +33,8 @@ def obstacle(array: Array) -> str | None:
     steps = _steps(array)
     if any(n % WIDEST_ACCESS for n in (array.address, *steps)) or min(steps) <= 0:
         return f"starts and steps forward by multiples of {WIDEST_ACCESS} bytes"
+    if max(steps) >= 2**40:
+        return "steps by less than 2^40 bytes"
     return None
 
 

@@ -24,7 +24,7 @@ _checks_races = switch("DEVKIT_CHECK_RACES", default=True)
 def compiled(kernel: CUDADispatcher, signature: tuple[types.Type, ...]) -> Program:
     """Return the kernel's machine code for these parameter types."""
     with compiler_lock:
-        return Program(KernelCode.lowered(kernel, signature))
+        return Program(KernelCode.of_dispatcher(kernel, signature))
 
 
 def _table(regions: Iterable[Region]) -> Records:

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 import devkit as dk
 from devkit.testing import emulated, real_memory
 from tests.processes import python
+from typing_ext.compat import stored, typeof
 from typing_ext.compat.workarounds import has_gpu
 
 
@@ -137,6 +138,26 @@ def test_a_cpu_tensor(devkit_emulator, torch):
     x = torch.ones(4)
     double[1, 4](x)
     assert x.tolist() == [2] * 4
+
+
+def test_both_kinds_of_launch_see_the_globals_of_the_moment_of_a_signature(devkit_emulator):
+    value = 1
+
+    @cuda.jit("void(int64[::1])")
+    def put(out):
+        out[0] = value
+
+    value, out = 2, np.zeros(2, np.int64)
+    put[1, 1](out[:1])
+    dk.launch(put, 1, 1, out[1:])
+    assert out.tolist() == [1, 1]
+
+
+def test_a_kernel_of_which_only_a_cubin_was_kept(devkit_emulator):
+    kernel, x = cuda.jit(double.py_func), np.ones(2, np.float32)
+    stored.restore(kernel, (typeof(x),), "entry", b"not read")
+    kernel[1, 2](x)
+    assert x.tolist() == [2, 2]
 
 
 def test_ufuncs_and_reductions(devkit_emulator):

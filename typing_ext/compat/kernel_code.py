@@ -41,16 +41,25 @@ class KernelCode:
     exception_of: ExceptionOf | None = None
 
     @classmethod
-    def lowered(cls, kernel: CUDADispatcher, parameters: Sequence[types.Type]) -> "KernelCode":
+    def of_dispatcher(
+        cls, kernel: CUDADispatcher, parameters: Sequence[types.Type]
+    ) -> "KernelCode":
+        """Lower a kernel, unless Numba has compiled it on the pretend device already."""
+        is_debug, loaded = (
+            kernel.targetoptions.get("debug"),
+            kernel.overloads.get(tuple(parameters)),
+        )
+        if getattr(loaded, "is_for_emulator", False) and not is_debug:
+            return cls.compiled(loaded.library)
         with notes.taking_notes:
             lowered = kernels.lower(kernel, parameters, ASSUMED_CAPABILITY)
-        is_debug = kernel.targetoptions.get("debug")
         exception_of = functools.partial(_exception_of, lowered) if is_debug else None
         entry = kernels.entry_function(lowered).name
         return cls(kernel.__name__, lowered.library, entry, exception_of)
 
     @classmethod
     def compiled(cls, library: CUDACodeLibrary) -> "KernelCode":
+        """Return the code of a kernel that Numba has compiled."""
         return cls(library.name.rpartition(".")[2], library, library._entry_name)
 
     def modules(self) -> list[str]:

@@ -53,7 +53,7 @@ class Function:
     initialized = True
 
     def __init__(self, library: CUDACodeLibrary, load: Callable[[KernelCode], Runnable]) -> None:
-        self._code = KernelCode.compiled(library)
+        self._code = _code_of(library)
         self.name, self.kernel = self._code.entry, load(self._code)
         self.most_threads = self._code.launch_bound() or _MOST_THREADS
         self.module = self.handle = self
@@ -110,16 +110,29 @@ def _bind_and_launch(reference: weakref.ref[dispatcher._Kernel], *args: Any) -> 
 
 def _bind_later(kernel: dispatcher._Kernel) -> None:
     """Leave a kernel's set-up, such as its carveout, to its first launch on a real GPU."""
+    kernel.is_for_emulator = True
     has_carveout = kernel.shared_memory_carveout is not None
     if has_carveout or kernel.library._setup_functions or config.CUDA_NRT_STATS:
         kernel.launch = functools.partial(_bind_and_launch, weakref.ref(kernel))
 
 
-def _compile_first(
-    original: Callable[..., object], kernel: Any, *args: Any, **keywords: Any
-) -> Any:
+def _prepare(original: Callable[..., object], kernel: Any, *args: Any, **keywords: Any) -> object:
+    """Configure a launch, for a dispatcher that may have been made before the pretence began."""
     workarounds.compile_declared(kernel)
+    for parameters, loaded in list(kernel.overloads.items()):
+        if isinstance(loaded, dispatcher._Kernel) and not hasattr(loaded.library, "compile_again"):
+            loaded.library.compile_again = functools.partial(
+                dispatcher._Kernel, kernel.py_func, parameters, **kernel.targetoptions
+            )
     return original(kernel, *args, **keywords)
+
+
+def _code_of(library: CUDACodeLibrary) -> KernelCode:
+    """Return a kernel's code. One that was compiled for a real GPU may lack notes, or any IR."""
+    code = KernelCode.compiled(library)
+    if code.source_file() is None and hasattr(library, "compile_again"):
+        return KernelCode.compiled(library.compile_again().library)
+    return code
 
 
 def _launch(stream: object, shape: SimpleNamespace, kernel: Runnable, *values: object) -> None:
@@ -145,8 +158,8 @@ def loading_with(
         replaced(dispatcher, "LaunchConfig", SimpleNamespace),
         replaced(dispatcher, "launch", _launch),
         wrapped(dispatcher, "wrap_arg", lambda original, value: adapt(original(value))),
-        wrapped(kernels, "__getitem__", _compile_first),
-        wrapped(kernels, "forall", _compile_first),
+        wrapped(kernels, "__getitem__", _prepare),
+        wrapped(kernels, "forall", _prepare),
     ):
         try:
             yield

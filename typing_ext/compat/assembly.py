@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuda.core import LinkerOptions
+from llvmlite import ir as llvm_ir
 from numba.cuda import dispatcher, types
+from numba.cuda.codegen import CUDACodeLibrary
 from numba.cuda.compiler import CUDACompileResult, kernel_fixup
 from numba.cuda.core import ir
 from numba.cuda.core.annotations.type_annotations import TypeAnnotation
@@ -45,9 +47,31 @@ def lower_as_kernel(
     """Lower a kernel, and turn its function into an entry point with its launch bounds."""
     options, lowered = kernel.targetoptions, lower(kernel, parameters, cc, lines)
     entry = entry_function(lowered)
+    entry.capability = cc[:2]
     kernel_fixup(entry, options.get("debug"))
     nvvm.set_launch_bounds(entry, options.get("launch_bounds"))
     return lowered
+
+
+def capability_of(entry: llvm_ir.Function) -> tuple[int, int]:
+    """Return the compute capability that a kernel's function is being finished for.
+
+    That is the current device's, unless `lower_as_kernel` was given another.
+    """
+    return getattr(entry, "capability", None) or dispatcher.get_current_device().compute_capability
+
+
+def _linker_of(library: CUDACodeLibrary, cc: Architecture) -> _VerboseLinker:
+    linker = _VerboseLinker(library._max_registers, cc=cc, lto=library._lto)
+    library._link_all(linker, cc)
+    return linker
+
+
+def link_report(library: CUDACodeLibrary, cc: Architecture) -> str:
+    """Link a compiled kernel, and return the assembler's report on it."""
+    linker = _linker_of(library, cc)
+    linker.complete()
+    return str(linker.info_log)
 
 
 def assemble(
@@ -63,8 +87,7 @@ def assemble(
         files.append(os.path.join(os.path.dirname(dispatcher.__file__), "reshape_funcs.cu"))
     for file in files:
         library.add_linking_file(file)
-    linker = _VerboseLinker(options.get("max_registers"), cc=cc, lto=options.get("lto"))
-    library._link_all(linker, cc)
+    linker = _linker_of(library, cc)
     cubin, report = bytes(linker.complete().code), linker.info_log
     if library._linking_files and all(code.code_type == "ltoir" for code in linker._object_codes):
         linked_ptx = bytes(linker.get_linked_ptx()).decode()

@@ -28,7 +28,10 @@ PUBLIC = {
     nvmath_api: "ComputeType CudaDataType InvalidMatmulState Matmul MatmulEpilog "
     "MatmulEpilogPreferences MatmulInnerShape MatmulNumericalImplFlags MatmulOptions "
     "MatmulPlanPreferences MatmulQuantizationScales MatmulReductionScheme matmul "
-    "matrix_qualifiers_dtype",
+    "matrix_qualifiers_dtype Algorithm AlgorithmCapabilities MatmulComputeType helpers",
+    nvmath_api.helpers.matmul: "BlockScalingFormat apply_mxfp8_scale create_mxfp8_scale "
+    "expand_block_scale get_block_scale_offset get_mxfp8_scale_offset invert_mxfp8_scale "
+    "quantize_to_fp4 to_block_scale unpack_fp4",
     distributed: "DistributedContext MPIProcessGroup ProcessGroup TorchProcessGroup all_gather "
     "all_reduce allocate_symmetric_memory column_parallel_matmul finalize free_symmetric_memory "
     "get_context initialize reduce_scatter row_parallel_matmul",

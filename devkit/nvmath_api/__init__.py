@@ -1,13 +1,17 @@
 """The matmul of `nvmath.linalg.advanced`, by its own names, on devkit's kernels."""
 
+from . import helpers
+from .algorithms import Algorithm, AlgorithmCapabilities
 from .enums import (
     ComputeType,
     CudaDataType,
+    MatmulComputeType,
     MatmulEpilog,
     MatmulInnerShape,
     MatmulNumericalImplFlags,
     MatmulReductionScheme,
 )
+from .errors import InvalidMatmulState
 from .options import (
     MatmulEpilogPreferences,
     MatmulOptions,
@@ -15,13 +19,17 @@ from .options import (
     MatmulQuantizationScales,
     matrix_qualifiers_dtype,
 )
-from .stateful import InvalidMatmulState, Matmul, matmul
+from .stateful import Matmul
+from .stateless import matmul
 
 __all__ = [
+    "Algorithm",
+    "AlgorithmCapabilities",
     "ComputeType",
     "CudaDataType",
     "InvalidMatmulState",
     "Matmul",
+    "MatmulComputeType",
     "MatmulEpilog",
     "MatmulEpilogPreferences",
     "MatmulInnerShape",
@@ -30,6 +38,7 @@ __all__ = [
     "MatmulPlanPreferences",
     "MatmulQuantizationScales",
     "MatmulReductionScheme",
+    "helpers",
     "matmul",
     "matrix_qualifiers_dtype",
 ]

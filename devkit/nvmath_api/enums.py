@@ -6,7 +6,11 @@ from typing_ext.core.formats import BFLOAT16, COMPLEX, E4M3, E5M2, FLOAT16, FLOA
 
 
 class MatmulEpilog(IntEnum):
-    """What follows the product. AUX keeps what the matching D epilog needs; BGRAD sums."""
+    """The function that follows the product.
+
+    An AUX epilog also returns what the matching DRELU or DGELU epilog needs in the backward pass.
+    A BGRAD epilog also returns the gradient of a bias.
+    """
 
     DEFAULT, RELU, BIAS, RELU_BIAS, GELU, GELU_BIAS = 1, 2, 4, 6, 32, 36
     RELU_AUX, RELU_AUX_BIAS, DRELU, DRELU_BGRAD = 130, 134, 136, 152
@@ -15,7 +19,7 @@ class MatmulEpilog(IntEnum):
 
 
 class CudaDataType(IntEnum):
-    """Element types. Results may be real or complex floats of 8 bits or more."""
+    """CUDA's element types. A result may be a real or complex float of 8 bits or more."""
 
     CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_8I, CUDA_C_32F, CUDA_C_64F = range(6)
     CUDA_C_16F, CUDA_C_8I, CUDA_R_8U, CUDA_C_8U, CUDA_R_32I, CUDA_C_32I = range(6, 12)
@@ -39,7 +43,11 @@ FORMATS = {
 
 
 class ComputeType(IntEnum):
-    """The 64-bit ones convert the operands. Every other float one means float32."""
+    """The precision of the accumulator. `MatmulComputeType` is another name for this class.
+
+    The 64-bit types convert narrower operands to float64 first. Every other float type
+    accumulates in float32, or in float64 for operands of that precision.
+    """
 
     COMPUTE_16F, COMPUTE_16F_PEDANTIC = 64, 65
     COMPUTE_32F, COMPUTE_32F_PEDANTIC, COMPUTE_64F, COMPUTE_64F_PEDANTIC = range(68, 72)
@@ -47,20 +55,23 @@ class ComputeType(IntEnum):
     COMPUTE_32F_FAST_TF32, COMPUTE_32F_EMULATED_16BFX9, COMPUTE_64F_EMULATED_FIXEDPOINT = 77, 78, 79
 
 
+MatmulComputeType = ComputeType
+
+
 class MatmulInnerShape(IntEnum):
-    """For code that names it. It has no effect."""
+    """The shape of the mma.sync instruction that an `Algorithm` uses, if it uses one."""
 
     UNDEFINED, MMA884, MMA1684, MMA1688, MMA16816 = range(5)
 
 
 class MatmulReductionScheme(IntFlag):
-    """Accepted, with no effect: parts of K are always added in float32, in order."""
+    """How split-K adds its parts. devkit's kernels have only COMPUTE_TYPE, in a fixed order."""
 
     NONE, INPLACE, COMPUTE_TYPE, OUTPUT_TYPE, MASK = 0, 1, 2, 4, 7
 
 
 class MatmulNumericalImplFlags(IntEnum):
-    """Accepted, with no effect."""
+    """Properties of a kernel's arithmetic. Planning looks only at the OP_TYPE flags."""
 
     OP_TYPE_FMA, OP_TYPE_TENSOR_HMMA, OP_TYPE_TENSOR_IMMA, OP_TYPE_TENSOR_DMMA = 1, 2, 4, 8
     OP_TYPE_TENSOR_MASK, OP_TYPE_MASK = 0xFE, 0xFF

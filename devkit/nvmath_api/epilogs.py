@@ -1,122 +1,98 @@
 """cuBLASLt's sixteen epilogs, as chains of devkit's stages.
 
-They run on the transposed product, as in cuBLASLt, where a bias and a mask's bits lie along the
-last axis. Arrays are transposed on their way in and out.
+They run on the transposed product, where a bias and a mask's bits lie along the last axis.
+Arrays are transposed on their way in and out.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from typing_ext.core.formats import FLOAT32, UINT8, Format
 
 from ..epilogs import stages
 from ..epilogs.activations import gelu_tanh, relu
-from ..epilogs.apply import apply
+from ..epilogs.apply import add_epilog_pass
 from ..epilogs.bias import bias
 from ..epilogs.chain import Epilog, identity
 from ..memory.sizes import round_up
-from ..runtime import arrays
 from ..runtime.arrays import Array
-from ..runtime.arrays.results import Allocation, full_beside, restrided
-from .enums import MatmulEpilog
-
-
-def transposed(array: Array) -> Any:
-    return restrided(array.moveaxis(-1, -2))
-
-
-def _repeated(vectors: Array, batch: list[int]) -> Array:
-    """Broadcast over a batch."""
-    pairs = zip(vectors.shape[:-1], vectors.strides, strict=False)
-    steps = [0] * (len(batch) + 1 - len(vectors.shape)) + [step * (n > 1) for n, step in pairs]
-    return replace(
-        vectors, shape=(*batch, vectors.shape[-1]), strides=(*steps, vectors.strides[-1])
-    )
+from ..runtime.arrays.results import Allocation
+from ..runtime.operations.plan import LaunchPlan
+from .layouts import add_result, repeated, transposed
+from .problem import Problem
 
 
 class Parts:
-    """Makes the stages for one execution, and the auxiliary `outputs` that they fill.
+    """Makes the stages of one plan, and adds to it the auxiliary outputs that they fill.
 
-    `shape` is the result's, before transposing. Call `finish` after the product.
+    `outputs` has the number of each one among the plan's results. Call `finish` after the product.
     """
 
-    def __init__(
-        self,
-        epilog: MatmulEpilog,
-        inputs: dict[str, Any],
-        like: Array,
-        shape: tuple[int, ...],
-        format: Format,
-        aux_format: Format,
-        wants_aux_amax: bool,
-    ) -> None:
-        self._epilog, self._inputs, self._like = epilog, inputs, like
-        *self._batch, self._rows, self._columns = shape
-        self._format, self._aux_format, self._wants_aux_amax = format, aux_format, wants_aux_amax
-        self._sums: Any = None
-        self.outputs: dict[str, Any] = {}
+    def __init__(self, plan: LaunchPlan, problem: Problem) -> None:
+        self._plan, self._problem, self._inputs = plan, problem, problem.operands
+        self._batch, (self._rows, self._columns) = problem.shape[:-2], problem.shape[-2:]
+        self._to_round: tuple[Array, Array] | None = None
+        self.outputs: dict[str, int] = {}
 
-    def _zeros(self, shape: tuple[int, ...], format: Format) -> Array:
-        return full_beside(self._like, Allocation(shape, format), 0)
+    def _new_aux(self, name: str, unit: int, format: Format) -> Array:
+        used = self._problem.aux_rows(name)
+        matrix = round_up(used, unit), self._columns
+        whole = add_result(self._plan, self._problem, matrix, format)
+        self.outputs[name] = whole.owner.number
+        if format is UINT8 or used % unit:
+            self._plan.zero(whole)
+        return transposed(replace(whole, shape=(*self._batch, used, self._columns)))
 
-    def _new_aux(self, name: str, rows: int, used: int, format: Format) -> Any:
-        whole = self._zeros((*self._batch, self._columns, rows), format)
-        self.outputs[name] = transposed(whole)
-        return restrided(replace(whole, shape=(*whole.shape[:-1], used)))
-
-    def _given_aux(self, name: str, used: int) -> Any:
-        array = arrays.require(name, self._inputs[name])
+    def _given_aux(self, name: str) -> Array:
+        array = getattr(self._inputs, name)
         array = array.with_axes_added([-1]) if len(array.shape) == 1 else array
-        *batch, rows, columns = array.shape
-        if (batch, columns) != (self._batch, self._columns) or rows < used:
-            needed = (*self._batch, used, self._columns)
-            raise ValueError(f"{name} has shape {array.shape}, and needs {needed}, or more rows")
-        return transposed(replace(array, shape=(*batch, used, columns)))
+        shape = *array.shape[:-2], self._problem.aux_rows(name), self._columns
+        return transposed(repeated(replace(array, shape=shape), self._batch))
+
+    def gradient(self, length: int) -> Array:
+        """Add the bias's gradient to the outputs, and return it as one row for each matrix."""
+        dropped, format = () if self._batch else (-1,), self._problem.side_format
+        column = add_result(self._plan, self._problem, (length, 1), format, dropped=dropped)
+        self.outputs[self._problem.recipe.epilog.name.lower()] = column.owner.number
+        return transposed(column)
 
     def amax(self, name: str) -> Epilog:
-        self.outputs[name] = self._zeros((1,), FLOAT32).owner
-        return stages.amax(self.outputs[name])
+        array = self._plan.result(Allocation((1,), FLOAT32))
+        self.outputs[name] = array.owner.number
+        self._plan.zero(array)
+        return stages.amax(array)
 
     def bias(self) -> Epilog:
-        array = arrays.require("bias", self._inputs["bias"])
-        if len(array.shape) == 1:
-            return bias(array.owner)
-        if array.shape[-2:] != (self._rows, 1):
-            raise ValueError(f"bias has shape {array.shape}, and needs (..., {self._rows}, 1)")
-        return stages.add(transposed(array))
+        array = self._inputs.bias
+        return bias(array) if len(array.shape) == 1 else stages.add(transposed(array))
 
     def relu_mask(self) -> Epilog:
-        used = math.ceil(self._rows / 8)
-        return stages.relu_mask(self._new_aux("relu_aux", round_up(used, 16), used, UINT8))
+        return stages.relu_mask(self._new_aux("relu_aux", 16, UINT8))
 
     def saved_input(self) -> Epilog:
-        saved = self._new_aux("gelu_aux", round_up(self._rows, 8), self._rows, self._aux_format)
-        measured = self.amax("gelu_aux_amax") if self._wants_aux_amax else identity
-        return measured | stages.save(saved, self._inputs.get("aux_quantization_scale", 1.0))
+        recipe, scale = self._problem.recipe, self._inputs.aux_quantization_scale
+        saved = self._new_aux("gelu_aux", 8, recipe.aux_format or self._problem.side_format)
+        measured = self.amax("gelu_aux_amax") if recipe.has_aux_amax else identity
+        return measured | stages.save(saved, 1.0 if scale is None else scale)
 
     def relu_backward(self) -> Epilog:
-        return stages.relu_backward(self._given_aux("relu_aux", math.ceil(self._rows / 8)))
+        return stages.relu_backward(self._given_aux("relu_aux"))
 
     def gelu_backward(self) -> Epilog:
-        return stages.gelu_tanh_backward(self._given_aux("gelu_aux", self._rows))  # type: ignore[no-any-return]
+        return stages.gelu_tanh_backward(self._given_aux("gelu_aux"))
 
     def bias_gradient(self) -> Epilog:
-        self._sums = self._zeros(
-            (*self._batch, self._rows), max(self._format, FLOAT32, key=lambda f: f.bits).widened
-        )
-        return stages.column_sums(self._sums.owner)
+        sums, format = self.gradient(self._rows), self._problem.side_format
+        if format.widened is not format:  # Atomic additions in 16 bits would lose too much.
+            self._to_round = self._plan.workspace(sums.shape, format.widened), sums
+            sums = self._to_round[0]
+        self._plan.zero(sums)
+        shape, strides = (*self._batch, self._rows), (*sums.strides[:-2], sums.strides[-1])
+        return stages.column_sums(replace(sums, shape=shape, strides=strides))
 
-    def finish(self, sum_over_k: Callable[[str], Any]) -> None:
-        """`sum_over_k(name)` gives the sums of that operand's lines."""
-        name = self._epilog.name.lower()
-        if name in ("bgrada", "bgradb"):
-            self._sums = arrays.require(name, sum_over_k(name[-1]))
-        if self._sums is not None:
-            sums = _repeated(self._sums, self._batch)
-            sums = sums.with_axes_added([-1]) if self._batch else sums
-            self.outputs[name] = apply(sums, identity, dtype=self._format.dtype)
+    def finish(self) -> None:
+        if self._to_round:
+            add_epilog_pass(self._plan, self._to_round[0], identity, self._to_round[1])
 
 
 CHAINS: dict[str, Callable[[Parts], Epilog]] = {
@@ -137,16 +113,3 @@ CHAINS: dict[str, Callable[[Parts], Epilog]] = {
     "BGRADA": lambda parts: identity,  # The sums over K are a product of their own.
     "BGRADB": lambda parts: identity,
 }
-
-
-def check_inputs(epilog: MatmulEpilog, inputs: dict[str, Any], aux_format: Format | None) -> None:
-    name = epilog.name
-    needed = {"bias"} if name.endswith("BIAS") else set()
-    if name.startswith(("DRELU", "DGELU")):
-        needed.add(f"{name[1:5].lower()}_aux")
-    if name.startswith("GELU_AUX") and aux_format and aux_format.bits == 8:
-        needed.add("aux_quantization_scale")
-    if missing := needed - {key for key, value in inputs.items() if value is not None}:
-        raise ValueError(f"the epilog {name} needs {missing.pop()!r} in epilog_inputs")
-    if extra := inputs.keys() - needed:
-        raise ValueError(f"the epilog {name} takes no {extra.pop()!r} in epilog_inputs")

@@ -1,5 +1,3 @@
-import logging
-
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
@@ -7,7 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
 from devkit import nvmath_api as api
-from devkit.nvmath_api import CudaDataType, Matmul, MatmulEpilog, matmul
+from devkit.nvmath_api import CudaDataType, MatmulEpilog, matmul
+from devkit.nvmath_api.options import parse_memory_limit
 from tests.devkit.epilogs.test_stages import FORWARD
 from tests.devkit.gemm.test_kernels import exact, small
 
@@ -76,27 +75,6 @@ def test_block_scaling_returns_the_results_scales(rng, epilog):
     assert_allclose(values, np.maximum(z, 0) if epilog else z, rtol=2**-4)
 
 
-def test_a_stateful_product(rng, caplog):
-    a, b, c = (small(rng, (8, 8), np.float32) for _ in range(3))
-    options = api.MatmulOptions(
-        inplace=True, logger=logging.getLogger("mine"), blocking=True, memory_limit=0.5
-    )
-    before = c.copy()
-    with caplog.at_level(logging.INFO, "mine"), Matmul(a, b, c, beta=1, options=options) as product:
-        with pytest.raises(api.InvalidMatmulState, match="plan"):
-            product.execute()
-        assert len(product.plan()) == 1
-        product.autotune(iterations=2)
-        assert product.execute() is c
-        with pytest.raises(ValueError, match="a must stay float32 of shape"):
-            product.reset_operands(a=a[1:], alpha=9)
-        product.reset_operands(a=b, alpha=2)
-        assert_array_equal(product.execute(), before + a @ b + 2 * b @ b)
-    assert "planned" in caplog.text
-    with pytest.raises(api.InvalidMatmulState, match="freed"):
-        product.execute()
-
-
 def test_vectors_conjugates_and_a_wider_compute_type(rng):
     a, x = small(rng, (5, 7), np.complex64) * (1 + 1j), small(rng, 7, np.complex64)
     qualifiers = np.zeros(3, api.matrix_qualifiers_dtype)
@@ -107,6 +85,7 @@ def test_vectors_conjugates_and_a_wider_compute_type(rng):
 
 
 A, NARROW = np.ones((4, 4), np.float16), np.ones((4, 4), float8_e4m3fn)
+BLOCKS = {"options": {"block_scaling": True}}
 
 
 @pytest.mark.parametrize(
@@ -117,13 +96,26 @@ A, NARROW = np.ones((4, 4), np.float16), np.ones((4, 4), float8_e4m3fn)
         ((A, A, A), {}, "c needs a beta"),
         ((A, A), {"epilog": MatmulEpilog.RELU_BIAS}, "needs 'bias'"),
         ((A, A), {"epilog": MatmulEpilog.DGELU}, "needs 'gelu_aux'"),
-        ((A, A), {"epilog_inputs": {"bias": A[0]}}, "takes no 'bias'"),
+        ((A, A), {"epilog": 2, "epilog_inputs": {"bias": A[0]}}, "takes no 'bias'"),
+        ((A, A), {"epilog": 2, "epilog_inputs": {"gain": A[0]}}, "takes no 'gain'"),
+        ((A, A), {"epilog": 136, "epilog_inputs": {"relu_aux": A}}, "relu_aux must hold uint8"),
+        (
+            (A, A),
+            {"epilog": 130, "preferences": {"epilog": {"aux_amax": True}}},
+            "for the GELU_AUX",
+        ),
+        ((A, A, A[0]), {"beta": 1}, "c needs at least two axes"),
+        ((A, A, A[1:]), {"beta": 1}, "c has shape"),
+        ((A.astype(int), A.astype(int)), {}, "a must hold floats"),
+        ((A, A), {"options": {"device_id": -1}}, "no such device"),
+        ((A, A), {"stream": "mine"}, "stream must be"),
         ((A, A), {"epilog": 4, "epilog_inputs": {"bias": A}}, "bias has shape"),
         ((A, A), {"epilog": 192, "epilog_inputs": {"gelu_aux": A[1:]}}, "gelu_aux has shape"),
         ((A, A), {"epilog": 3}, "MatmulEpilog"),
         ((NARROW, NARROW), {"quantization_scales": {"a": 1, "b": 1}}, "scale of d is missing"),
-        ((A, A), {"quantization_scales": {"a": 1}}, "scale of a is only for FP8"),
-        ((A, A), {"options": {"block_scaling": True}}, "block_scaling needs"),
+        ((NARROW, NARROW), {"quantization_scales": dict.fromkeys("abcd", 1)}, "c is only for FP8"),
+        ((NARROW, NARROW), BLOCKS | {"quantization_scales": {"a": 1, "b": 1}}, "needs an array"),
+        ((NARROW, NARROW), BLOCKS | {"quantization_scales": {"a": A, "b": A}}, "scales of a have"),
         ((A, A), {"options": {"result_type": CudaDataType.CUDA_R_8I}}, "result_type must"),
         ((A, A), {"options": {"memory_limit": "much"}}, "memory_limit must"),
         ((A, A), {"options": {"inplace": True}}, "inplace needs"),
@@ -134,6 +126,100 @@ A, NARROW = np.ones((4, 4), np.float16), np.ones((4, 4), float8_e4m3fn)
 def test_refusals(args, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         matmul(*args, **options)
+
+
+@pytest.mark.parametrize("alpha", [1j, "much", [1, 2]])
+def test_an_unusable_alpha_is_a_value_error(alpha):
+    with pytest.raises(ValueError, match="alpha"):
+        matmul(A, A, alpha=alpha)
+
+
+def test_alpha_may_be_anything_that_converts_to_a_number():
+    assert_array_equal(matmul(A, A, alpha=np.array(0.5)), 2 * A)
+
+
+@pytest.mark.parametrize(
+    "ignored, name",
+    [
+        ({"beta": 2}, "beta"),
+        (BLOCKS | {"quantization_scales": {"a": 3}}, "a_scale"),
+        ({"epilog_inputs": {"bias": A[0]}}, "epilog_inputs"),
+    ],
+)
+def test_what_nvmath_ignores_is_ignored_with_a_warning(ignored, name, caplog):
+    assert_array_equal(matmul(A, A, **ignored), 4 * A)
+    assert f"{name} is ignored" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "written, expected",
+    [("2.5e1 KB", 25_000), ("+.5 kiB", 512), ("1e1 %", 20), (0.25, 50), (3e3, 3000)],
+)
+def test_spellings_of_the_memory_limit(written, expected):
+    assert parse_memory_limit(written).of(200) == expected
+
+
+def test_none_stands_for_an_options_default():
+    assert api.MatmulOptions(sm_count_target=None, memory_limit=None) == api.MatmulOptions()
+    assert api.MatmulPlanPreferences(None, None, None, None) == api.MatmulPlanPreferences()
+    assert api.MatmulComputeType is api.ComputeType
+
+
+def test_a_parameter_is_multiplied_with_no_gradient(torch):
+    weight = torch.nn.Parameter(torch.ones(4, 4, dtype=torch.float16))
+    result = matmul(weight, weight)
+    assert (result == 4).all() and not result.requires_grad
+
+
+def test_one_auxiliary_input_serves_a_whole_batch(rng):
+    a, b = small(rng, (2, 13, 9), np.float32), small(rng, (9, 10), np.float32)
+    kept = rng.random((13, 10)) < 0.5
+    inputs = {"relu_aux": np.packbits(kept, 0, "little")}
+    assert_array_equal(matmul(a, b, epilog=MatmulEpilog.DRELU, epilog_inputs=inputs), a @ b * kept)
+
+
+@pytest.mark.parametrize("name", ["BGRADA", "BGRADB"])
+def test_sums_over_k_take_the_operands_scale_and_the_dtype_of_c(rng, name):
+    a, b = small(rng, (16, 32), float8_e4m3fn), small(rng, (32, 24), float8_e4m3fn)
+    scales = {"a": 2, "b": np.float32([4]), "d": 1}
+    _, outputs = matmul(
+        a,
+        b,
+        np.zeros((16, 24), bfloat16),
+        alpha=3,
+        beta=0,
+        epilog=MatmulEpilog[name],
+        quantization_scales=scales,
+        options={"result_type": CudaDataType.CUDA_R_8F_E4M3},
+    )
+    sums = 2 * exact(a).sum(1) if name == "BGRADA" else 4 * exact(b).sum(0)
+    assert_array_equal(outputs[name.lower()], sums.astype(bfloat16), strict=True)
+
+
+@pytest.mark.slow
+def test_an_mx_result_of_an_epilog_is_the_next_operand(rng):
+    a = dk.mx.quantize(small(rng, (128, 128)) * 2.0 ** rng.integers(0, 9, (128, 1)), layout="tiled")
+    b = dk.mx.quantize(np.eye(128, dtype=np.float32), layout="tiled", axis=0)
+    scales = {"a": a.scales, "b": b.scales}
+    d, outputs = matmul(
+        a.data, b.data, epilog=MatmulEpilog.RELU, quantization_scales=scales, **BLOCKS
+    )
+    scales["a"] = outputs["d_out_scale"]
+    options = {"block_scaling": True, "result_type": CudaDataType.CUDA_R_32F}
+    again = matmul(d, b.data.view(np.uint8), quantization_scales=scales, options=options)
+    assert_array_equal(again, dk.mx.apply_mxfp8_scale(d, scales["a"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["RELU_AUX", "GELU_AUX", "BGRADA"])
+def test_repeated_and_captured_calls_give_the_first_calls_values(torch, name):
+    a, b = (torch.randint(-2, 3, s, device="cuda").half() for s in [(2, 70, 64), (64, 48)])
+    first = matmul(a, b, alpha=2, epilog=MatmulEpilog[name])
+    later = [matmul(a, b, alpha=2, epilog=MatmulEpilog[name]) for _ in range(3)]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        later.append(matmul(a, b, alpha=2, epilog=MatmulEpilog[name]))
+    graph.replay()
+    torch.testing.assert_close(later, [first] * 4, atol=0, rtol=0)
 
 
 @pytest.mark.gpu

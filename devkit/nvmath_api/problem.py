@@ -138,11 +138,8 @@ class Problem:
                 raise ValueError("block_scaling needs matrices, not a vector")
             if not isinstance(scale, Array):
                 raise OperandError(f"block_scaling needs an array of scales for {name}")
-            sizes = {(tiled_size(s),) for s in (shape, arrays.moved(shape, -1, -2))}
-            if scale.shape not in sizes:
-                raise ValueError(
-                    f"the scales of {name} have shape {scale.shape}, and need {sizes.pop()}"
-                )
+            if scale.shape != (needed := (tiled_size(shape),)):
+                raise ValueError(f"the scales of {name} have shape {scale.shape}, not {needed}")
 
     def _check_epilog_names(self) -> None:
         name, aux_format = self.recipe.epilog.name, self.recipe.aux_format

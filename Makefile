@@ -6,7 +6,7 @@ CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13
 INSTALLED := $(VENV)/installed-$(CUDA)
 export FILE
 
-.PHONY: demo test test-slow test-gpu lint docs benchmarks
+.PHONY: demo test test-slow test-cudapy test-gpu lint docs benchmarks
 
 demo: $(INSTALLED)
 	$(VENV)/bin/python -m samples.bias_gelu_mx $${FILE:+"$$FILE"}
@@ -16,6 +16,9 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 -m slow
+
+test-cudapy: $(INSTALLED)
+	$(VENV)/bin/python -m tests.cudapy_suite
 
 test-gpu: test test-slow
 	$(VENV)/bin/python -m pytest -q -m whole_card

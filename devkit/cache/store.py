@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..memory.sizes import parse_amount
+from ..environment import CACHE_DIR, CACHE_SIZE
 
 FORMAT = 1
 _FIRST_LINE = f"devkit cache {FORMAT}\n".encode()
@@ -34,18 +34,14 @@ class Entry:
 
 
 def directory() -> Path:
-    if chosen := os.environ.get("DEVKIT_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
+    if chosen := CACHE_DIR.read():
+        return chosen
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "devkit")
 
 
 def size_cap() -> int:
     """Return the most bytes that the cache may hold. 0 means that the cache is off."""
-    written = os.environ.get("DEVKIT_CACHE_SIZE") or "1 GiB"
-    with contextlib.suppress(ValueError):
-        if "%" not in written:
-            return parse_amount("", written).bytes
-    raise ValueError(f"DEVKIT_CACHE_SIZE must be a size such as '2 GiB', or 0, not {written!r:.60}")
+    return CACHE_SIZE.read()
 
 
 def _checksum(key: str, body: bytes) -> bytes:

@@ -9,15 +9,14 @@ from typing_ext.compat import CUDADispatcher, types
 from typing_ext.compat.kernel_code import KernelCode
 from typing_ext.compat.temporary import compiler_lock
 
+from ..environment import CHECK_RACES
 from ..runtime.device.geometry import Geometry
-from ..runtime.device.switches import switch
 from . import forks
 from .fibers import REGION, Records, Use
 from .grid import Grid
 from .program import Program
 
 Region = tuple[int, int, bool]  # an address, a number of bytes, and whether they may be written
-_checks_races = switch("DEVKIT_CHECK_RACES", default=True)
 
 
 @functools.lru_cache(maxsize=512)
@@ -45,4 +44,4 @@ def run(
     """
     tables = _table(regions), _table(other_regions)
     with forks.launch_lock:
-        Grid(program, geometry, parameters, *tables, _checks_races()).run()
+        Grid(program, geometry, parameters, *tables, CHECK_RACES.read()).run()

@@ -4,16 +4,15 @@ import operator
 from collections.abc import Hashable
 from typing import Any, get_args
 
+from ..environment import AUTOTUNE, FORCE_FP32, parse_amount
 from ..epilogs.chain import EpilogLike, optional_epilog, require_epilog
-from ..memory.sizes import parse_amount
 from ..mx.array import MXArray
 from ..mx.target import ResultType
 from ..runtime.arrays import ArrayLike, checks
 from ..runtime.calls import forget_plans, plan_of, run
-from ..runtime.device.switches import switch
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
-from ..tools.autotune import autotune, is_enabled, shape_class
+from ..tools.autotune import autotune, shape_class
 from . import choice
 from .configs import Config
 from .gating import Pairs
@@ -25,7 +24,6 @@ from .scaling import Scale, Scaling
 
 Options = tuple[ResultType, Pairs, Settings]
 _DEFAULT_SETTINGS = Settings()
-_forces_float32 = switch("DEVKIT_FORCE_FP32", default=False)
 
 
 def _class_of(product: Product, written: object, options: Options) -> Hashable:
@@ -41,7 +39,7 @@ def _class_of(product: Product, written: object, options: Options) -> Hashable:
     [{"config": c} for c in choice.CANDIDATES], key=_class_of, restore=["written"], search=False
 )
 def _trial(product: Product, written: object, options: Options, config: Config | None) -> None:
-    run(_plan_trial, (product,), (options, _forces_float32(), config))
+    run(_plan_trial, (product,), (options, FORCE_FP32.read(), config))
 
 
 def _plan_trial(
@@ -69,7 +67,7 @@ def plan_matmul(
 
 def multiply(product: Product, options: Options, tune: bool = False) -> Any:
     """Run a product whose options are checked, and return its result. `tune` times it first."""
-    arguments, switched = (product,), (options, _forces_float32(), is_enabled())
+    arguments, switched = (product,), (options, FORCE_FP32.read(), AUTOTUNE.read())
     if tune:
         plan_of(plan_matmul, arguments, switched)  # Bad arguments are no failed configuration.
         _trial.tune(product, (product.epilog, product.gate, product.out), options)

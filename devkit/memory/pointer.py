@@ -1,6 +1,7 @@
 """The owner of a block, as Numba sees it."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -44,7 +45,7 @@ class Pointer(MemoryPointer):
 
     handle = device_pointer
 
-    @property
+    @functools.cached_property
     def device_ctypes_pointer(self) -> ctypes.c_size_t:
         return ctypes.c_size_t(self.address)
 

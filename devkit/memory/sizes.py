@@ -1,8 +1,5 @@
 """Rounding numbers of bytes."""
 
-from ..environment import Amount as Amount
-from ..environment import parse_amount as parse_amount
-
 ALIGNMENT = 512
 
 

@@ -13,8 +13,8 @@ from numba import cuda
 
 from typing_ext.core.formats import E4M3, E5M2
 
+from ..environment import AUTOTUNE, FORCE_FP32
 from ..gemm.job import Settings
-from ..gemm.matmul import _forces_float32
 from ..memory.driver import checked
 from ..mx import origins
 from ..runtime import calls
@@ -22,7 +22,6 @@ from ..runtime.arrays import Array
 from ..runtime.device import driver
 from ..runtime.device.driver import StreamLike
 from ..runtime.device.target import uses_gpu
-from ..tools.autotune import is_enabled
 from .enums import ComputeType
 from .kernels import Choice
 from .operands import Operands, Qualifiers, conjugates_of, outline
@@ -91,7 +90,7 @@ def _options(operands: Operands, recipe: Recipe, choice: Choice) -> tuple[object
         returned = id(operands.a_scale) in returned_scales, id(operands.b_scale) in returned_scales
         a, b = (E5M2 if origins.recall(x)[0] == "e5m2" else E4M3 for x in (operands.a, operands.b))
         recipe = recipe._replace(code_formats=(a, b))
-    return recipe, choice, Circumstances(_forces_float32(), is_enabled(), returned)
+    return recipe, choice, Circumstances(FORCE_FP32.read(), AUTOTUNE.read(), returned)
 
 
 def plan_of(operands: Operands, recipe: Recipe, choice: Choice) -> ProductPlan:

@@ -14,7 +14,7 @@ from cuda.core import MemoryResource, Stream
 
 from typing_ext.core.formats import Format
 
-from ..memory.sizes import Amount, parse_amount
+from ..environment import Amount, parse_amount
 from ..runtime.arrays import ArrayLike
 from .enums import (
     FORMATS,

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from ..environment import AUTOTUNE
 from ..runtime.arrays import ArrayLike
 from ..runtime.device import driver
 from ..runtime.device.driver import StreamLike
-from ..tools.autotune import is_enabled
 from . import execution, selection
 from .algorithms import FAMILIES, Algorithm, as_algorithm
 from .enums import MatmulEpilog
@@ -248,7 +248,7 @@ class Matmul:
         """
         self._require_ready()
         ranked = self.algorithms
-        if len(ranked) > 1 and is_enabled():
+        if len(ranked) > 1 and AUTOTUNE.read():
             with self._placed(stream) as handle:
                 ranked = selection.fastest_first(
                     self._operands, self._recipe, ranked, iterations, handle, self.logger

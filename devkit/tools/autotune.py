@@ -16,11 +16,11 @@ from ..cache import store
 from ..cache.identity import Identity
 from ..cache.origins import Uncacheable, environment
 from ..emulator.errors import EmulatorError
+from ..environment import AUTOTUNE
 from ..runtime import arrays
 from ..runtime.arrays.array import common_device
 from ..runtime.arrays.trees import arrays_in
 from ..runtime.device import driver
-from ..runtime.device.switches import switch
 from ..runtime.device.target import Target, target_of, uses_gpu
 from .benchmark import benchmark
 from .snapshot import Snapshot
@@ -33,7 +33,6 @@ Keywords = Mapping[str, Any]
 _MOST_CONFIGS = 4096
 _QUIET_SECONDS = 2.0
 _one_search_at_a_time = threading.RLock()  # Two would spoil each other's times.
-is_enabled = switch("DEVKIT_AUTOTUNE", default=True)
 
 
 def _size_class(size: int) -> int:
@@ -88,7 +87,7 @@ class Tuned(Generic[Result]):
 
     def config(self, *args: object, **keywords: object) -> Config:
         """Return the configuration for a call with these arguments, searching for it if need be."""
-        case, may_tune = self._case(args, keywords), is_enabled()
+        case, may_tune = self._case(args, keywords), AUTOTUNE.read()
         if config := self._chosen.get((case, may_tune)):
             return dict(config)
         with _one_search_at_a_time:
@@ -103,7 +102,7 @@ class Tuned(Generic[Result]):
 
     def tune(self, *args: object, **keywords: object) -> Config:
         """Search now, whatever is stored. The arguments end as they began."""
-        case, may_tune = self._case(args, keywords), is_enabled()
+        case, may_tune = self._case(args, keywords), AUTOTUNE.read()
         with _one_search_at_a_time:
             config = self._chosen[case, may_tune] = self._search(case, args, keywords, may_tune)
         return dict(config)

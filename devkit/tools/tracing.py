@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from cuda.bindings import nvvm
 
 from typing_ext.compat import CUDADispatcher, assembly, kernels
+from typing_ext.compat.kernel_code import ir_modules
 
 from ..cache.origins import Origin, origin_of_file
 from ..runtime.launch.signatures import Signature
@@ -64,7 +65,7 @@ def trace(kernel: CUDADispatcher, parameters: Signature, cc: kernels.Architectur
     lowered = assembly.lower_as_kernel(kernel, parameters, cc, lines=True)
     options = [f"-arch=compute_{''.join(map(str, cc))}", f"-opt={3 if given.get('opt') else 0}"]
     options += _FASTMATH if given.get("fastmath") else ()
-    modules = kernels.ir_modules(lowered)
+    modules = ir_modules(lowered.library)
     if given.get("debug"):  # NVVM takes only one module with debug information at a time.
         ptxs = [_ptx([module], [*options, "-g"]) for module in modules]
     else:

@@ -26,6 +26,11 @@ def _exception_of(
     return kind, tuple(args or ())
 
 
+def ir_modules(library: CUDACodeLibrary) -> list[str]:
+    """Return the IR of a kernel, followed by that of everything that it calls."""
+    return [nvvm.llvm_replace(text) for text in dict.fromkeys(library.llvm_strs)]
+
+
 @dataclass(frozen=True)
 class KernelCode:
     """A kernel's library, in which the function called `entry` is the kernel.
@@ -45,10 +50,8 @@ class KernelCode:
         cls, kernel: CUDADispatcher, parameters: Sequence[types.Type]
     ) -> "KernelCode":
         """Lower a kernel, unless Numba has compiled it on the pretend device already."""
-        is_debug, loaded = (
-            kernel.targetoptions.get("debug"),
-            kernel.overloads.get(tuple(parameters)),
-        )
+        is_debug = kernel.targetoptions.get("debug")
+        loaded = kernel.overloads.get(tuple(parameters))
         if getattr(loaded, "is_for_emulator", False) and not is_debug:
             return cls.compiled(loaded.library)
         with notes.taking_notes:
@@ -63,8 +66,7 @@ class KernelCode:
         return cls(library.name.rpartition(".")[2], library, library._entry_name)
 
     def modules(self) -> list[str]:
-        """Return the IR of the kernel, followed by that of everything that it calls."""
-        return [nvvm.llvm_replace(text) for text in dict.fromkeys(self.library.llvm_strs)]
+        return ir_modules(self.library)
 
     def linked_sources(self) -> list[str]:
         """Return the C++ that Numba would link in, such as its shims for half precision."""

@@ -8,17 +8,16 @@ from typing import Any
 
 from numba import cuda
 
+from ...environment import NATIVE
 from ..arrays import tensors
 from ..arrays.array import Array
 from ..device import driver
-from ..device.switches import switch
 from ..launch.gpu import GpuLauncher
 from ..operations.executor import Run
 from ..operations.plan import LaunchPlan
 
 MISSED = object()
 _METH_FASTCALL, _MOST_PARAMETER_BYTES = 0x80, 1 << 16
-_is_enabled = switch("DEVKIT_NATIVE", default=True)
 
 
 def _can_repeat(
@@ -84,7 +83,7 @@ class NativePath:
         """Let the native path repeat a call that the Python executor has just made, if it can."""
         launcher = run.launcher
         is_possible = isinstance(launcher, GpuLauncher) and _can_repeat(plan, run, launcher, leaves)
-        if is_possible and _is_enabled() and self._key:
+        if is_possible and NATIVE.read() and self._key:
             from . import readers, recording
 
             given = readers.register(call[1])

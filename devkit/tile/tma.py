@@ -82,8 +82,7 @@ def tma_load(
         cluster: The constant number of blocks in which the same tile is filled, and counted.
 
     Raises:
-        KernelTypeError: KernelTypeError: If the tile is transposed, or the tile or the index does
-            not match the map.
+        KernelTypeError: If the tile is transposed, or the tile or the index does not match the map.
         EmulatorError: On the emulator, for a corner or a tile's offset that the hardware refuses.
 
     Example:
@@ -124,8 +123,7 @@ def tma_store(map: types.Type, index: types.Type, tile: types.Type) -> DeviceFun
         tile: The tile to write, with the map's rows and type.
 
     Raises:
-        KernelTypeError: KernelTypeError: If the tile is transposed, or the tile or the index does
-            not match the map.
+        KernelTypeError: If the tile is transposed, or the tile or the index does not match the map.
         EmulatorError: On the emulator, for a corner or a tile's offset that the hardware refuses.
 
     Example:

@@ -67,6 +67,7 @@ def libdevice_kernel(names):
     return cuda.jit(namespace["kernel"])
 
 
+@pytest.mark.slow
 def test_all_of_libdevice_runs_and_agrees_with_a_gpu(monkeypatch):
     names = [name.removeprefix("__nv_") for name in libdevicefuncs.functions]
     kernel, x = libdevice_kernel(names), np.array([0.75, 2.1, 0.3, 1.5])

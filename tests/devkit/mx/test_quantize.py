@@ -98,9 +98,13 @@ def test_scale_bytes_0_254_and_255_dequantize():
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float64])
 def test_dequantize_rounds_once_to_its_dtype(rng, dtype):
     q = dk.mx.quantize(rng.normal(size=(3, 200)) * 10.0 ** rng.integers(-9, 6, (3, 1)))
-    assert_same(q.dequantize(dtype), rounded(wide(q.dequantize()), dtype))
+    exact = wide(q.dequantize())
+    if dtype is np.float16:  # The first power of two that the type lacks stays finite.
+        exact = np.where(abs(exact) == 65536, np.sign(exact) * 65504, exact)
+    assert_same(q.dequantize(dtype), rounded(exact, dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format, layout", [("e4m3", "tiled"), ("e2m1", "rows")])
 @given(
     shape=st.sampled_from(

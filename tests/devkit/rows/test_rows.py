@@ -88,6 +88,7 @@ def exact_rows(rng, shape):
     return rng.integers(-8, 9, shape).astype(bfloat16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["rows", "tiled"])
 @settings(max_examples=12)
 @given(shape=st.sampled_from([(130, 5), (2, 33), (3, 96), (3, 2880), (2, 1100), (1, 32801)]))

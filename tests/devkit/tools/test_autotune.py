@@ -82,8 +82,8 @@ def test_pinning_takes_the_first_that_launches_whatever_is_stored(log, monkeypat
     assert add(x) == 64
     monkeypatch.setenv("DEVKIT_AUTOTUNE", "0")
     assert add(x) == 32 and x[0] == 2
-    monkeypatch.setenv("DEVKIT_AUTOTUNE", "off")
-    with pytest.raises(ValueError, match="DEVKIT_AUTOTUNE must be 0 or 1"):
+    monkeypatch.setenv("DEVKIT_AUTOTUNE", "sometimes")
+    with pytest.raises(ValueError, match="DEVKIT_AUTOTUNE must be true or false"):
         add(x)
 
 

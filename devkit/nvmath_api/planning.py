@@ -150,11 +150,11 @@ def _destination(plan: LaunchPlan, problem: Problem, by_columns: bool) -> Array 
         if covered(blocks.shape, "tiled") != matrices_of(blocks.shape):
             plan.zero(blocks.scales)  # No kernel writes the padding of the tiles.
         return blocks
-    if problem.recipe.is_inplace:
-        out = plan.output(operands.c, problem.shape, None, format)
-    else:
-        dropped = tuple(n for n, x in ((-2, operands.a), (-1, operands.b)) if len(x.shape) == 1)
-        out = add_result(plan, problem, matrix, format, by_columns, dropped)
+    if problem.recipe.is_inplace:  # It must be declared as the very view that is added.
+        c = transposed(operands.c) if by_columns else operands.c
+        return plan.output(c, c.shape, None, format)
+    dropped = tuple(n for n, x in ((-2, operands.a), (-1, operands.b)) if len(x.shape) == 1)
+    out = add_result(plan, problem, matrix, format, by_columns, dropped)
     return transposed(out) if by_columns else out
 
 

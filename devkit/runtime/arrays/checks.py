@@ -1,5 +1,6 @@
 """What host operations ask of their arguments before they write anything."""
 
+import math
 from collections.abc import Collection, Mapping
 
 from .array import Array, Shape
@@ -24,6 +25,16 @@ def require_usable_together(named: Mapping[str, Array]) -> None:
                 f"{name} requires grad, and devkit records no gradient; "
                 "call it under torch.no_grad(), or detach the tensor"
             )
+
+
+def require_aligned(name: str, array: Array) -> None:
+    """Refuse a device array whose elements a GPU cannot read. A host array is copied instead."""
+    places = array.address, *(stride for stride, _ in array.steps)
+    if array.device is not None and array.size and math.gcd(*places) % array.dtype.alignment:
+        raise ValueError(
+            f"{name} has elements that do not lie on multiples of {array.dtype.alignment} bytes, "
+            f"as {array.dtype} needs on a GPU; its strides are {array.strides}"
+        )
 
 
 def broadcasts(given: Shape, shape: Shape) -> bool:

@@ -59,6 +59,7 @@ class LaunchPlan:
         """Check that an argument is an array that can join the others, and note how it is used."""
         self.declared.append(Declared(name, array := require(name, value), role))
         checks.require_usable_together({self.declared[0].name: self.like, name: array})
+        checks.require_aligned(name, array)
         return array
 
     def result(self, allocation: Allocation) -> Array:

@@ -47,3 +47,12 @@ def test_empty_extents(m, k):
     result, outputs = matmul(a, b, epilog=MatmulEpilog.BGRADB)
     assert_array_equal(result, a @ b, strict=True)
     assert_array_equal(outputs["bgradb"], b.sum(0))
+
+
+@pytest.mark.parametrize("epilog", [MatmulEpilog.RELU, None])
+@pytest.mark.parametrize("order", "FC")
+def test_inplace_takes_c_in_either_order(rng, order, epilog):
+    a, b, c = (abs(small(rng, shape, np.float32)) for shape in [(2, 5, 7), (7, 6), (2, 5, 6)])
+    c, expected = c.copy() if order == "C" else c.swapaxes(1, 2).copy().swapaxes(1, 2), a @ b + c
+    assert matmul(a, b, c, beta=1, epilog=epilog, options={"inplace": True}) is c
+    assert_array_equal(c, expected)

@@ -130,3 +130,14 @@ def test_random_products_stay_inside_their_buffers_and_the_card(rng, target):
                 assert not (spec.writable and spec.owner.role == "argument")
         last = plan.launches[-1].parameters.accesses
         assert any(spec.owner == Buffer("result") and spec.size == m * n for spec, _, _ in last)
+
+
+@pytest.mark.parametrize("change", [{"strides": (129, 2)}, {"strides": (128, 1)}, {"address": 1}])
+def test_elements_that_a_gpu_cannot_read_are_refused(change):
+    good, bad = on_card(4, 64), replace(on_card(4, 64), **change)
+    with pytest.raises(ValueError, match="x has elements that do not lie on multiples of 2"):
+        plan_of(plan_apply, (bad, dk.relu, None), (None,), H100)
+    with pytest.raises(ValueError, match=r"operand .* has elements that do not lie"):
+        plan_of(plan_apply, (good, dk.stages.add(bad), None), (None,), H100)
+    with pytest.raises(ValueError, match="a has elements that do not lie"):
+        product_plan(bad, weights(64, 8))

@@ -12,7 +12,7 @@ from ..epilogs.chain import Epilog, identity
 from ..memory.sizes import ceil_div, round_up
 from ..mx.argument import Blocks
 from ..mx.formats import BLOCK
-from ..runtime.arrays.array import Array, Shape
+from ..runtime.arrays.array import ALIGNMENT, Array, Shape
 from ..runtime.operations.plan import WORKSPACE_ALIGNMENT, Allocator, LaunchPlan
 from ..runtime.operations.tiling import Matrices, Use, matrices_of
 from . import passes
@@ -77,7 +77,8 @@ class Job:
     def room(self) -> float:
         """The bytes of workspace that the product may still take."""
         limit = self.settings.memory_limit
-        return math.inf if limit is None else limit - self.plan.workspace_bytes
+        used = round_up(self.plan.workspace_bytes, WORKSPACE_ALIGNMENT)
+        return math.inf if limit is None else max(limit - limit % ALIGNMENT - used, 0)
 
     @property
     def lanes(self) -> int:

@@ -18,7 +18,7 @@ from ..cache.origins import Uncacheable, environment
 from ..emulator.errors import EmulatorError
 from ..environment import AUTOTUNE
 from ..runtime import arrays
-from ..runtime.arrays.array import common_device
+from ..runtime.arrays.array import Scalar, common_device
 from ..runtime.arrays.trees import arrays_in
 from ..runtime.device import driver
 from ..runtime.device.target import Target, target_of, uses_gpu
@@ -48,6 +48,8 @@ def shape_class(value: object) -> Hashable:
     if array := arrays.describe(value):
         is_dense = tuple(stride == array.dtype.itemsize for stride in array.strides)
         return array.dtype, tuple(map(_size_class, array.shape)), is_dense
+    if isinstance(value, Scalar):  # A plan's stand-in for a float must get that float's key.
+        return value.kind.__name__, ()
     if hasattr(value, "__index__"):
         return _size_class(abs(operator.index(value)))
     return getattr(value, "_steps", type(value).__name__), tuple(map(shape_class, arrays_in(value)))

@@ -94,7 +94,7 @@ def on_gpu(arrays: Mapping[Key, Array], stream: int) -> Iterator[dict[Key, Array
     for start, end, group in _stretches(arrays, on_host=True):
         context = cuda.current_context()
         memory = context.memalloc(end - start + ALIGNMENT)
-        address = int(memory.device_pointer) + start % ALIGNMENT
+        address = int(memory.device_pointer) + (start - int(memory.device_pointer)) % ALIGNMENT
         driver.copy(address, start, end - start, stream)
         moved |= _shifted(group, address - start, context.device.id)
         copies.append((start, end, group, address, memory))

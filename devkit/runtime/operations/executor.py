@@ -78,7 +78,7 @@ def _workspace(
     for buffer, array in copied.items():
         start, end = array.span()
         starts[buffer] = round_up(size, WORKSPACE_ALIGNMENT) + start % ALIGNMENT
-        size = starts[buffer] + end - start
+        size = round_up(starts[buffer] + end - start, ALIGNMENT)
     if plan.allocator and like.device is not None and not plan.target.is_emulated:
         address, owner = plan.allocator(size, like)
         launcher.keep(replace(like, owner=owner, kind="numba"))
@@ -112,7 +112,8 @@ def execute(plan: LaunchPlan, leaves: Sequence[object]) -> Run:
             if b in may_write
         }
         with launcher.staged(used) as staged:
-            values |= {buffer: base_of(array) for buffer, array in staged.items()}
+            # A result's spec starts at 0, even if the allocator aligns it only as far as its size.
+            values |= {b: a.address if b in made else base_of(a) for b, a in staged.items()}
             foreign = None
             if like and (plan.workspace_bytes or copied):
                 bases, foreign = _workspace(

@@ -10,7 +10,7 @@ from typing_ext.core.formats import Format, format_of_dtype
 
 from ...memory.sizes import round_up
 from ..arrays import checks
-from ..arrays.array import Array, Buffer, Shape
+from ..arrays.array import ALIGNMENT, Array, Buffer, Shape
 from ..arrays.reading import DTypeLike, numpy_dtype, require
 from ..arrays.results import Allocation
 from ..device.geometry import Extents, Geometry
@@ -82,7 +82,8 @@ class LaunchPlan:
         """Add a row-major array that lasts for the call."""
         start = round_up(self.workspace_bytes, WORKSPACE_ALIGNMENT)
         array = Allocation(shape, format).beside(self.like, WORKSPACE, start)
-        self.workspace_bytes = array.span()[1]
+        # An allocator may align a block only as far as its size is, as guard mode does.
+        self.workspace_bytes = round_up(array.span()[1], ALIGNMENT)
         return array
 
     def zero(self, array: Array) -> None:

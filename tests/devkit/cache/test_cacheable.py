@@ -75,7 +75,7 @@ def test_our_own_kernels_have_the_same_keys_in_another_process():
     keys = keys_of_our_kernels()
     kinds = {f"matmul_{kind}" for kind in ("hopper", "skinny", "warps", "plain")}
     assert len(keys) >= len(CALLS) and kinds <= set(keys.values())
-    program = f"from {__name__} import *; print(keys_of_our_kernels())"
+    program = f"import devkit; from {__name__} import *; print(keys_of_our_kernels())"
     assert output_of(program, PYTHONHASHSEED="1") == str(keys)
 
 

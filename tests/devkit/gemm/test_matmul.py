@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import devkit as dk
 from devkit.cache import store
 from devkit.gemm import choice
-from devkit.gemm.configs import SkinnyConfig, WarpsConfig
+from devkit.gemm.configs import PlainConfig, SkinnyConfig
 from devkit.runtime import calls
 from devkit.runtime.operations import executor
 
@@ -70,7 +70,7 @@ def test_tuning_is_stored_and_writes_its_outputs_once(rng, cache_folder, monkeyp
     from devkit.gemm.matmul import _trial
 
     monkeypatch.setattr(
-        _trial, "_configs", [{"config": c} for c in (SkinnyConfig(8), WarpsConfig())]
+        _trial, "_configs", [{"config": c} for c in (SkinnyConfig(8), PlainConfig(128))]
     )
     monkeypatch.setattr(_trial, "_chosen", {})
     a, sums = small(rng, (40, 40)), np.zeros(40, np.float32)
@@ -78,7 +78,7 @@ def test_tuning_is_stored_and_writes_its_outputs_once(rng, cache_folder, monkeyp
     dk.matmul(a, a, dk.stages.row_sums(sums), c=c, out=c, tune=True)
     assert_array_equal(c, exact(a) @ exact(a) + 1)
     assert_array_equal(sums, c.sum(1))
-    assert set(kernels[1:]) == {"warps"}  # The first plan only checks the arguments.
+    assert kernels[1:] == ["plain", "plain"] != kernels[:2]  # The first plan only checks.
     assert [store.read(key).facts["kind"] for key, _ in store.listing()].count("tuning") == 1
 
 

@@ -47,14 +47,16 @@ class World:
     def shape(self, rows=40, columns=200):
         return *self.pick([(), (), (2,)]), self.extent(rows), self.extent(columns)
 
-    def guarded(self, shape, dtype):
+    def guarded(self, shape, dtype, is_aligned=True):
         size = math.prod(shape) * dtype.itemsize
+        start = MARGIN if is_aligned else MARGIN + -size % 64
         block = torch.full((size + 2 * MARGIN,), CANARY, dtype=torch.uint8, device=self.device)
         self.blocks.append(block)
-        return block[MARGIN : MARGIN + size].view(dtype).view(shape)
+        return block[start : start + size].view(dtype).view(shape)
 
     def allocate(self, shape, dtype):
-        self.outputs.append(made := self.guarded(shape, dtype))
+        """Align a new array only as far as its size is, as the allocator's guard mode does."""
+        self.outputs.append(made := self.guarded(shape, dtype, is_aligned=False))
         return made
 
     def view(self, shape, dtype):
@@ -279,6 +281,7 @@ def sparse(w):
     dense = torch.diag(data[0]) + torch.diag(data[1, 1:], 1)
     if w.pick([0, 1]):
         a = dk.sparse.DIA(data, [0, 1], dense.shape)
+        w.inputs, w.outputs = w.inputs + w.outputs, []  # It has allocated its offsets.
     else:
         columns = torch.arange(size).repeat(size)
         parts = (

@@ -111,6 +111,7 @@ __all__ = [
 ]
 __all__ += vectors.NAMED | _FUNCTIONS
 globals().update(vectors.NAMED | _FUNCTIONS)
+__getattr__ = vectors.named
 
 if TYPE_CHECKING:
     from ._for_editors import *  # noqa: F403

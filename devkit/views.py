@@ -10,7 +10,7 @@ from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import types
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import COMPLEX, format_of_dtype
-from typing_ext.core.types import Packed
+from typing_ext.core.types import Packed, lowest_bit
 from typing_ext.vectors.classes import Complex, Vector, class_of, host_dtype
 
 from .runtime import arrays
@@ -46,7 +46,7 @@ def _reinterpreted(
                 f"a last axis of {shape[-1]} {array.dtype} is no whole number of {name}"
             )
         shape, strides = (*shape[:-1], count), (*strides[:-1], size)
-    alignment = min(size, WIDEST_ACCESS)
+    alignment = min(lowest_bit(size), WIDEST_ACCESS)
     viewed = replace(array, shape=shape, strides=strides, dtype=dtype)
     if array.size and math.gcd(array.address, *(step for step, _ in viewed.steps)) % alignment:
         excess = array.address % alignment

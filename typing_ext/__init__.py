@@ -1,7 +1,7 @@
 """Teaches Numba-CUDA devkit's types. Private: programs import devkit."""
 
 # Each of these registers its operations with Numba.
-from .language import advice, epilog
+from .language import advice, constants, epilog
 from .memory import access, atomics
 from .threads import shuffles
 from .vectors import classes, complex_math, functions, members
@@ -12,6 +12,7 @@ __all__ = [
     "atomics",
     "classes",
     "complex_math",
+    "constants",
     "epilog",
     "functions",
     "members",

@@ -17,7 +17,7 @@ from typing_ext.compat import types
 from typing_ext.core.formats import format_of_dtype
 from typing_ext.core.hints import DeviceArray, Position, Shape, Vector
 from typing_ext.core.promotion import promote
-from typing_ext.core.types import require_format
+from typing_ext.core.types import require_format, require_power_of_two
 from typing_ext.language.epilog import Stage, at_least, stage_of
 from typing_ext.language.widening import plus, precise, times
 from typing_ext.memory.access import load, load_along, store
@@ -275,6 +275,7 @@ def column_sums(array: ArrayLike) -> Epilog:
 
 @specialised
 def _bit_weights(v: types.Type) -> DeviceFunction:
+    require_power_of_two("a ReLU mask", v.count)
     weights = vector(np.uint32, v.count)(*(1 << lane for lane in range(v.count)))
     return lambda: weights
 

@@ -7,7 +7,14 @@ from typing_ext.compat import types
 from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import FLOAT32, FLOAT64, UINT8
-from typing_ext.core.types import Vector, constant, describe, named_format, option
+from typing_ext.core.types import (
+    Vector,
+    constant,
+    describe,
+    named_format,
+    option,
+    require_power_of_two,
+)
 from typing_ext.threads.shuffles import shuffle_xor
 from typing_ext.vectors.rearrange import bitcast
 
@@ -26,6 +33,7 @@ def _require_floats(name: str, v: types.Type) -> None:
 
 
 def require_whole_bytes(element: Element, lanes: int) -> None:
+    require_power_of_two("an MX block", lanes)
     if lanes < 2 * element.packing:
         raise refuse(f"{element.name} needs at least {2 * element.packing} lanes, not {lanes}")
 
@@ -48,6 +56,7 @@ def block_amax(v: types.Type, spacing: types.Type = 1) -> DeviceFunction:
         byte = dk.mx.encode_scale(dk.mx.block_amax(v))
     """
     _require_floats("block_amax", v)
+    require_power_of_two("an MX block", v.count)
     threads, distance = BLOCK // v.count, constant("spacing", spacing)
     if distance not in (1, 2, 4, 8, 16, 32) or distance * threads > _WARP:
         raise refuse(f"spacing must be a power of two up to {_WARP // threads}, not {distance}")

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from ..compat import DataModelManager, models, register_model, types
 from ..core.formats import BOOL, Float8, Format
-from ..core.types import Complex, Packed, Vector, adopted, count_of, require_format
+from ..core.types import Complex, Packed, Vector, adopted, count_of, lowest_bit, require_format
 from .registers import Registers, batched, lanes_in_a_word
 from .softfloat import I32
 
@@ -33,7 +33,7 @@ class Chunk(types.Type):
     """The part of a vector that one access moves."""
 
     def __init__(self, format: Format, count: int) -> None:
-        lanes = min(count, WIDEST_ACCESS // format.dtype.itemsize)
+        lanes = min(lowest_bit(count), WIDEST_ACCESS // format.dtype.itemsize)
         packing = lanes_in_a_word(format, count)
         word = format.llvm if packing == 1 else ir.IntType(format.bits * packing)
         self.words, self.bytes = lanes // packing, lanes * format.dtype.itemsize

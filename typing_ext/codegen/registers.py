@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from ..core.formats import BOOL, COMPLEX, FLOAT16, FLOAT32, Format
+from ..core.types import lowest_bit
 
 _PLACES = ir.IntType(32)(0), ir.IntType(32)(1)
 
@@ -35,7 +36,7 @@ def batched(values: Sequence[ir.Value], size: int) -> list[Sequence[ir.Value]]:
 
 def lanes_in_a_word(format: Format, count: int) -> int:
     """Return how many lanes share a register. Loads and arithmetic use narrow lanes packed."""
-    return 1 if format is BOOL else min(count, max(1, 32 // format.bits))
+    return 1 if format is BOOL else min(lowest_bit(count), max(1, 32 // format.bits))
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,11 @@ class Registers:
         if self.count == count:
             return self
         return Registers(self.builder, self.format, count, [self.parts[0]] * count)
+
+    def padded(self, multiple: int) -> "Registers":
+        """Repeat the last lane until the number of lanes is a multiple of `multiple`."""
+        extra = -self.count % multiple
+        return self.picked([*range(self.count), *[-1] * extra]) if extra else self
 
     def components(self) -> "Registers":
         """Return complex lanes as twice as many real ones, each real part before its imaginary."""
@@ -126,6 +132,6 @@ def each(
 ) -> Registers:
     """Apply `emit(builder, *values)` to each group of `size` lanes."""
     count = operands[0].count
-    padded = [operand.repeated(max(count, size)) for operand in operands]
+    padded = [operand.repeated(count).padded(size) for operand in operands]
     groups = zip(*(operand.grouped(size) for operand in padded), strict=True)
     return padded[0].holding([emit(padded[0].builder, *g) for g in groups], format).first(count)

@@ -21,7 +21,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from . import assembly, dependencies, extensions, workarounds
+from . import assembly, dependencies, extensions, inference, workarounds
 
 
 @dataclass(frozen=True)
@@ -166,6 +166,20 @@ PATCHES = (
         extensions.announce_untyped_attribute,
         when="import",
         why="`when_a_module_attribute_has_no_type` explains a host function's use in a kernel.",
+    ),
+    Patch(
+        "numba.cuda.core.typeinfer:CallConstraint",
+        "resolve",
+        inference.type_call,
+        when="import",
+        why="`type_calls_through` lets a constant expression stand where a literal is needed.",
+    ),
+    Patch(
+        "numba.cuda.core.typed_passes",
+        "type_inference_stage",
+        inference.type_again_after_rewriting,
+        when="import",
+        why="`when_typing_fails` copies a loop's body where its variable must be constant.",
     ),
     Patch(
         "numba.cuda.cudadrv.nvvm",

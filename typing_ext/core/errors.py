@@ -19,10 +19,27 @@ class KernelTypeError(TypeError):
     """
 
     __module__ = "devkit"
+    function: object  # the function being typed, until that has been tried in a simpler form
 
 
 class KernelShapeError(KernelTypeError, ValueError):
     """An array's shape is wrong in a way that already shows in its type."""
+
+
+class NotConstantError(KernelTypeError):
+    """An argument that must be constant, which the message calls `need`, is not a literal.
+
+    `language/constants.py` then looks for its value, or else for the `culprit` that varies.
+    """
+
+    culprit: object
+
+    def __init__(self, need: str, varying: str = "") -> None:
+        self.need = need
+        reason = f", and `{varying}` is not" * bool(varying)
+        super().__init__(
+            f"{need} must be known when the kernel compiles{reason}{_line_being_compiled()}"
+        )
 
 
 def refuse(message: str, kind: type[KernelTypeError] = KernelTypeError) -> KernelTypeError:

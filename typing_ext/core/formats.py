@@ -140,7 +140,7 @@ def format_of_dtype(dtype: DTypeLike | types.Type, name: str = "dtype") -> Forma
     format: Format | None
     if isinstance(dtype, np.dtype) and (format := _BY_DTYPE.get(dtype)):
         return format
-    if getattr(dtype, "count", None) == 1:  # It is one of our complex types, or its class.
+    if getattr(dtype, "is_complex_number", False):  # It is one of our types, or its class.
         format = dtype.format  # type: ignore[assignment, union-attr]
     elif isinstance(dtype, types.Type):
         format = format_of_scalar(dtype)

@@ -5,11 +5,16 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..compat import Conversion, TypingContext, builtin_vector_class, types
-from .errors import refuse
-from .formats import COMPLEX, SUPPORTED, Format, format_of_dtype, format_of_scalar
+from .errors import NotConstantError, refuse
+from .formats import COMPLEX, FLOAT16, FLOAT32, SUPPORTED, Format, format_of_dtype, format_of_scalar
 from .promotion import common_format, promote
 
-LANE_COUNTS = (2, 4, 8, 16, 32)
+LANE_COUNTS = range(1, 33)
+
+
+def lowest_bit(n: int) -> int:
+    """Return the largest power of two that divides `n`."""
+    return n & -n
 
 
 def _rank(source: Format, target: Format) -> Conversion:
@@ -39,13 +44,13 @@ def _conversion(source: types.Type, target: types.Type) -> Conversion | None:
     given = format_of(source)
     if not (given and isinstance(target, Packed)) or (given.part and not target.format.part):
         return None
-    if count_of(source) == target.count > 1:
+    if isinstance(source, Vector) and isinstance(target, Vector) and source.count == target.count:
         return _rank(given, target.format)
     return Conversion.unsafe if count_of(source) == 1 else None
 
 
 class Packed(types.Type):
-    """The type of `count` lanes of one format, which are aligned to their size, up to 16 bytes."""
+    """The type of `count` lanes of one format, with no padding."""
 
     def __init__(self, format: Format, count: int, name: str) -> None:
         self.format, self.count = format, count
@@ -58,6 +63,11 @@ class Packed(types.Type):
     @property
     def key(self) -> tuple[str, int]:
         return str(self.format), self.count
+
+    @property
+    def alignment(self) -> int:
+        """The largest power of two up to 16 that divides the size, as for CUDA's vectors."""
+        return min(16, lowest_bit(self.count * self.format.dtype.itemsize))
 
     def can_convert_to(self, context: TypingContext, other: types.Type) -> Conversion | None:
         return _conversion(self, other)
@@ -75,10 +85,7 @@ class Packed(types.Type):
 
 
 class Vector(Packed, types.IterableType):
-    """The type of a vector. A comparison's mask is a vector of bool.
-
-    One lane is allowed inside devkit, so that scalars share the code of vectors.
-    """
+    """The type of a vector. A comparison's mask is a vector of bool."""
 
     def __init__(self, format: Format, count: int) -> None:
         super().__init__(format, count, f"{format}x{count}")
@@ -95,13 +102,15 @@ class Vector(Packed, types.IterableType):
 class Complex(Packed):
     """The type of one complex number."""
 
+    is_complex_number = True
+
     def __init__(self, format: Format) -> None:
         super().__init__(format, 1, f"devkit.{format}")
 
 
 def adopted(numba_type: types.Type) -> types.Type:
     """Return our vector type for one of Numba's, such as cuda.float32x4, and any other as it is."""
-    if isinstance(numba_type, builtin_vector_class()) and numba_type.num_elements in LANE_COUNTS:
+    if isinstance(numba_type, builtin_vector_class()):
         return Vector(format_of_dtype(numba_type.base_type), numba_type.num_elements)
     return numba_type
 
@@ -152,7 +161,7 @@ def common_count(what: str, *operands: types.Type) -> int:
 
 
 def _mixes_kinds(operands: Sequence[types.Type]) -> bool:
-    """Return whether a real vector meets a complex scalar, which could pass for two lanes."""
+    """Return whether a real vector meets a complex scalar, and no complex vector."""
     kinds = {(isinstance(t, Vector), require_format("", t).kind == "complex") for t in operands}
     return (False, True) in kinds and (True, False) in kinds and (True, True) not in kinds
 
@@ -161,8 +170,10 @@ def meet(what: str, *operands: types.Type) -> tuple[Format, int]:
     """Return the format and lane count in which the operation `what` runs on these operands."""
     formats = [require_format(what, t) for t in operands]
     if _mixes_kinds(operands):
-        shown = " and ".join(map(describe, operands))
-        raise refuse(f"{what} does not mix a real vector with a complex number, as in {shown}")
+        # The complex scalar takes the vectors' precision, so that 1j brings in no float64.
+        real = meet(what, *(t for t in operands if isinstance(t, Vector)))[0]
+        format = promote(real if real.is_float else FLOAT32, COMPLEX[FLOAT16])
+        return format, common_count(what, *operands)
     is_strong = [
         isinstance(t, Vector) or bool(f.part) for t, f in zip(operands, formats, strict=True)
     ]
@@ -174,7 +185,7 @@ def meet(what: str, *operands: types.Type) -> tuple[Format, int]:
 def constant(name: str, numba_type: types.Type) -> Any:
     """Return the value of an argument that must be known when compiling."""
     if not isinstance(numba_type, types.Literal):
-        raise refuse(f"{name} must be known when the kernel compiles: a literal or a global")
+        raise NotConstantError(name)
     return numba_type.literal_value
 
 
@@ -188,11 +199,17 @@ def option(name: str, numba_type: types.Type, choices: Collection[str]) -> str:
 
 def lane_count(numba_type: types.Type) -> int:
     """Return the value of a constant argument that gives a number of lanes."""
-    if not isinstance(numba_type, types.IntegerLiteral):
-        raise refuse("the lane count must be an integer literal, a global Python int or len(v)")
-    if numba_type.literal_value not in LANE_COUNTS:
-        raise refuse(f"a vector has 2, 4, 8, 16 or 32 lanes, not {numba_type.literal_value}")
-    return int(numba_type.literal_value)
+    if not isinstance(numba_type, types.Integer):
+        raise refuse(f"the lane count must be an integer, not {describe(numba_type)}")
+    count = int(constant("the lane count", numba_type))
+    if count not in LANE_COUNTS:
+        raise refuse(f"a vector has 1 to 32 lanes, not {count}")
+    return count
+
+
+def require_power_of_two(what: str, lanes: int) -> None:
+    if lanes != lowest_bit(lanes):
+        raise refuse(f"{what} needs a lane count that is a power of two, not {lanes}")
 
 
 def named_format(numba_type: types.Type) -> Format:

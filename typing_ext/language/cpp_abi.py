@@ -15,13 +15,13 @@ from ..codegen.softfloat import I8, I32
 from ..compat import BaseContext, cgutils, types
 from ..core.errors import DTypeError
 from ..core.formats import BOOL, Format
-from ..core.types import count_of, describe, format_of
+from ..core.types import Packed, count_of, describe, format_of, lowest_bit
 
 VECTOR_TEMPLATE = """#ifndef DEVKIT_VECTOR
 #define DEVKIT_VECTOR
 namespace devkit {
 template <class T, int N>
-struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) vector { T lanes[N]; };
+struct alignas((N & -N) * sizeof(T) < 16 ? (N & -N) * sizeof(T) : 16) vector { T lanes[N]; };
 }
 #endif
 """
@@ -74,13 +74,13 @@ def _vector(format: Format, count: int) -> CType:
     builtin = None
     if format.is_narrow_float:
         builtin = _WRAPPED[str(format)][2] if count == 2 else None
-    elif count <= 4 and size <= WIDEST_ACCESS:
+    elif count == 3 or (count <= 4 and size <= WIDEST_ACCESS):
         stem = lane.spelling.replace("unsigned ", "u").replace("signed ", "").replace(" ", "")
         builtin = f"{stem}{count}"
     spelling = builtin or f"devkit::vector<{lane.spelling}, {count}>"
     members = [lane.llvm] * count if builtin else [ir.ArrayType(lane.llvm, count)]
     is_indirect = bool(builtin) and format.is_narrow_float
-    alignment = min(size, WIDEST_ACCESS)
+    alignment = min(lowest_bit(size), WIDEST_ACCESS)
     return CType(spelling, _struct(spelling, *members), alignment, lane.header, is_indirect)
 
 
@@ -92,10 +92,14 @@ def c_type(numba_type: types.Type) -> CType:
         target = c_type(numba_type.dtype)
         return CType(f"{target.spelling}*", I8.as_pointer(), 8, target.header)
     format, count = format_of(numba_type), count_of(numba_type)
-    if format is None or (format is BOOL and count > 1):
+    if format is None or (format is BOOL and isinstance(numba_type, Packed)):
         raise DTypeError(f"C++ has no type for {describe(numba_type)}")
     count *= 2 if format.part else 1
-    return _vector(format.real, count) if count > 1 else _scalar(format)
+    return (
+        _vector(format.real, count)
+        if count > 1 or isinstance(numba_type, Packed)
+        else _scalar(format)
+    )
 
 
 class Prototype:

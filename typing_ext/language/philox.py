@@ -10,7 +10,7 @@ from ..codegen.softfloat import I32, I64
 from ..compat import types
 from ..core.errors import refuse
 from ..core.formats import UINT32
-from ..core.types import Vector, describe, lane_count
+from ..core.types import Vector, describe, lane_count, lowest_bit
 from ..memory.position import Position, coordinates, rank_of
 from ..memory.transfer import branch
 
@@ -98,8 +98,8 @@ def bits(seed: types.Type, index: types.Type, lanes: types.Type = None) -> Plan:
                 ]
             return chosen
 
-        aligned = range(0, 4, min(4, count))
-        if count == 1 or isinstance(index.type, Position):
+        aligned = range(0, 4, min(4, lowest_bit(count)))
+        if aligned.step == 1 or isinstance(index.type, Position):
             return Registers(builder, UINT32, count, words(aligned))
         is_aligned = builder.icmp_unsigned(
             "==", builder.and_(column, I64(aligned.step - 1)), I64(0)
@@ -111,4 +111,5 @@ def bits(seed: types.Type, index: types.Type, lanes: types.Type = None) -> Plan:
             branch(builder, is_aligned, lambda: words(aligned), lambda: words(range(4))),
         )
 
-    return Plan(Vector(UINT32, count) if count > 1 else types.uint32, emit)
+    is_vector = isinstance(index, Position) or lanes != types.none
+    return Plan(Vector(UINT32, count) if is_vector else types.uint32, emit)

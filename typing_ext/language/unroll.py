@@ -37,7 +37,7 @@ class UnrolledModel(models.StructModel):
 
 @device_function
 def unroll(*bounds: types.Type) -> Plan:
-    """Loop as `range` does, but fully unrolled. Bounds are literals, globals or `len(v)`."""
+    """Loop as `range` does, but fully unrolled. The bounds are constant expressions."""
     try:
         turns = range(*(constant("each bound of unroll()", bound) for bound in bounds))
     except ValueError as error:

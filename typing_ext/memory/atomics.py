@@ -154,7 +154,7 @@ for _count in (2, 4):
 def _add_at(pointer: ir.Value, v: Registers) -> Registers:
     """Add to contiguous, aligned lanes, and return their old values."""
     builder, format = v.builder, v.format
-    size = next((n for n in (4, 2) if n <= v.count and (format, n) in _ADDS), 1)
+    size = next((n for n in (4, 2) if not v.count % n and (format, n) in _ADDS), 1)
     add = _ADDS.get((format, size)) or partial(_add_by_swapping, format, 1)
     groups = batched(v.lanes(), size) if format.bits >= 32 else batched(v.grouped(size), 1)
     start, old = builder.ptrtoint(pointer, I64), []

@@ -24,6 +24,7 @@ from ..core.types import (
     lane_count,
     named_format,
     require_format,
+    require_power_of_two,
 )
 from ..memory.shared_memory import address_at, pointer_to
 from ..vectors.convert import convert
@@ -164,6 +165,7 @@ def _pointers(chunk: Chunk, tile: Value, row: Value, column: Value) -> list[ir.V
 
 def _load(tile: SharedTile, row: types.Type, column: types.Type, lanes: types.Type) -> Plan:
     result = Vector(tile.layout.format, lane_count(lanes))
+    require_power_of_two("tile.load()", result.count)
     chunk = Chunk(result.format, result.count)
 
     def emit(tile: Value, row: Value, column: Value, _: Value) -> Registers:
@@ -176,6 +178,7 @@ def _load(tile: SharedTile, row: types.Type, column: types.Type, lanes: types.Ty
 
 def _store(tile: SharedTile, row: types.Type, column: types.Type, v: types.Type) -> Plan:
     require_format("tile.store()", v)
+    require_power_of_two("tile.store()", count_of(v))
     format, chunk = tile.layout.format, Chunk(tile.layout.format, count_of(v))
 
     def emit(tile: Value, row: Value, column: Value, v: Value) -> None:

@@ -9,6 +9,7 @@ from ..codegen.define import Plan, Value, device_function
 from ..codegen.models import members
 from ..codegen.softfloat import F32, I32, I64
 from ..compat import types
+from ..core.types import constant
 from .accumulators import Accumulator, slots
 from .tiles import PANEL_BYTES, SWIZZLE_ROWS, Layout, SharedTile
 
@@ -89,15 +90,16 @@ def issue(sums: Accumulator, a: SharedTile, b: SharedTile, accumulate: types.Typ
 
 
 @device_function
-def wait(sums: Accumulator, pending: types.IntegerLiteral) -> Plan:
+def wait(sums: Accumulator, pending: types.Type) -> Plan:
     """Wait until at most `pending` groups are running.
 
     A wait for all of them also redefines the sums, so that no read of them moves above it.
     """
-    text = f"wgmma.wait_group.sync.aligned {pending.literal_value:d};"
+    count = constant("pending", pending)
+    text = f"wgmma.wait_group.sync.aligned {count:d};"
 
     def emit(sums: Value, _: Value) -> None:
-        if pending.literal_value:
+        if count:
             emit_ptx(sums.builder, text, "", [], False)
         else:
             _update(sums, lambda held: _in_place(sums.builder, text, held))

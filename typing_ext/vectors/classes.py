@@ -66,7 +66,8 @@ class Constant:
 
     def __getattr__(self, name: str) -> Any:
         place = {"x": 0, "y": 1, "z": 2, "w": 3, "real": 0, "imag": 1}.get(name)
-        if place is None or place >= len(self) or (len(name) > 1 and self._numba_type_.count > 1):
+        is_number = place is not None and isinstance(self._numba_type_, ours.Complex)
+        if place is None or place >= len(self) or (len(name) > 1 and not is_number):
             raise AttributeError(name)
         return self[place]
 
@@ -98,16 +99,14 @@ class _Class:
 
     def __call__(self, *given: "complex | np.generic | Constant") -> Constant:
         lanes: list[Any] = [x for g in given for x in (g if isinstance(g, Constant) else [g])]
-        is_number, is_complex = self.count == 1, bool(self.format.part)
+        is_number, is_complex = isinstance(self, Complex), bool(self.format.part)
         if len(lanes) == 1 and (
             is_number or (self.count == 2 and np.iscomplexobj(lanes[0]) and not is_complex)
         ):
             lanes = [np.real(lanes[0]), np.imag(lanes[0])]
         lanes *= self.count if len(lanes) == 1 else 1
-        if len(lanes) != max(self.count, 2):
-            raise TypeError(
-                f"{self!r}() takes {max(self.count, 2)} numbers or one, and got {len(lanes)}"
-            )
+        if len(lanes) != (wanted := 2 if is_number else self.count):
+            raise TypeError(f"{self!r}() takes {wanted} numbers or one, and got {len(lanes)}")
         if is_complex and not is_number:
             lanes = [part for z in lanes for part in (np.real(z), np.imag(z))]
         return Constant(self.numba_type, _rounded(lanes, self.format.real))
@@ -135,6 +134,8 @@ class Vector(_Class):
 class Complex(_Class):
     """The complex type whose parts are `real_dtype`: float16, float32 or float64."""
 
+    is_complex_number = True
+
     def __new__(cls, real_dtype: DTypeLike | types.Type) -> "Complex":
         format = COMPLEX.get(format_of_dtype(real_dtype, "real_dtype"))
         if format is None:
@@ -161,7 +162,7 @@ def vector(dtype: DTypeLike | types.Type, lanes: int) -> Any:
 
     Args:
         dtype: The type of the lanes.
-        lanes: 2, 4, 8, 16 or 32.
+        lanes: The number of lanes, from 1 to 32.
 
     Raises:
         ValueError: The lane count or the dtype is not supported.
@@ -170,7 +171,7 @@ def vector(dtype: DTypeLike | types.Type, lanes: int) -> Any:
         zeros = dk.vector(x.dtype, 8)(0)
     """
     if not isinstance(lanes, (int, np.integer)) or lanes not in ours.LANE_COUNTS:
-        raise ValueError(f"lanes must be 2, 4, 8, 16 or 32, not {lanes!r}")
+        raise ValueError(f"lanes must be an integer from 1 to 32, not {lanes!r}")
     return class_of(ours.Vector(format_of_dtype(dtype), int(lanes)))
 
 
@@ -189,7 +190,7 @@ def as_words(numba_type: types.Type, value: Any) -> np.ndarray[Any, Any]:
         return _rounded([value], format).view(f"u{format.dtype.itemsize}")
     is_exact = getattr(value, "_numba_type_", None) == numba_type
     components = (value if is_exact else class_of(numba_type)(value))._components
-    size = 1 if format is BOOL else min(components.nbytes, 8, max(4, format.dtype.itemsize))
+    size = 1 if format is BOOL else min(numba_type.alignment, 8, max(4, format.dtype.itemsize))
     return components.view(f"u{size}")
 
 

@@ -62,7 +62,7 @@ def _construct(class_type: "ClassType", *given: types.Type) -> Plan:
     if lanes_given != target.count and not is_broadcast:
         expected = (
             f"{target.count} lanes or one scalar"
-            if target.count > 1
+            if isinstance(target, Vector)
             else "two real parts or one number"
         )
         raise refuse(f"{what} takes {expected}, and got {lanes_given}")

@@ -35,7 +35,7 @@ def convert(source: Registers, format: Format, saturate: bool = False) -> Regist
 
 
 def _widen(source: Registers) -> Registers:
-    even = source.repeated(max(2, source.count))
+    even = source.padded(2)
     lanes = [x for pair in even.grouped(2) for x in widen_pair(even.builder, pair, even.format)]
     return even.holding(lanes, FLOAT32).first(source.count)
 
@@ -51,7 +51,7 @@ def _narrow(source: Registers, format: Format) -> Registers:
         )
     else:
         single = convert(source, FLOAT32)
-    even = single.repeated(max(2, source.count))
+    even = single.padded(2)
     pairs = [INSTRUCTIONS["narrow", format](even.builder, *p) for p in batched(even.lanes(), 2)]
     return even.holding(pairs, format).first(source.count)
 

@@ -11,7 +11,7 @@ from ..codegen.registers import Registers, lanes_in_a_word
 from ..compat import BaseContext, Signature, lowering_registry, signature, types
 from ..core.errors import refuse
 from ..core.formats import BOOL, INT64, INTEGERS, Format
-from ..core.types import Vector, are_pairs, describe, scalar_type
+from ..core.types import Vector, are_pairs, constant, describe, scalar_type
 from .arithmetic import compute
 from .convert import convert
 
@@ -37,12 +37,19 @@ def is_lane(index: Value, count: int) -> list[ir.Value]:
     return [builder.icmp_signed("==", place, place.type(i)) for i in range(count)]
 
 
+def plan_slice(v: Vector, lanes: slice) -> Plan:
+    places = range(v.count)[lanes] if lanes.step != 0 else ()
+    if not places:
+        raise refuse(f"this slice of {v} gives 0 lanes, and a vector has 1 to 32")
+    return Plan(Vector(v.format, len(places)), lambda v, *_: v.registers().picked(places))
+
+
 @extend(operator.getitem, Vector)
 def _getitem(v: types.Type, index: types.Type) -> Plan:
     if not isinstance(v, Vector):
         raise refuse(f"{describe(v)} cannot be indexed by a vector; use load()")
     if isinstance(index, types.SliceType):
-        raise refuse("the bounds of a vector's slice must be literals or globals")
+        return plan_slice(v, constant("each bound of a vector's slice", index))
     if not isinstance(index, types.Integer):
         raise refuse(f"a lane's index is an integer, not {describe(index)}")
 
@@ -87,16 +94,19 @@ def _iterate(
 
 
 def fold(name: str, v: Registers) -> Registers:
-    """Combine the upper half of the lanes with the lower, until one is left."""
-    while v.count > 1:
-        count = v.count // 2
-        parts = v.grouped(lanes_in_a_word(v.format, count))
-        middle = len(parts) // 2
-        halves = (
-            Registers(v.builder, v.format, count, p) for p in (parts[:middle], parts[middle:])
-        )
-        v = compute(name, *halves)
-    return v
+    """Combine the upper half of the lanes with the lower, until one is left.
+
+    Of an odd number of lanes, the last joins the result of the others.
+    """
+    if v.count == 1:
+        return v
+    if v.count % 2:
+        return compute(name, fold(name, v.first(v.count - 1)), v.picked([-1]))
+    count = v.count // 2
+    parts = v.grouped(lanes_in_a_word(v.format, count))
+    middle = len(parts) // 2
+    halves = (Registers(v.builder, v.format, count, p) for p in (parts[:middle], parts[middle:]))
+    return fold(name, compute(name, *halves))
 
 
 def _reduction(name: str, format_for: Callable[[Format], Format]) -> Callable[[Vector], Plan]:

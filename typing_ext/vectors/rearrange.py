@@ -33,13 +33,13 @@ from ..core.types import (
 )
 from .arithmetic import operand
 from .convert import convert
-from .lanes import is_lane, read_lanes
+from .lanes import is_lane, plan_slice, read_lanes
 from .masks import select
 
 
 def _vector_of(what: str, format: Format, count: int) -> Vector:
     if count not in LANE_COUNTS:
-        raise refuse(f"{what} gives {count} lanes, and a vector has 2, 4, 8, 16 or 32")
+        raise refuse(f"{what} gives {count} lanes, and a vector has 1 to 32")
     return Vector(format, count)
 
 
@@ -59,8 +59,7 @@ class _Slicing(AbstractTemplate):
         v, index = args
         if not (isinstance(v, Vector) and isinstance(index, slice)):
             return None
-        places = range(v.count)[index] if index.step != 0 else ()
-        return signature(plan_pick(f"this slice of {v}", v, places).result, *args)
+        return signature(plan_slice(v, index).result, *args)
 
 
 @lowering_registry.lower("static_getitem", Vector, types.SliceLiteral)
@@ -122,12 +121,13 @@ def plan_bitcast(x: types.Type, dtype: types.Type) -> Plan:
     source, named = require_format("bitcast()", x), getattr(dtype, "instance", None)
     format = named.format if named else named_format(dtype)
     count, rest = divmod(count_of(x) * source.bits, format.bits)
-    counts = (named.count,) if isinstance(named, Vector) else (1, *LANE_COUNTS)
+    counts = (named.count,) if isinstance(named, Vector) else LANE_COUNTS
     if BOOL in (format, source) or rest or count not in counts:
         raise refuse(
             f"the bits of {describe(x)} do not make {named or f'1 to 32 lanes of {format}'}"
         )
-    result = Vector(format, count) if count > 1 else scalar_type(format)
+    is_vector = count > 1 or isinstance(named, Vector)
+    result = Vector(format, count) if is_vector else scalar_type(format)
     return Plan(result, lambda x, _: reinterpret(x.registers(), format))
 
 

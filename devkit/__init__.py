@@ -23,6 +23,8 @@ from .epilogs.bias import bias
 from .epilogs.chain import Epilog, epilog, identity
 from .epilogs.dropout import dropout
 from .gemm.matmul import matmul
+from .geometry import cross, norm
+from .halo import load_tile
 from .reduce.block import block_reduce, block_scan
 from .reduce.grid import grid_reduce
 from .reduce.warp import warp_reduce, warp_scan
@@ -64,6 +66,7 @@ __all__ = [
     "concat",
     "convert",
     "cpp",
+    "cross",
     "dropout",
     "epilog",
     "fma",
@@ -75,11 +78,13 @@ __all__ = [
     "launch",
     "layer_norm",
     "load",
+    "load_tile",
     "map_lanes",
     "matmul",
     "mean_and_variance",
     "memory",
     "mx",
+    "norm",
     "ptx",
     "random",
     "relu",

@@ -201,6 +201,18 @@ def _refuse(message: str) -> Definition:
     return Definition(VOID, [I64], lambda b, value: wait(b, State.FAULT, fault, number, value))
 
 
+@defines(r"nvvm\.isspacep\.shared")
+def _is_shared() -> Definition:
+    """Only shared memory has cells in which races are looked for."""
+    pointer = ir.IntType(8).as_pointer()
+
+    def body(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+        cells = call(builder, "emu.check", pointer, address, I64(1), I64(1), I64(0))
+        return builder.icmp_unsigned("!=", cells, pointer(None))
+
+    return Definition(I1, [pointer], body)
+
+
 @defines(r"nvvm\.atomic\.load\.add\.f(32|64)\.\w+")
 def _atomic_add(bits: str) -> Definition:
     real = F32 if bits == "32" else F64

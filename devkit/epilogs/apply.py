@@ -15,7 +15,16 @@ from ..runtime.arrays import Array, ArrayT, DTypeLike
 from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
-from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
+from ..runtime.operations.tiling import (
+    THREADS,
+    Use,
+    block_for_stencil,
+    cover,
+    is_inside,
+    locate,
+    matrices_of,
+    runs_of,
+)
 from .chain import Epilog, EpilogLike, require_epilog
 from .fusion import declare_epilog, widened
 
@@ -44,7 +53,11 @@ def add_epilog_pass(plan: LaunchPlan, x: Array, epilog: Epilog, out: Array) -> N
     """Add the launches that write epilog(x) to `out`."""
     lanes = _lanes(x)
     args = Use(x, lanes), epilog, Use(out, lanes, is_written=True)
-    cover(plan, _kernel(lanes), args, runs_of(matrices_of(x.shape), lanes))
+    threads = runs_of(matrices_of(x.shape), lanes)
+    is_stencil = all(threads) and any("near" in slot.uses for slot, _ in epilog._arrays())
+    cover(
+        plan, _kernel(lanes), args, threads, block_for_stencil(threads) if is_stencil else THREADS
+    )
 
 
 def plan_apply(

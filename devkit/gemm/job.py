@@ -41,7 +41,7 @@ def has_regular_operands(stages: tuple[Epilog, ...], shape: Shape, lanes: int) -
     """Return whether no stage writes, and each run loaded at a position is whole and aligned."""
 
     def is_regular(slot: Slot, array: Array) -> bool:
-        uses = slot.uses - {"addressed"}
+        uses = slot.uses - {"addressed", "near"}
         if slot.is_written or ("read" in uses and array.shape[-1:] != shape[-1:]):
             return False
         is_one_at_a_time = uses == {"along"} and array.shape != shape[-1:]

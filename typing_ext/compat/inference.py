@@ -1,4 +1,4 @@
-"""Hooks into Numba's type inference, and the private names needed to rewrite the IR that it types."""
+"""Hooks into Numba's type inference, and the private names for rewriting the IR that it types."""
 
 import collections
 from collections.abc import Callable, Mapping

@@ -36,7 +36,7 @@ class NotConstantError(KernelTypeError):
 
     def __init__(self, need: str, varying: str = "") -> None:
         self.need = need
-        reason = f", and `{varying}` is not" * bool(varying)
+        reason = f", and `{varying}` is not" * bool(varying.strip("."))
         super().__init__(
             f"{need} must be known when the kernel compiles{reason}{_line_being_compiled()}"
         )

@@ -51,6 +51,8 @@ class Position(Protocol):
     columns: Vector
     inside: Vector
 
+    def offset(self, rows: int, columns: int, planes: int = 0) -> "Position": ...
+
 
 class DeviceArray(Protocol):
     """An array inside a kernel."""

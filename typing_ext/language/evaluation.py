@@ -110,4 +110,4 @@ def spelled(function: Function, variable: numba_ir.Var) -> str:
     if kind in _SYMBOLS:
         subject = expression.func if kind == "call" else expression.value
         return _SYMBOLS[kind].format(spelled(function, subject))
-    return str(getattr(expression, "name", "..."))
+    return "..." if kind else str(getattr(expression, "name", "..."))

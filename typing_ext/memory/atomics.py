@@ -25,14 +25,15 @@ from ..core.types import (
     Packed,
     Vector,
     common_count,
-    count_of,
     format_of,
     require_format,
     shaped_like,
 )
 from ..vectors.arithmetic import compute
-from .access import element_format, run_at, to_memory
+from .access import to_memory
+from .moved import Moved
 from .operands import note_use
+from .places import check_mask, element_format, index_vectors, mask_lanes, run_at, scattered_runs
 from .position import Position, coordinates
 from .transfer import Run, branch
 
@@ -197,7 +198,7 @@ def _add_to_element(run: Run, lane: int, v: Registers) -> Registers:
     return _add_to_run(inner, v)
 
 
-def _plan_add(array: types.Type, index: types.Type, v: types.Type) -> Plan:
+def _plan_add(array: types.Type, index: types.Type, v: types.Type, mask: types.Type = None) -> Plan:
     element = getattr(array, "dtype", None)
     lanes = element if isinstance(element, Vector) else None
     scalars = array.copy(dtype=lanes.format.real.scalar) if lanes else array
@@ -206,25 +207,48 @@ def _plan_add(array: types.Type, index: types.Type, v: types.Type) -> Plan:
     if format is BOOL or not array.mutable:
         raise refuse("atomic_add() needs a writable array of numbers")
     note_use(array, "assigned")
-    if isinstance(index, Position):
+    if isinstance(index, (Position, Moved)):
         raise refuse("atomic_add() takes an index, such as at.index or at.column, not the position")
-    format, count = lanes.format if lanes else format, common_count("atomic_add()", element, v)
+    vectors = index_vectors("atomic_add()", index)
+    if lanes and (vectors or isinstance(mask, Vector)):
+        raise refuse(f"atomic_add() takes one index and one bool for an array of {lanes}")
+    shaping = element, *vectors, v, mask
+    format, count = lanes.format if lanes else format, common_count("atomic_add()", *shaping)
+    check_mask("atomic_add()", mask, count)
 
-    def emit(array: Value, index: Value, v: Value) -> Registers:
-        run = run_at(array, coordinates(index), count)
+    def emit(array: Value, index: Value, v: Value, mask: Value) -> Registers:
+        if vectors:
+            added, runs = to_memory(v, format, count), scattered_runs(array, index, mask)
+            return concatenate(*(_add_to_run(run, added.picked([i])) for i, run in enumerate(runs)))
+        run = run_at(array, coordinates(index), count, mask=mask_lanes(mask, count))
         added = to_memory(v, format, count)
         return _add_to_element(run, 0, added) if lanes else _add_to_run(run, added)
 
-    return Plan(shaped_like(format, element, v), emit)
+    return Plan(shaped_like(format, *shaping), emit)
 
 
 @device_function
-def atomic_add(array: types.Type, index: types.Type, v: types.Type) -> Plan:
-    """Add to an element, or to a run as `store` would write it, and return what was there.
+def atomic_add(
+    array: types.Type, index: types.Type, v: types.Type, mask: types.Type = None
+) -> Plan:
+    """Add to the elements that `store` would write, and return what was there.
 
-    Each lane is atomic by itself. Lanes outside the array are dropped.
+    Each lane is atomic by itself. Lanes outside the array, or whose mask is false, add nothing
+    and return 0.
+
+    Args:
+        array: A global or shared array.
+        index: An integer, or a tuple with one for each axis. Any of them may be a vector.
+        v: A vector or a scalar. A scalar is added at every lane of the index or mask.
+        mask: A comparison's result, or one bool.
+
+    Raises:
+        KernelTypeError: The index does not fit the array, or lane counts differ.
+
+    Example:
+        dk.atomic_add(histogram, dk.load(pixels, i, 16), 1)
     """
-    return _plan_add(array, index, v)
+    return _plan_add(array, index, v, mask)
 
 
 @device_function
@@ -241,9 +265,11 @@ def raise_bits(array: types.Array, bits: types.Integer) -> Plan:
 
 def _numba_refuses(array: types.Type, index: types.Type, v: types.Type) -> bool:
     format = format_of(getattr(array, "dtype", None))
+    parts = index if isinstance(index, types.BaseTuple) else [index]
+    has_vectors = any(isinstance(x, Vector) for x in (*parts, v))
     return bool(
         format
-        and (format.part or format.bits < 32 or isinstance(array.dtype, Packed) or count_of(v) > 1)
+        and (format.part or format.bits < 32 or isinstance(array.dtype, Packed) or has_vectors)
     )
 
 

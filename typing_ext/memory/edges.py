@@ -10,7 +10,7 @@ from ..compat import types
 from ..core.types import Vector
 from ..vectors.arithmetic import operand
 from ..vectors.masks import select
-from .access import run_at
+from .places import run_at
 from .position import coordinates, inside, make_position
 from .regular import RegularArray
 from .transfer import branch

@@ -14,7 +14,8 @@ serial_numbers = itertools.count()  # These keep the names of compiled functions
 
 # "read" and "written" mean at the stage's own position, and "along" means a 1-D array that lies
 # along one of the result's axes. "addressed" is any other access, and "assigned" any other write.
-Use = Literal["read", "along", "written", "addressed", "assigned"]
+# "near" is a read at a moved position, which is also "read" and "addressed".
+Use = Literal["read", "along", "written", "addressed", "assigned", "near"]
 
 
 class Slot:

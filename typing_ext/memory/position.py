@@ -1,10 +1,11 @@
 """`at`: where the lanes that an epilog stage sees lie in the result."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from llvmlite import ir
 
-from ..codegen.define import Plan, Value, attributes, device_function
+from ..codegen.define import Operation, Plan, Value, attributes, device_function
 from ..codegen.models import members, struct_of
 from ..codegen.registers import Registers, each
 from ..codegen.softfloat import I1, I64
@@ -20,6 +21,8 @@ class Position(types.Type):
     With `is_regular`, the host has checked that operands' runs are inside, aligned and never
     written. `floor` is the least format that a built-in stage computes in.
     """
+
+    methods: ClassVar[dict[str, Operation]] = {}
 
     def __init__(
         self, rank: int, count: int, is_regular: bool = False, floor: Format | None = None
@@ -79,14 +82,15 @@ def _indices(count: int) -> Plan:
 
 
 @attributes(Position)
-def _attribute(at: Position, name: str) -> Plan:
-    plans = {
+def position_attribute(at: Position, name: str) -> Plan | Operation:
+    plans: dict[str, Plan | Operation] = {
         "row": Plan(types.int64, lambda at: [I64(0), *coordinates(at)][-2]),
         "column": Plan(types.int64, lambda at: coordinates(at)[-1]),
         "batch": _indices(max(0, at.rank - 2)),
         "index": _indices(at.rank),
         "columns": Plan(Vector(INT64, at.count), _columns),
         "inside": Plan(Vector(BOOL, at.count), inside),
+        **at.methods,
     }
     if name not in plans:
         raise refuse(f"a position has no attribute .{name}; it has .{', .'.join(plans)}")

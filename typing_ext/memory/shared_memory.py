@@ -9,7 +9,7 @@ from ..codegen.asm import Instruction, architecture, volatile
 from ..codegen.define import Plan, Value, device_function
 from ..codegen.softfloat import I8, I32, I64
 from ..compat import cgutils, types
-from .access import element_format, run_at
+from .places import element_format, run_at
 from .position import coordinates
 from .transfer import SHARED_SPACE
 

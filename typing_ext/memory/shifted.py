@@ -1,20 +1,25 @@
 """A wide load from any element of a row: aligned loads around it, shifted into place."""
 
+import functools
 import itertools
+from dataclasses import replace
 
 from llvmlite import ir
 
 from ..codegen.define import Plan, Value, device_function
 from ..codegen.models import WIDEST_ACCESS, Chunk
 from ..codegen.registers import Registers
-from ..codegen.softfloat import I32, I64, call
-from ..compat import types
+from ..codegen.softfloat import I1, I8, I32, I64, call
+from ..compat import cgutils, types
 from ..core.errors import refuse
-from ..core.formats import UINT32
+from ..core.formats import UINT32, Format
 from ..core.types import Vector, lane_count
 from ..vectors.rearrange import reinterpret
-from .access import element_format, run_at
+from .places import element_format, run_at
 from .position import coordinates
+from .transfer import Run
+
+_GLOBAL_SPACE = 1
 
 
 def _shifted(
@@ -25,6 +30,69 @@ def _shifted(
         is_set = builder.icmp_unsigned("!=", builder.and_(skip, I32(4 * spare)), I32(0))
         words = [builder.select(is_set, b, a) for a, b in zip(words, words[spare:], strict=False)]
     return words
+
+
+def _lanes_from(
+    builder: ir.IRBuilder, chunks: list[ir.Value], skip: ir.Value, format: Format, count: int
+) -> Registers:
+    """Return the `count` lanes that start `skip` bytes into the chunks."""
+    whole = count * format.dtype.itemsize // 4
+    chunk = Chunk(UINT32, whole)
+    words = _shifted(builder, chunk.scatter(builder, chunks), skip, chunk.words)
+    if format.real.dtype.itemsize < 4:
+        bits = builder.shl(skip, I32(3))
+        pairs = itertools.pairwise(words)
+        words = [call(builder, "llvm.fshr.i32", I32, high, low, bits) for low, high in pairs]
+    return reinterpret(Registers(builder, UINT32, whole, words[:whole]), format)
+
+
+def _spare_bytes(builder: ir.IRBuilder) -> ir.Value:
+    """Return the address of a chunk that any thread may read."""
+    name, module = "devkit_spare_bytes", builder.module
+    if name not in module.globals:
+        content = ir.ArrayType(I8, WIDEST_ACCESS)
+        variable = cgutils.add_global_variable(module, content, name, _GLOBAL_SPACE)
+        variable.linkage, variable.align = "internal", WIDEST_ACCESS
+        variable.initializer = content(None)
+    first = builder.bitcast(module.globals[name], I8.as_pointer(_GLOBAL_SPACE))
+    return builder.addrspacecast(first, I8.as_pointer())
+
+
+def can_shift(format: Format, count: int) -> bool:
+    """Return whether a run moves in chunks of whole words that hold several lanes."""
+    return Chunk(format, count).bytes >= max(4, 2 * format.dtype.itemsize)
+
+
+def is_in_shared_memory(run: Run) -> ir.Value:
+    """Return whether the run's first lane is inside its row, and lies in shared memory."""
+    builder, (is_inside, pointer) = run.builder, run.element(0)
+    pointer = builder.bitcast(pointer, I8.as_pointer())
+    pointer = builder.select(is_inside, pointer, _spare_bytes(builder))
+    return call(builder, "llvm.nvvm.isspacep.shared", I1, pointer)
+
+
+def load_window(run: Run, distance: ir.Value) -> tuple[ir.Value, Registers]:
+    """Read the chunks around a run that starts `distance` lanes after an aligned element.
+
+    Return whether they all lie aligned in the row, and the run's lanes if so. A chunk that does
+    not is read from spare bytes. That needs no branch, so NVVM merges the loads of neighbouring
+    runs, and all of them are in flight at once.
+    """
+    builder, size = run.builder, run.format.dtype.itemsize
+    chunk = Chunk(UINT32, run.count * size // 4)
+    lanes, spare = chunk.bytes // size, _spare_bytes(builder)
+    skipped = builder.and_(distance, I64(lanes - 1))
+    first, conditions, chunks = builder.sub(run.column, skipped), [], []
+    for i in range(chunk.repeats + 1):
+        part = replace(run, count=lanes, column=builder.add(first, I64(i * lanes)), mask=())
+        is_wide, (pointer, *_) = part.wide_pointers(chunk)
+        pointer = builder.select(is_wide, pointer, builder.bitcast(spare, pointer.type))
+        conditions.append(is_wide)
+        chunks.append(builder.load(pointer, align=chunk.bytes))
+    conditions[-1] = builder.or_(conditions[-1], builder.icmp_unsigned("==", skipped, I64(0)))
+    skip = builder.trunc(builder.mul(skipped, I64(size)), I32)
+    is_whole = functools.reduce(builder.and_, [*conditions, *run.mask])
+    return is_whole, _lanes_from(builder, chunks, skip, run.format, run.count)
 
 
 @device_function
@@ -51,12 +119,6 @@ def load_shifted(array: types.Type, index: types.Type, lanes: types.Type) -> Pla
             is_aligned = builder.icmp_unsigned("==", skip, I32(0))
             places.append(builder.select(is_aligned, places[-1], I64(chunk.repeats)))
         chunks = [builder.load(builder.gep(first, [p]), align=chunk.bytes) for p in places]
-        words = _shifted(builder, chunk.scatter(builder, chunks), skip, chunk.words)
-        if format.real.dtype.itemsize < 4:
-            bits = builder.shl(skip, I32(3))
-            pairs = itertools.pairwise(words)
-            words = [call(builder, "llvm.fshr.i32", I32, high, low, bits) for low, high in pairs]
-        whole = count * size // 4
-        return reinterpret(Registers(builder, UINT32, whole, words[:whole]), format)
+        return _lanes_from(builder, chunks, skip, format, count)
 
     return Plan(Vector(format, count), emit)

@@ -1,6 +1,6 @@
 """The IR that moves a run of lanes between registers and a row of an array."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from llvmlite import ir
@@ -37,7 +37,7 @@ def branch(
 class Run:
     """`count` lanes from `column` on, in a row that has `length` elements `stride` bytes apart.
 
-    A row outside the array has length 0.
+    A row outside the array has length 0. If there is a `mask`, its false lanes count as outside.
     """
 
     builder: ir.IRBuilder
@@ -49,6 +49,7 @@ class Run:
     length: ir.Value
     is_regular: bool
     is_invariant: bool = False
+    mask: Sequence[ir.Value] = ()
 
     def load(self, fill: Registers) -> Registers:
         words = self._call("load", fill, Run._load)
@@ -58,22 +59,23 @@ class Run:
         self._call("store", v, Run._store)
 
     def _call(self, name: str, v: Registers, body: Callable[..., ir.Value | None]) -> ir.Value:
-        _align_shared_arrays(self.builder.module)
+        align_shared_arrays(self.builder.module)
 
         def emit(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value | None:
-            run = replace(
-                self, builder=builder, row=args[0], stride=args[1], column=args[2], length=args[3]
-            )
-            return body(run, Registers(builder, self.format, self.count, args[4:]))
+            (row, stride, column, length), end = args[:4], 4 + len(words)
+            run = replace(self, builder=builder, row=row, stride=stride, mask=args[end:])
+            run = replace(run, column=column, length=length)
+            return body(run, Registers(builder, self.format, self.count, args[4:end]))
 
         words = v.words()
         result = ir.LiteralStructType([w.type for w in words]) if name == "load" else ir.VoidType()
-        args = [self.row, self.stride, self.column, self.length, *words]
+        args = [self.row, self.stride, self.column, self.length, *words, *self.mask]
         return inline_function(
             self.builder,
             f"{name}_{self.format}x{self.count}"
             + "_regular" * self.is_regular
-            + "_invariant" * self.is_invariant,
+            + "_invariant" * self.is_invariant
+            + "_masked" * bool(self.mask),
             result,
             args,
             emit,
@@ -89,16 +91,8 @@ class Run:
                 load.set_metadata("invariant.load", builder.module.add_metadata([]))
             return chunk.scatter(builder, loads)
 
-        size = self.format.real.dtype.itemsize
-
-        def lane(i: int, fallback: ir.Value) -> ir.Value:
-            is_inside, pointer = self.element(i)
-            return branch(
-                builder, is_inside, lambda: [builder.load(pointer, align=size)], lambda: [fallback]
-            )[0]
-
         def narrow() -> list[ir.Value]:
-            return fill.holding([lane(i, x) for i, x in enumerate(fill.lanes())]).words()
+            return fill.holding([self.load_lane(*x) for x in enumerate(fill.lanes())]).words()
 
         return struct_of(
             builder, branch(builder, is_wide, wide, fill.words if self.is_regular else narrow)
@@ -113,9 +107,19 @@ class Run:
                     builder.store(value, pointer, align=chunk.bytes)
             with narrow:
                 for i, lane in enumerate(() if self.is_regular else v.lanes()):
-                    is_inside, pointer = self.element(i)
-                    with builder.if_then(is_inside):
-                        builder.store(lane, pointer, align=self.format.real.dtype.itemsize)
+                    self.store_lane(i, lane)
+
+    def load_lane(self, lane: int, fill: ir.Value) -> ir.Value:
+        builder, size = self.builder, self.format.real.dtype.itemsize
+        is_inside, pointer = self.element(lane)
+        return branch(
+            builder, is_inside, lambda: [builder.load(pointer, align=size)], lambda: [fill]
+        )[0]
+
+    def store_lane(self, lane: int, x: ir.Value) -> None:
+        is_inside, pointer = self.element(lane)
+        with self.builder.if_then(is_inside):
+            self.builder.store(x, pointer, align=self.format.real.dtype.itemsize)
 
     def wide_pointers(self, chunk: Chunk) -> tuple[ir.Value, list[ir.Value]]:
         """Return whether the run is whole, contiguous and aligned, and pointers to its chunks."""
@@ -131,6 +135,7 @@ class Run:
                 builder.icmp_unsigned("<", self.column, self.length),
                 builder.icmp_unsigned("<", last, self.length),
                 builder.icmp_signed("==", self.stride, size),
+                *self.mask,
             ):
                 is_wide = builder.and_(is_wide, condition)
         first = builder.bitcast(start, chunk.llvm.as_pointer())
@@ -142,10 +147,12 @@ class Run:
         column = builder.add(self.column, I64(lane))
         pointer = builder.gep(self.row, [builder.mul(column, self.stride)])
         is_inside = builder.icmp_unsigned("<", column, self.length)
+        if self.mask:
+            is_inside = builder.and_(is_inside, self.mask[lane])
         return is_inside, builder.bitcast(pointer, self.format.llvm.as_pointer())
 
 
-def _align_shared_arrays(module: ir.Module) -> None:
+def align_shared_arrays(module: ir.Module) -> None:
     """Align shared arrays for wide accesses. Numba aligns them only to their element."""
     for value in module.global_values:
         if getattr(value, "addrspace", 0) == SHARED_SPACE:

@@ -48,6 +48,15 @@ def _block_for(threads: int, extents: Dim3) -> Dim3:
     return tuple(block)
 
 
+def block_for_stencil(threads: Matrices) -> Dim3:
+    """Return a block that spans several rows and matrices, so that neighbours are in its L1."""
+    count, rows, runs = threads
+    across, down = (16, 4) if count >= 4 else (32, 8)
+    return _block_for(
+        2 * THREADS, (min(runs, across), min(rows, down * across // min(runs, across)), count)
+    )
+
+
 def _grids(block: int | Dim3, extents: Dim3) -> tuple[Dim3, list[tuple[Dim3, Dim3]]]:
     """Return the block, and each grid with its first row and matrix. A grid spans 65535 of each."""
     block = _block_for(block, extents) if isinstance(block, int) else block

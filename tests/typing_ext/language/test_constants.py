@@ -97,7 +97,7 @@ def test_the_extents_of_tiles_and_shared_arrays():
         out[3] = len(tile.load(0, 0, tile.rows // 4))
 
     kernel, out = cuda.jit(extents), np.zeros(4, np.float32)
-    dk.launch(kernel, 1, 1, X, out, shared_bytes=2048)
+    dk.launch(kernel, 1, 1, X, out, shared=2048)
     assert_array_equal(out, [10, 3, 6, 2])
 
 

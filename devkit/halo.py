@@ -57,7 +57,7 @@ def load_tile(
         fill: The value outside the array when there is no mode.
 
     Raises:
-        KernelTypeError: The corner or the halo has the wrong number of axes, or the mode is unknown.
+        KernelTypeError: The corner or halo has the wrong number of axes, or the mode is unknown.
 
     Example:
         tile = cuda.shared.array((16 + 2, 64 + 2), np.float32)

@@ -8,7 +8,7 @@ from typing_ext.compat import CUDADispatcher
 from typing_ext.core.formats import format_of_dtype
 from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index
 from typing_ext.memory.access import load, store
-from typing_ext.memory.position import grid_index
+from typing_ext.memory.position import grid_index, regular_position
 from typing_ext.memory.regular import edges_of
 
 from ..runtime.arrays import Array, ArrayT, DTypeLike
@@ -16,7 +16,6 @@ from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import (
-    THREADS,
     Use,
     block_for_stencil,
     cover,
@@ -26,7 +25,7 @@ from ..runtime.operations.tiling import (
     runs_of,
 )
 from .chain import Epilog, EpilogLike, require_epilog
-from .fusion import declare_epilog, widened
+from .fusion import declare_epilog, has_regular_operands, widened
 
 BYTES_A_THREAD = 16
 
@@ -45,6 +44,23 @@ def _kernel(lanes: int) -> CUDADispatcher:
     return apply_epilog
 
 
+@functools.cache
+def _stencil_kernel(lanes: int) -> CUDADispatcher:
+    """Return the kernel for regular arrays and operands, in which loads check only the edges."""
+
+    @cuda.jit
+    def apply_stencil(
+        x: DeviceArray, epilog: DeviceEpilog, out: DeviceArray, extents: Index
+    ) -> None:
+        place = locate(x, extents, lanes)
+        if is_inside(x, extents, *place):
+            index = grid_index(x.shape, *place)
+            at = regular_position(index, lanes, x.shape[-1])
+            store(out, index, epilog(load(x, index, lanes), at))
+
+    return apply_stencil
+
+
 def _lanes(x: Array) -> int:
     return max(2, BYTES_A_THREAD // x.dtype.itemsize)
 
@@ -54,10 +70,12 @@ def add_epilog_pass(plan: LaunchPlan, x: Array, epilog: Epilog, out: Array) -> N
     lanes = _lanes(x)
     args = Use(x, lanes), epilog, Use(out, lanes, is_written=True)
     threads = runs_of(matrices_of(x.shape), lanes)
-    is_stencil = all(threads) and any("near" in slot.uses for slot, _ in epilog._arrays())
-    cover(
-        plan, _kernel(lanes), args, threads, block_for_stencil(threads) if is_stencil else THREADS
-    )
+    if not (x.size and any("near" in slot.uses for slot, _ in epilog._arrays())):
+        return cover(plan, _kernel(lanes), args, threads)
+    is_regular = all(Use(array, lanes).is_regular() for array in (x, out))
+    is_trusted = is_regular and has_regular_operands((epilog,), x.shape, lanes)
+    kernel = (_stencil_kernel if is_trusted else _kernel)(lanes)
+    return cover(plan, kernel, args, threads, block_for_stencil(threads))
 
 
 def plan_apply(

@@ -12,6 +12,7 @@ from ..runtime.arrays import Array, checks
 from ..runtime.arrays.array import Shape
 from ..runtime.operations.overlaps import Role
 from ..runtime.operations.plan import LaunchPlan
+from ..runtime.operations.tiling import Use
 from .chain import Epilog, Step
 
 
@@ -37,6 +38,19 @@ def declare_epilog(
         if "written" in slot.uses:
             checks.require_output(str(slot), array, shape)
     return result
+
+
+def has_regular_operands(stages: tuple[Epilog, ...], shape: Shape, lanes: int) -> bool:
+    """Return whether no stage writes, and each run loaded at a position is whole and aligned."""
+
+    def is_regular(slot: Slot, array: Array) -> bool:
+        uses = slot.uses - {"addressed", "near"}
+        if slot.is_written or ("read" in uses and array.shape[-1:] != shape[-1:]):
+            return False
+        is_one_at_a_time = uses == {"along"} and array.shape != shape[-1:]
+        return not uses or Use(array, 1 if is_one_at_a_time else lanes).is_regular()
+
+    return all(is_regular(slot, array) for chain in stages for slot, array in chain._arrays())
 
 
 @functools.cache

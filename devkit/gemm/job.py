@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from typing_ext.core.formats import Format
-from typing_ext.memory.operands import Slot
 
 from ..epilogs.chain import Epilog, identity
+from ..epilogs.fusion import has_regular_operands
 from ..memory.sizes import ceil_div, round_up
 from ..mx.argument import Blocks
 from ..mx.formats import BLOCK
@@ -35,19 +35,6 @@ def _padded(shape: Shape, format: Format) -> Shape:
 
 def repacked_bytes(operand: Operand, format: Format) -> int:
     return math.prod(_padded(operand.stored.shape, format)) * format.dtype.itemsize
-
-
-def has_regular_operands(stages: tuple[Epilog, ...], shape: Shape, lanes: int) -> bool:
-    """Return whether no stage writes, and each run loaded at a position is whole and aligned."""
-
-    def is_regular(slot: Slot, array: Array) -> bool:
-        uses = slot.uses - {"addressed", "near"}
-        if slot.is_written or ("read" in uses and array.shape[-1:] != shape[-1:]):
-            return False
-        is_one_at_a_time = uses == {"along"} and array.shape != shape[-1:]
-        return not uses or Use(array, 1 if is_one_at_a_time else lanes).is_regular()
-
-    return all(is_regular(slot, array) for chain in stages for slot, array in chain._arrays())
 
 
 @dataclass

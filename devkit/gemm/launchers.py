@@ -11,6 +11,7 @@ from typing_ext.compat import CUDADispatcher
 from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
+from ..epilogs.fusion import has_regular_operands
 from ..memory.sizes import ceil_div
 from ..mx.argument import Blocks
 from ..runtime.arrays.array import Array, Layout
@@ -19,7 +20,7 @@ from ..runtime.operations.tiling import Use
 from ..tile import TensorMap
 from . import hopper, plain, skinny, warps
 from .configs import Config, HopperConfig, PlainConfig, SkinnyConfig, WarpsConfig
-from .job import Job, has_regular_operands, repacked_bytes
+from .job import Job, repacked_bytes
 from .operands import Operand, sums_format, tensor_format
 from .variant import Variant
 from .writers import InPairs, InRuns

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,8 @@ def evaluate(function: Function, variable: numba_ir.Var) -> Any:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             raise Varies(variable) from None
     is_integer = isinstance(value, (int, np.integer)) and not isinstance(value, bool)
+    if isinstance(function.type_of(variable), types.Integer) and not isinstance(value, Integral):
+        raise Varies(variable)  # On the host, `cuda.threadIdx.x` is a stub.
     return np.int64(value) if is_integer and abs(int(value)) < 2**63 else value  # type: ignore[arg-type, call-overload]
 
 

@@ -12,7 +12,7 @@ from ..codegen.registers import Registers
 from ..codegen.softfloat import I1, I64
 from ..compat import types
 from .moved import origin_and_steps
-from .operands import note_use
+from .operands import OperandArray, note_use
 from .places import geometry, lane_runs, run_at
 from .position import coordinates
 from .shifted import can_shift, is_in_shared_memory, load_window
@@ -91,10 +91,14 @@ def load_moved(array: Value, at: Value, fill: Registers, mode: str, mask: Words)
     _, shape, _ = geometry(array)
     rank = len(shape)
     steps = [I64(0)] * rank + steps
-    place = [
-        builder.add(builder.select(builder.icmp_signed("==", extent, I64(1)), I64(0), i), step)
-        for i, extent, step in zip(coordinates(origin)[-rank:], shape, steps[-rank:], strict=True)
-    ]
+    # The mask is 0 for an axis that broadcasts. A select would merge with the step, and hide from
+    # NVVM which loads are the same.
+    masks = [builder.ashr(builder.sub(I64(1), extent), I64(63)) for extent in shape]
+    is_checked = isinstance(array.type, OperandArray) and origin.type.is_regular
+    if is_checked:
+        masks[-1] = I64(-1)
+    broadcast = map(builder.and_, coordinates(origin)[-rank:], masks)
+    place = list(map(builder.add, broadcast, steps[-rank:]))
     # An axis that the array lacks has one element, so a step along it leaves the array.
     for step in steps[rank:-rank] if mode == "constant" else ():
         stays = builder.icmp_signed("==", step, I64(0))
@@ -105,13 +109,15 @@ def load_moved(array: Value, at: Value, fill: Registers, mode: str, mask: Words)
 
         def lanes() -> Words:
             runs = lane_runs(array, place, run, mode)
-            if mode == "constant":  # In any other mode, every column lands on the only one.
+            # A single column broadcasts. In any other mode, every lane lands on it anyway.
+            if mode == "constant" and not is_checked:
                 is_splat = builder.icmp_signed("==", geometry(array)[1][-1], I64(1))
                 runs = [replace(r, column=builder.select(is_splat, step, r.column)) for r in runs]
             return _one_by_one(runs, fill)
 
         if can_shift(run.format, run.count):
-            return _shifted_or(run, step, lanes)
+            return _shifted_or(replace(run, is_regular=is_checked), step, lanes)
         return _aligned_or(run, lanes)
 
-    return _once_a_module(f"load_moved_{mode}", body, array, place, steps[-1], fill, mask)
+    name = f"load_moved_{mode}" + "_regular" * is_checked
+    return _once_a_module(name, body, array, place, steps[-1], fill, mask)

@@ -86,6 +86,8 @@ def load_window(run: Run, distance: ir.Value) -> tuple[ir.Value, Registers]:
     for i in range(chunk.repeats + 1):
         part = replace(run, count=lanes, column=builder.add(first, I64(i * lanes)), mask=())
         is_wide, (pointer, *_) = part.wide_pointers(chunk)
+        if run.is_regular:  # The host has checked all but the edges.
+            is_wide = builder.icmp_unsigned("<", part.column, part.length)
         pointer = builder.select(is_wide, pointer, builder.bitcast(spare, pointer.type))
         conditions.append(is_wide)
         chunks.append(builder.load(pointer, align=chunk.bytes))

@@ -126,7 +126,7 @@ def plan_bitcast(x: types.Type, dtype: types.Type) -> Plan:
         raise refuse(
             f"the bits of {describe(x)} do not make {named or f'1 to 32 lanes of {format}'}"
         )
-    is_vector = count > 1 or isinstance(named, Vector)
+    is_vector = count > 1 or isinstance(named, Vector) or x == Vector(source, 1)
     result = Vector(format, count) if is_vector else scalar_type(format)
     return Plan(result, lambda x, _: reinterpret(x.registers(), format))
 

@@ -38,6 +38,11 @@ float64x2 = float64x4 = float64x8 = float64x16 = float64x32 = _V
 complex32x2 = complex32x4 = complex32x8 = complex32x16 = complex32x32 = _V
 complex64x2 = complex64x4 = complex64x8 = complex64x16 = complex64x32 = _V
 complex128x2 = complex128x4 = complex128x8 = complex128x16 = complex128x32 = _V
+int8x3 = int16x3 = int32x3 = int64x3 = _V
+uint8x3 = uint16x3 = uint32x3 = uint64x3 = _V
+float8_e4m3fnx3 = float8_e5m2x3 = _V
+float16x3 = bfloat16x3 = float32x3 = float64x3 = _V
+complex32x3 = complex64x3 = complex128x3 = _V
 
 int8x2_type = int8x4_type = int8x8_type = int8x16_type = int8x32_type = _T
 int16x2_type = int16x4_type = int16x8_type = int16x16_type = int16x32_type = _T
@@ -59,6 +64,11 @@ complex32x2_type = complex32x4_type = complex32x8_type = complex32x16_type = com
 complex64x2_type = complex64x4_type = complex64x8_type = complex64x16_type = complex64x32_type = _T
 complex128x2_type = complex128x4_type = complex128x8_type = _T
 complex128x16_type = complex128x32_type = _T
+int8x3_type = int16x3_type = int32x3_type = int64x3_type = _T
+uint8x3_type = uint16x3_type = uint32x3_type = uint64x3_type = _T
+float8_e4m3fnx3_type = float8_e5m2x3_type = _T
+float16x3_type = bfloat16x3_type = float32x3_type = float64x3_type = _T
+complex32x3_type = complex64x3_type = complex128x3_type = _T
 
 def exp(x: _X) -> _X: ...
 def exp2(x: _X) -> _X: ...

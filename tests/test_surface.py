@@ -16,6 +16,7 @@ PUBLIC = {
     "isnan log log2 map_lanes mean_and_variance np_float16x2 np_float16x4 pow ptx random round "
     "rsqrt shuffle shuffle_down shuffle_up shuffle_xor sin sqrt trunc unroll view warp_reduce "
     "warp_scan welford welford_merge layer_norm rms_norm softmax swiglu "
+    "cross norm load_tile "
     "Finding Profiler Timing Tuned autotune benchmark cpp sparse matmul stages tile",
     dk.cpp: "Code CompileError Kernel compile function kernel pointer",
     dk.sparse: "CSR DIA matmul matrix",
@@ -49,7 +50,7 @@ LANE_TYPES = (
     "int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
     "float8_e4m3fn float8_e5m2 float16 bfloat16 float32 float64 complex32 complex64 complex128"
 )
-VECTORS = [f"{t}x{n}" for t, n in itertools.product(LANE_TYPES.split(), (2, 4, 8, 16, 32))]
+VECTORS = [f"{t}x{n}" for t, n in itertools.product(LANE_TYPES.split(), (2, 3, 4, 8, 16, 32))]
 VECTORS += ["half2", "half4", "complex32", "complex64", "complex128"]
 
 

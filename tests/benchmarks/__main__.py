@@ -12,7 +12,6 @@ from numba import cuda
 
 import devkit as dk
 
-from . import allocator, arithmetic, bandwidth, distributed, latency, matmul, mx, tools  # noqa: F401
 from .registry import BENCHMARKS
 
 PACKAGES = (

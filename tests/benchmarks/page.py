@@ -41,12 +41,16 @@ SECTIONS = {
         "mx_ragged": ("MX and row jobs on 4099 x 2880, the lowest", "of the fastest peer's speed"),
         "mx_small": ("The same on 64 x 4096, the lowest", "of the fastest peer's speed"),
         "complex32_multiply": ("complex32 product", COPY),
+        "stencil_2d": ("A five-point stencil, as a stage", COPY),
+        "stencil_3d": ("A seven-point stencil", COPY),
         "diagonal_product": ("Five-diagonal matrix by a vector", COPY),
         "collective_kernels": ("The collectives' kernels", COPY),
     },
     "Arithmetic": {
         "packed_fma": ("half2 and bfloat16x2 FMA", "of CUDA C++'s speed"),
         "block_reduce": ("Block reduction", "of CUB's speed"),
+        "rgb_resize": ("Bilinear resize of RGB bytes", "of plain Numba's speed"),
+        "n_body": ("Gravity between all pairs", "of plain Numba's speed"),
         "linked_function": ("A Python function linked into C++", "of CUDA C++'s speed"),
     },
     "The host, and bytes": {

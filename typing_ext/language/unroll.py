@@ -51,6 +51,10 @@ def unroll(*bounds: types.Type) -> Plan:
     return Plan(Unrolled(turns), emit)
 
 
+def _leads_to(block: ir.Block, successor: ir.Block) -> bool:
+    return any(target is successor for target in block.terminator.operands)
+
+
 def _mark_loop(header: ir.Block) -> None:
     """Ask NVVM to unroll the loop that starts at `header`.
 
@@ -64,8 +68,13 @@ def _mark_loop(header: ir.Block) -> None:
     print_body = function.descr_body
 
     def mark_and_print(lines: list[str]) -> None:
-        for block in function.blocks[function.blocks.index(header) :]:
-            if any(target is header for target in block.terminator.operands):
+        later = function.blocks[function.blocks.index(header) :]
+        start = header
+        if not any(_leads_to(block, header) for block in later):
+            # The bytecode of a long loop starts with an EXTENDED_ARG, which gets a block of its own.
+            start = next(block for block in function.blocks if _leads_to(block, header))
+        for block in later:
+            if _leads_to(block, start):
                 block.terminator.set_metadata("llvm.loop", loop)
                 block.terminator._clear_string_cache()
         print_body(lines)

@@ -56,7 +56,8 @@ def _offset(
     return Plan(at if isinstance(at, Moved) else Moved(at), emit)
 
 
-Position.methods["offset"] = Operation(_offset, is_method=True)
+_OFFSET = Operation(_offset, is_method=True)
+Position.methods.update(offset=_OFFSET)
 
 
 def _destination(at: Value) -> Value:
@@ -70,7 +71,7 @@ def _destination(at: Value) -> Value:
 @attributes(Moved)
 def _attribute(at: Moved, name: str) -> Plan | Operation:
     if name == "offset":
-        return Position.methods[name]
+        return _OFFSET
     if name not in _ATTRIBUTES:
         known = ", .".join([*_ATTRIBUTES, "offset"])
         raise refuse(f"a moved position has no attribute .{name}; it has .{known}")

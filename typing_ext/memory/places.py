@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from llvmlite import ir
 
@@ -67,14 +68,14 @@ def mask_lanes(mask: Value, count: int) -> list[ir.Value]:
     return [] if mask.type == types.none else mask.registers().repeated(count).lanes()
 
 
-def geometry(array: Value) -> tuple[ir.Value, list[ir.Value], list[ir.Value]]:
-    """Return an array's address, shape and strides. An array with no axes gets one."""
+def geometry(array: Value) -> tuple[Any, list[ir.Value], list[ir.Value]]:
+    """Return Numba's view of an array's fields, and its shape and strides. An array with no axes gets one."""
     builder, rank = array.builder, array.type.ndim
     fields = array.context.make_array(array.type)(array.context, builder, array.llvm)
     # Use the strides, never the layout letter: Numba types some strided arrays as contiguous.
     shape = cgutils.unpack_tuple(builder, fields.shape, rank) or [I64(1)]
     strides = cgutils.unpack_tuple(builder, fields.strides, rank) or [I64(0)]
-    return builder.bitcast(fields.data, I8.as_pointer()), shape, strides
+    return fields, shape, strides
 
 
 def run_at(
@@ -85,7 +86,7 @@ def run_at(
     mask: Sequence[ir.Value] = (),
 ) -> Run:
     """Return the run of `count` elements at `place`, whose last entries index the array."""
-    builder, (data, shape, strides) = array.builder, geometry(array)
+    builder, (fields, shape, strides) = array.builder, geometry(array)
     *leading, column = place[-len(shape) :]
     offset, length = I64(0), shape[-1]
     for index, extent, stride in zip(leading, shape, strides, strict=False):
@@ -93,7 +94,7 @@ def run_at(
             index = builder.select(builder.icmp_signed("==", extent, I64(1)), I64(0), index)
         offset = builder.add(offset, builder.mul(index, stride))
         length = builder.select(builder.icmp_unsigned("<", index, extent), length, I64(0))
-    row = builder.gep(data, [offset])
+    row = builder.gep(builder.bitcast(fields.data, I8.as_pointer()), [offset])
     format = require_format("", array.type.dtype)
     stored, is_regular = UINT8 if format is BOOL else format, isinstance(array.type, RegularArray)
     return Run(builder, stored, count, row, strides[-1], column, length, is_regular, mask=mask)

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pytest
 from numba import cuda
 
 import devkit as dk
@@ -37,3 +38,11 @@ def test_a_heavy_loop_leaves_its_array_in_registers():
         return dk.summary(kernel, np.ones(32, np.float32), cc=(9, 0)).local_bytes
 
     assert local_bytes(range) >= 128 and local_bytes(dk.unroll) == 0
+
+
+@pytest.mark.slow
+def test_a_loop_with_a_long_body():
+    body = "".join(f"  x[i] = math.erfc(x[i]) + math.lgamma(x[{n}])\n" for n in range(16))
+    source = f"def kernel(x):\n for i in dk.unroll(8):\n{body}  cuda.syncthreads()"
+    exec(source, names := {"dk": dk, "math": math, "cuda": cuda})
+    assert dk.summary(cuda.jit(names["kernel"]), np.ones(32, np.float32)).ptx.count("bar.sync") == 8

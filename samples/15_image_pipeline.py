@@ -1,4 +1,4 @@
-"""Resize, blur and histogram of an RGB image: three-lane pixels, a halo tile, and vector indices."""
+"""Resize, blur and histogram, with three-lane pixels, a halo tile and vectors of indices."""
 
 import numpy as np
 from numba import cuda

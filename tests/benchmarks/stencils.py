@@ -78,7 +78,7 @@ def laplacian(u):
 
 
 def against_a_copy(shape, kernels):
-    """Time each of `kernels(u, out)`. The ratio is of the fastest one whose name starts with devkit."""
+    """Time each of `kernels(u, out)`. The ratio is of devkit's fastest."""
     import torch
 
     u = torch.randn(shape, device="cuda" if dk.uses_gpu() else "cpu")

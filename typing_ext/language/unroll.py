@@ -71,7 +71,7 @@ def _mark_loop(header: ir.Block) -> None:
         later = function.blocks[function.blocks.index(header) :]
         start = header
         if not any(_leads_to(block, header) for block in later):
-            # The bytecode of a long loop starts with an EXTENDED_ARG, which gets a block of its own.
+            # A long loop's bytecode starts with an EXTENDED_ARG, which gets its own block.
             start = next(block for block in function.blocks if _leads_to(block, header))
         for block in later:
             if _leads_to(block, start):

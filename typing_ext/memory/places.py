@@ -69,7 +69,7 @@ def mask_lanes(mask: Value, count: int) -> list[ir.Value]:
 
 
 def geometry(array: Value) -> tuple[Any, list[ir.Value], list[ir.Value]]:
-    """Return Numba's view of an array's fields, and its shape and strides. An array with no axes gets one."""
+    """Return an array's fields, shape and strides. An array with no axes gets one."""
     builder, rank = array.builder, array.type.ndim
     fields = array.context.make_array(array.type)(array.context, builder, array.llvm)
     # Use the strides, never the layout letter: Numba types some strided arrays as contiguous.

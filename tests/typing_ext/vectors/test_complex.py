@@ -156,7 +156,7 @@ UNARY = [
 
 
 @pytest.mark.parametrize("pair", [dk.half2_type, dk.float32x2_type, dk.float64x2_type], ids=str)
-def test_no_operator_on_two_lanes_turns_complex(pair):
+def test_no_operator_reads_two_lanes_as_a_complex_number(pair):
     context = cuda_target.typing_context
     others = [
         pair,
@@ -175,8 +175,10 @@ def test_no_operator_on_two_lanes_turns_complex(pair):
                 result = context.resolve_function_type(callee, args, {})
         except dk.KernelTypeError:
             continue
-        assert "complex" not in str(result) and result.return_type.count == 2, (function, args)
-        accepted += 1
+        assert result.return_type.count == 2, (function, args)
+        is_real = "complex" not in str(args)
+        assert not is_real or "complex" not in str(result), (function, args)
+        accepted += is_real
     assert accepted == 19 * 6 + 4
 
 

@@ -37,9 +37,12 @@ def folded(
     builder: ir.IRBuilder, mode: str, first: ir.Value, extent: ir.Value, count: int = 1
 ) -> list[ir.Value]:
     """Return where `count` consecutive indices land. On an empty axis they stay outside."""
-    if mode in ("constant", "edge"):
-        indices = [builder.add(first, I64(i)) for i in range(count)]
-        return [_clamped(builder, i, extent) for i in indices] if mode == "edge" else indices
+    if mode == "constant":
+        return [builder.add(first, I64(i)) for i in range(count)]
+    if mode == "edge":
+        # This keeps the sums below from overflowing.
+        first = builder.select(builder.icmp_signed(">", first, extent), extent, first)
+        return [_clamped(builder, builder.add(first, I64(i)), extent) for i in range(count)]
     period = extent
     if mode in _SKIPPED_ENDS:
         period = builder.sub(builder.add(extent, extent), I64(_SKIPPED_ENDS[mode]))

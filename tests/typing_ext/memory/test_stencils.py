@@ -46,6 +46,31 @@ def test_every_run_reads_what_np_pad_puts_there(rng, case):
     assert (out == fill).all()
 
 
+@pytest.mark.slow
+def test_indices_at_the_ends_of_int64():
+    @cuda.jit
+    def far(x, i, out):
+        dk.store(out, (0, 0), dk.load(x, i, 4, mode="wrap"))
+        dk.store(out, (1, 0), dk.load(x, i, 4, mode="edge"))
+
+    for i in (2**63 - 1, -(2**63)):
+        dk.launch(far, 1, 1, np.arange(30.0), i, out := np.empty((2, 4)))
+        assert_array_equal(out, [[(i + lane) % 30 for lane in range(4)], [29 * (i > 0)] * 4])
+
+
+@pytest.mark.slow
+def test_views_and_other_operations(rng):
+    rolled = dk.epilog(lambda v, at, u: dk.load(u, at.offset(1, 1), mode="wrap"))
+    u = rng.random((40, 64), np.float32)
+    for view in (u.T, u[::-1, ::2], u[:, 4:], u[:, 1:], u.reshape(2, 2, 10, 64), u[:0], u[:1]):
+        expected = np.roll(view, (-1, -1), (-2, -1))
+        assert_array_equal(dk.apply(view, rolled(view), out=view), expected)
+    expected = np.roll(u, (-1, -1), (0, 1))
+    assert_array_equal(dk.apply(np.zeros(u.shape, np.uint8), rolled(u)), expected)
+    fused, apart = dk.mx.quantize(u, axis=0, epilog=rolled(u)), dk.mx.quantize(expected, axis=0)
+    assert_array_equal(fused.dequantize(), apart.dequantize())
+
+
 def moved_by(mode):
     @dk.epilog
     def moved(v, at, u, planes, rows, columns):

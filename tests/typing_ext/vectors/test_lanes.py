@@ -87,7 +87,7 @@ def test_vector_classes_on_the_host():
     assert (dk.bfloat16x8.size, dk.bfloat16x8.real_dtype) == (8, bfloat16)
     assert np.dtype(dk.float32x4).names == ("x", "y", "z", "w")
     with pytest.raises(ValueError, match="lanes must be"):
-        dk.vector(np.float32, 3)
+        dk.vector(np.float32, 33)
     with pytest.raises(TypeError, match="datetime64"):
         dk.vector(np.datetime64, 2)
     with pytest.raises(TypeError, match="inside a kernel"):

@@ -4,7 +4,7 @@
 from .language import advice, epilog
 from .memory import access, atomics
 from .threads import shuffles
-from .vectors import classes, complex_math, functions, members
+from .vectors import classes, complex_math, functions, members, ufuncs
 
 __all__ = [
     "access",
@@ -16,4 +16,5 @@ __all__ = [
     "functions",
     "members",
     "shuffles",
+    "ufuncs",
 ]

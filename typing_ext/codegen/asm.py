@@ -37,20 +37,30 @@ def inline_function(
     return builder.call(function, args)
 
 
-def architecture(builder: ir.IRBuilder) -> ir.Value:
-    """Return the target architecture as 750, 900 and so on, or 0 in the emulator.
+def _reflected(builder: ir.IRBuilder, variable: str, setting: str) -> ir.Value:
+    """Return one of NVVM's settings, which is 0 in the emulator. `variable` holds its name.
 
-    NVVM folds this when it knows the target. Choosing in Python would not do: Numba lowers a device
-    function once, and links that IR into kernels for every architecture.
+    NVVM folds this when it compiles a kernel. Choosing in Python would not do: Numba lowers a
+    device function once, and links that IR into kernels of every architecture and option.
     """
-    name = builder.module.globals.get("devkit_architecture")
+    name = builder.module.globals.get(variable)
     if name is None:
-        text = bytearray(b"__CUDA_ARCH\0")
+        text = bytearray(f"{setting}\0".encode())
         constant = ir.ArrayType(I8, len(text))(text)
-        name = ir.GlobalVariable(builder.module, constant.type, "devkit_architecture")
+        name = ir.GlobalVariable(builder.module, constant.type, variable)
         name.linkage, name.global_constant, name.initializer = "private", True, constant
     # This must be a constant expression: from sm_100 on, NVVM cannot read it through instructions.
     return call(builder, "__nvvm_reflect", I32, name.gep([I32(0), I32(0)]))
+
+
+def architecture(builder: ir.IRBuilder) -> ir.Value:
+    """Return the target architecture as 750, 900 and so on, or 0 in the emulator."""
+    return _reflected(builder, "devkit_architecture", "__CUDA_ARCH")
+
+
+def kernel_has_fastmath(builder: ir.IRBuilder) -> ir.Value:
+    """Return whether NVVM flushes subnormals, which Numba asks of it only for `fastmath=True`."""
+    return builder.icmp_signed("!=", _reflected(builder, "devkit_flushes", "__CUDA_FTZ"), I32(0))
 
 
 def is_at_least(builder: ir.IRBuilder, first: int) -> ir.Value:

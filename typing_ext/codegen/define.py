@@ -7,7 +7,7 @@ see. It returns a `Plan`, or None to leave the call to Numba.
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
 
 from llvmlite import ir
@@ -29,6 +29,7 @@ from ..compat import (
 from ..compat.extensions import PlainFunction
 from ..core.errors import refuse
 from ..core.types import adopted
+from .fastmath import writing
 from .models import pack, unpack
 from .registers import Registers
 
@@ -65,11 +66,13 @@ class Plan:
 
     `emit` takes a `Value` for each argument, and returns registers or an LLVM value. With
     `needs_site` it first takes a dummy `Value`, which gives a call with no arguments its builder.
+    With `follows_fastmath` the call is arithmetic, to which a user's `fastmath=True` applies.
     """
 
     result: types.Type
     emit: Callable[..., Any] = lambda *values: None
     needs_site: bool = False
+    follows_fastmath: bool = False
 
 
 Rule = Callable[..., Plan | None]
@@ -78,6 +81,17 @@ TypeT = TypeVar("TypeT", bound=types.Type)
 Lookup = Callable[[TypeT, str], "Plan | Operation | None"]
 inlined = cuda.jit(device=True, forceinline=True)
 _jitted = functools.cache(inlined)
+
+
+def following_fastmath(rule: Rule) -> Rule:
+    """Let `fastmath=True` apply to a rule's arithmetic, wherever a user's own code calls it."""
+
+    @functools.wraps(rule)
+    def marked(*given: types.Type) -> Plan | None:
+        plan = rule(*given)
+        return plan and replace(plan, follows_fastmath=True)
+
+    return marked
 
 
 def type_of_constant(value: object) -> types.Type:
@@ -105,7 +119,8 @@ def _run(
         ours = adopted(numba_type)
         values.append(value if ours == numba_type else value.beside(ours, value.registers()))
     site = Value(context, builder, types.none, context.get_dummy_value())
-    result = plan.emit(*[site] * plan.needs_site, *values)
+    with writing(context, builder, plan.follows_fastmath):
+        result = plan.emit(*[site] * plan.needs_site, *values)
     if result is None:
         return context.get_dummy_value()
     return pack(plan.result, result) if isinstance(result, Registers) else result

@@ -21,7 +21,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from . import assembly, dependencies, extensions, workarounds
+from . import assembly, dependencies, exact_floats, extensions, workarounds
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,13 @@ PATCHES = (
         assembly.keep_the_types,
         when="import",
         why="`summary` reads the types of device functions, and a kernel keeps only their code.",
+    ),
+    Patch(
+        "numba.cuda.cudadrv.nvvm",
+        "compile_ir",
+        exact_floats.protect_from_fastmath,
+        when="import",
+        why="NVVM applies fastmath to a whole kernel, and devkit's functions must keep their bits.",
     ),
     # Hooks. Each serves the listeners that subscribe through the function that it names.
     Patch(

@@ -11,22 +11,17 @@ from ..compat.extensions import when_a_module_attribute_has_no_type
 from ..core.errors import refuse
 from ..core.types import Vector
 from ..memory.position import Position
-from ..vectors.functions import FUNCTIONS
-
-_FOR_NUMPYS = {name: f"devkit.{name}" for name in (*FUNCTIONS, "tanh", "where") if name != "pow"}
-_FOR_NUMPYS |= {name: f"the builtin {name[:3]}" for name in ("maximum", "minimum", "absolute")}
-_FOR_NUMPYS |= {name: f"v.{name}()" for name in ("sum", "min", "max", "any", "all")}
-_FOR_NUMPYS |= {"power": "**", "clip": "devkit.clamp", "rint": "devkit.round"}
 
 
 def _instead_of(name: str) -> Rule:
     def rule(*given: types.Type) -> Plan:
-        raise refuse(f"np.{name} takes no vectors; use {_FOR_NUMPYS[name]}")
+        way = "devkit.dot" if name == "dot" else f"v.{name}()"
+        raise refuse(f"np.{name} takes no vectors; use {way}")
 
     return rule
 
 
-for _name in filter(vars(np).__contains__, _FOR_NUMPYS):
+for _name in ("sum", "min", "max", "any", "all", "dot"):
     extend(getattr(np, _name), Vector)(_instead_of(_name))
 
 

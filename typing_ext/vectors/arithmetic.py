@@ -7,8 +7,15 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..codegen.define import DeviceFunction, Plan, Value, device_function, extend
-from ..codegen.instructions import INSTRUCTIONS
+from ..codegen.define import (
+    DeviceFunction,
+    Plan,
+    Value,
+    device_function,
+    extend,
+    following_fastmath,
+)
+from ..codegen.instructions import INSTRUCTIONS, float_operation
 from ..codegen.integers import INTEGER_OPERATIONS
 from ..codegen.registers import Registers, each, lanes_in_a_word
 from ..compat import types
@@ -19,6 +26,7 @@ from .convert import convert
 from .narrowing import warn_of_narrowed_accumulators
 
 COMPLEX_RULES: dict[str, Callable[..., Plan]] = {}  # complex_math.py fills this in.
+FLOAT_RULES: dict[str, Callable[..., Plan]] = {}  # functions.py adds // and % of floats.
 # These are the builtins, under names that type checkers allow a vector and a scalar.
 minimum: DeviceFunction = min
 maximum: DeviceFunction = max
@@ -53,7 +61,8 @@ def compute(name: str, *operands: Registers) -> Registers:
         signs = sum(1 << format.bits * (i + 1) - 1 for i in range(packing))
         change, mask = (ir.IRBuilder.xor, signs) if name == "neg" else (ir.IRBuilder.and_, ~signs)
         return each(lambda b, word: change(b, word, word.type(mask)), *operands, size=packing)
-    return each(INSTRUCTIONS[name, format], *operands, size=2 if format.is_narrow_float else 1)
+    emit = partial(float_operation, name, format)
+    return each(emit, *operands, size=2 if format.is_narrow_float else 1)
 
 
 def operand(value: Value, format: Format, count: int) -> Registers:
@@ -76,6 +85,8 @@ def lanewise(name: str, what: str, *operands: types.Type) -> Plan:
         format = FLOAT64 if all(isinstance(t, Vector) for t in operands) else FLOAT32
     if format is BOOL and name not in _MASK_OPERATIONS:
         raise refuse(f"{what} is not defined on masks; use & | ^ ~, or convert with astype()")
+    if format.is_float and name in FLOAT_RULES:
+        return FLOAT_RULES[name](*operands)
     if format.is_float and (name, FLOAT32) not in INSTRUCTIONS:
         shown = " and ".join(str(format_of(t)) for t in operands)
         raise refuse(f"{what} needs integer lanes, and got {shown}")
@@ -101,13 +112,14 @@ def _extreme(name: str) -> Callable[..., Plan | None]:
 
 for _name, (_symbol, *_functions) in _OPERATORS.items():
     for _function in _functions:
-        extend(_function, Packed)(_rule(_name, _symbol))
+        extend(_function, Packed)(following_fastmath(_rule(_name, _symbol)))
 extend(min, Packed)(_extreme("min"))
 extend(max, Packed)(_extreme("max"))
 extend(operator.pos, Packed)(lambda v: Plan(v, lambda v: v.llvm))
 
 
 @device_function
+@following_fastmath
 def fma(a: types.Type, b: types.Type, c: types.Type) -> Plan:
     """Return a * b + c, rounded once."""
     return lanewise("fma", "fma", a, b, c)
@@ -121,5 +133,5 @@ def _refuse_operator(what: str) -> Callable[..., Plan]:
 
 
 # Left to Numba, these would take a two-lane vector for a complex number.
-for _function in (operator.matmul, operator.imatmul, divmod):
+for _function in (operator.matmul, operator.imatmul):
     extend(_function, Packed)(_refuse_operator(_function.__name__))

@@ -1,89 +1,96 @@
-"""Products, quotients, magnitudes and exponentials of complex numbers.
-
-Each is a device function on vectors of real and imaginary parts, whose operands are a + bi and c +
-di. complex32 computes in float32.
-"""
+"""The operators and the `cmath` functions of complex numbers. complex32 computes in float32."""
 
 import cmath
-import functools
+import operator
 from collections.abc import Callable
+from functools import partial
 
-from ..codegen.define import DeviceFunction, Plan, Value, extend, inlined, plan_call, specialised
+from llvmlite import ir
+
+from ..codegen.define import (
+    DeviceFunction,
+    Plan,
+    Rule,
+    Value,
+    extend,
+    following_fastmath,
+    specialised,
+)
 from ..codegen.registers import Registers, complex_part, make_complex
-from ..compat import types
+from ..compat import cgutils, types
 from ..core import hints
-from ..core.formats import Format
-from ..core.types import Complex, Vector, meet, require_format, shaped_like
+from ..core.errors import refuse
+from ..core.formats import BOOL, COMPLEX, FLOAT16, FLOAT32, INT64, Format
+from ..core.promotion import promote
+from ..core.types import Complex, Packed, Vector, meet, require_format, require_real, shaped_like
+from . import complex_formulas as formulas
 from .arithmetic import COMPLEX_RULES, fma, operand
 from .convert import convert
-from .functions import FUNCTIONS
-from .masks import where
+from .formulas import Formula, Lanes, on_all_lanes, on_each_lane
+from .functions import by_squaring, plan_tuple
+from .masks import select
 
-Parts = tuple[hints.Vector, hints.Vector]  # real, then imaginary
-exp, cos, sin, hypot = (FUNCTIONS[name] for name in ("exp", "cos", "sin", "hypot"))
-
-
-@inlined
-def _product(a: hints.Vector, b: hints.Vector, c: hints.Vector, d: hints.Vector) -> Parts:
-    return fma(a, c, -(b * d)), fma(a, d, b * c)
+_FUNCTIONS = "acos acosh asin asinh atan atanh cos cosh exp log log10 sin sinh sqrt tan tanh"
+_NOT_IN_CMATH = "exp2 expm1 log1p log2 rint sign"
+_SHORT = formulas.product, formulas.times_real, formulas.real_times, formulas.magnitude
 
 
-@functools.cache
-def _quotient(format: Format) -> DeviceFunction:
-    """Make a division by Smith's method, on operands scaled away from both ends of the range."""
-    huge, boost = float(format.limits.max) / 2, 2.0 ** (2 * format.limits.nmant + 4)
-    tiny = float(format.limits.tiny) * boost
-
-    @inlined
-    def scale_for(x: hints.Vector, y: hints.Vector) -> hints.Vector:
-        size = max(abs(x), abs(y))  # type: ignore[call-overload]
-        return where(size > huge, 0.25, where(size < tiny, boost, size.dtype(1)))
-
-    def quotient(a: hints.Vector, b: hints.Vector, c: hints.Vector, d: hints.Vector) -> Parts:
-        above, below = scale_for(a, b), scale_for(c, d)
-        # Multiplying both by -i makes the divisor's real part the larger.
-        turn = abs(c) < abs(d)
-        a, b = where(turn, b, a) * above, where(turn, -a, b) * above
-        c, d = where(turn, d, c) * below, where(turn, -c, d) * below
-        ratio = where(c == 0, d, d / c)
-        size, undo = fma(d, ratio, c), below / above
-        return fma(b, ratio, a) / size * undo, fma(-a, ratio, b) / size * undo
-
-    return inlined(quotient)
+def _meet_as_complex(what: str, *operands: types.Type) -> tuple[Format, int]:
+    """Return the complex format and the lane count of an operation, even on real operands."""
+    format, count = meet(what, *operands)
+    if not format.part:
+        format = promote(format if format.is_float else FLOAT32, COMPLEX[FLOAT16])
+    return format, count
 
 
-@inlined
-def _exponential(a: hints.Vector, b: hints.Vector) -> Parts:
-    # exp(a) may overflow where its product with a sine does not.
-    is_large = a > 80
-    first = exp(where(is_large, a * 0.5, a))
-    second = where(is_large, first, 1)
-    return first * cos(b) * second, where(b == 0, b, first * sin(b) * second)  # type: ignore[comparison-overlap]
+def _parts(value: Value, format: Format, count: int) -> list[Registers]:
+    z = convert(operand(value, format, count), format.widened)
+    return [complex_part(z, which) for which in (0, 1)]
 
 
-_magnitude = inlined(lambda a, b: hypot(a, b))
-_times_real = inlined(lambda a, b, c, d: (a * c, b * c))
-_real_times = inlined(lambda a, b, c, d: (a * c, a * d))
-_over_real = inlined(lambda a, b, c, d: (a / c, b / c))
+def _evaluate(
+    formula: Formula, results: list[Format], format: Format, count: int, *values: Value
+) -> list[Registers]:
+    """Call a formula on the real and imaginary parts of each operand."""
+    parts = [part for value in values for part in _parts(value, format, count)]
+    if formula in _SHORT:
+        return on_all_lanes(formula, *parts)
+    return on_each_lane(formula, results, *parts)
 
 
-def _by_parts(body_for: Callable[[Format], DeviceFunction], *operands: types.Type) -> Plan:
-    """Plan a call that passes each operand as a vector of real and one of imaginary parts."""
-    format, count = meet("", *operands)
-    wide = format.widened
-    part = Vector(wide.real, count)
-    call = plan_call(body_for(wide.real), *[part] * (2 * len(operands)))
-    is_real = call.result == part
+def _complex_valued(formula: Formula, *operands: types.Type) -> Plan:
+    format, count = _meet_as_complex(formula.__name__, *operands)
 
     def emit(*values: Value) -> Registers:
-        numbers = [convert(operand(value, format, count), wide) for value in values]
-        parts = [values[0].beside(part, complex_part(z, i)) for z in numbers for i in (0, 1)]
-        result = values[0].beside(call.result, call.emit(*parts))
-        if is_real:
-            return result.registers()
-        return convert(make_complex(*(item.registers() for item in result.items())), format)
+        parts = _evaluate(formula, [format.widened.real] * 2, format, count, *values)
+        return convert(make_complex(*parts), format)
 
-    return Plan(shaped_like(wide.real if is_real else format, *operands), emit)
+    return Plan(shaped_like(format, *operands), emit)
+
+
+def _real_valued(formula: Formula, z: types.Type, result: Format | None = None) -> Plan:
+    format, count = _meet_as_complex(formula.__name__, z)
+    wanted = result or format.widened.real
+    return Plan(shaped_like(wanted, z), lambda z: _evaluate(formula, [wanted], format, count, z)[0])
+
+
+def _polar(z: types.Type) -> Plan:
+    format, count = _meet_as_complex("polar", z)
+    results = [format.widened.real] * 2
+    return plan_tuple(results, [z], partial(_evaluate, formulas.polar, results, format, count))
+
+
+def _rect(r: types.Type, phi: types.Type) -> Plan:
+    for given in (r, phi):
+        require_real("rect", given)
+    format, count = _meet_as_complex("rect", r, phi)
+    real = format.widened.real
+
+    def emit(*values: Value) -> Registers:
+        operands = (operand(value, real, count) for value in values)
+        return convert(make_complex(*on_each_lane(formulas.rect, [real] * 2, *operands)), format)
+
+    return Plan(shaped_like(format, r, phi), emit)
 
 
 def _is_real(numba_type: types.Type) -> bool:
@@ -91,17 +98,139 @@ def _is_real(numba_type: types.Type) -> bool:
 
 
 def _multiply(a: types.Type, b: types.Type) -> Plan:
-    body = _real_times if _is_real(a) else _times_real if _is_real(b) else _product
-    return _by_parts(lambda _: body, a, b)
+    by_real = formulas.real_times if _is_real(a) else formulas.times_real
+    return _complex_valued(by_real if _is_real(a) or _is_real(b) else formulas.product, a, b)
 
+
+def _times(a: Registers, b: Registers) -> Registers:
+    return _apply(formulas.product, a, b)
+
+
+def _apply(formula: Formula, *numbers: Registers) -> Registers:
+    parts = (complex_part(z, which) for z in numbers for which in (0, 1))
+    return make_complex(*on_each_lane(formula, [numbers[0].format.real] * 2, *parts))
+
+
+def _power_by_a_loop(z: Registers, one: Registers, magnitude: ir.Value) -> Registers:
+    """Raise to a power by squaring, for an unsigned exponent that is known only at run time."""
+    builder, zero = z.builder, magnitude.type(0)
+
+    def variable(start: Registers) -> tuple[Callable[[], Registers], Callable[[Registers], None]]:
+        slots = [cgutils.alloca_once_value(builder, lane) for lane in start.lanes()]
+
+        def write(new: Registers) -> None:
+            for lane, slot in zip(new.lanes(), slots, strict=True):
+                builder.store(lane, slot)
+
+        return lambda: start.holding([builder.load(slot) for slot in slots]), write
+
+    (result, set_result), (square, set_square) = variable(one), variable(z)
+    bits = builder.sub(zero.type(64), builder.ctlz(magnitude, BOOL.llvm(0)))
+    with cgutils.for_range(builder, bits) as loop:
+        with builder.if_then(builder.trunc(builder.lshr(magnitude, loop.index), BOOL.llvm)):
+            set_result(_times(result(), square()))
+        set_square(_times(square(), square()))
+    return result()
+
+
+def _whole_power(z: types.Type, n: types.Type) -> Plan:
+    """Plan z ** n by products, as Python does, so that small whole numbers come out exact."""
+    format, count = meet("**", z, n)
+
+    def emit(z: Value, n: Value) -> Registers:
+        builder, base = z.builder, convert(operand(z, format, count), format.widened)
+        one = convert(Lanes(complex_part(base, 0)).like(1), base.format)
+        if isinstance(n.type, types.IntegerLiteral):
+            exponent = n.type.literal_value
+            raised = by_squaring(_times, base, abs(exponent)) if exponent else one
+            return convert(
+                _apply(formulas.quotient, one, raised) if exponent < 0 else raised, format
+            )
+        whole = operand(n, INT64, 1).lanes()[0]
+        is_negative = builder.and_(
+            builder.icmp_signed("<", whole, whole.type(0)), BOOL.llvm(n.type.signed)
+        )
+        raised = _power_by_a_loop(base, one, builder.select(is_negative, builder.neg(whole), whole))
+        mask = base.holding([is_negative] * count, BOOL)
+        return convert(select(mask, _apply(formulas.quotient, one, raised), raised), format)
+
+    return Plan(shaped_like(format, z, n), emit)
+
+
+def _power(z: types.Type, w: types.Type) -> Plan:
+    if isinstance(types.unliteral(w), types.Integer):
+        return _whole_power(z, w)
+    return _complex_valued(formulas.real_power if _is_real(w) else formulas.power, z, w)
+
+
+def _log(z: types.Type, base: types.Type = None) -> Plan:
+    if base in (None, types.none):
+        plan = _complex_valued(formulas.log, z)
+        return Plan(plan.result, lambda z, *_: plan.emit(z))
+    return _complex_valued(formulas.log_in_base, z, base)
+
+
+def _unary(name: str) -> Rule:
+    return lambda z: _complex_valued(getattr(formulas, name), z)
+
+
+def _test(name: str) -> Rule:
+    return lambda z: _real_valued(getattr(formulas, name), z, BOOL)
+
+
+_IN_CMATH: dict[str, Callable[..., Plan]] = {
+    **{name: _unary(name) for name in _FUNCTIONS.split()},
+    **{name: _test(name) for name in ("isnan", "isinf", "isfinite")},
+    "log": _log,
+    "phase": lambda z: _real_valued(formulas.phase, z),
+    "polar": _polar,
+    "rect": _rect,
+}
+for _name, _rule in _IN_CMATH.items():
+    extend(getattr(cmath, _name), Packed)(following_fastmath(_rule))
 
 COMPLEX_RULES.update(
+    _IN_CMATH | {name: _unary(name) for name in _NOT_IN_CMATH.split()},
     mul=_multiply,
-    div=lambda a, b: _by_parts((lambda _: _over_real) if _is_real(b) else _quotient, a, b),
-    abs=lambda z: _by_parts(lambda _: _magnitude, z),
-    exp=lambda z: _by_parts(lambda _: _exponential, z),
+    div=lambda a, b: _complex_valued(
+        formulas.over_real if _is_real(b) else formulas.quotient, a, b
+    ),
+    abs=lambda z: _real_valued(formulas.magnitude, z),
+    pow=_power,
 )
-extend(cmath.exp, Complex)(COMPLEX_RULES["exp"])
+
+
+def is_nonzero(v: Registers) -> Registers:
+    """Return the truth value of each lane, real or complex."""
+    if not v.format.part:
+        return convert(v, BOOL)
+    real, imaginary = (Lanes(is_nonzero(complex_part(v, which))) for which in (0, 1))
+    return (real | imaginary).registers
+
+
+for _function in (bool, operator.truth):
+    extend(_function, Complex)(lambda z: Plan(types.boolean, lambda z: is_nonzero(z.registers())))
+extend(operator.not_, Complex)(
+    lambda z: Plan(types.boolean, lambda z: (~Lanes(is_nonzero(z.registers()))).registers)
+)
+
+
+@extend(complex, Packed)
+def _as_complex(real: types.Type, imag: types.Type = None) -> Plan:
+    """Plan complex(z), which is Numba's complex128 for a number, or complex(re, im) of vectors."""
+    if imag == types.none and isinstance(real, Complex):
+        return Plan(types.complex128, lambda z, _: z.cast(types.complex128))
+    given = [real] if imag == types.none else [real, imag]
+    if len(given) == 2 and not all(map(_is_real, given)):
+        raise refuse("complex() takes one complex operand, or two real ones")
+    format, count = _meet_as_complex("complex()", *given)
+
+    def emit(*values: Value) -> Registers:
+        if len(given) == 1:
+            return operand(values[0], format, count)
+        return make_complex(*(operand(value, format.real, count) for value in values))
+
+    return Plan(shaped_like(format, *given), emit)
 
 
 @specialised

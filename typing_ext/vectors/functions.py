@@ -2,52 +2,199 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from llvmlite import ir
 
-from ..codegen.define import DeviceFunction, Plan, Rule, Value, device_function, extend
-from ..codegen.instructions import INSTRUCTIONS, libdevice
+from ..codegen.define import (
+    DeviceFunction,
+    Plan,
+    Rule,
+    Value,
+    device_function,
+    extend,
+    following_fastmath,
+)
+from ..codegen.fastmath import Precision, precision_of
+from ..codegen.instructions import INSTRUCTIONS, libdevice, math_function
+from ..codegen.models import pack
 from ..codegen.registers import Registers, each
-from ..compat import types
+from ..codegen.softfloat import F32, I32, call
+from ..compat import cgutils, types
 from ..core.errors import refuse
-from ..core.formats import BOOL, FLOAT32, FLOAT64, Format
-from ..core.types import Packed, Vector, meet, require_real, scalar_type, shaped_like
-from .arithmetic import COMPLEX_RULES, compute, lanewise, operand
+from ..core.formats import BOOL, FLOAT32, FLOAT64, INT32, Format
+from ..core.types import (
+    Packed,
+    Vector,
+    common_count,
+    describe,
+    meet,
+    require_format,
+    require_real,
+    scalar_type,
+    shaped_like,
+)
+from . import real_formulas
+from .arithmetic import COMPLEX_RULES, FLOAT_RULES, compute, lanewise, operand
 from .convert import convert
+from .formulas import Formula, Lanes, on_each_lane
 from .lanes import fold, format_of_sum
 
 Emit = Callable[..., ir.Value]
+Planner = Callable[..., Plan]  # a rule that never leaves its call to Numba
+_MOST_PRODUCTS = 64  # With fastmath, a constant whole power up to this is written as products.
+
+
+def _float_format(name: str, *operands: types.Type) -> tuple[Format, int]:
+    """Return the format and lane count of a function of real operands. Integers give float32."""
+    format, count = meet(name, *operands)
+    if format.part:
+        raise refuse(f"{name} is not defined on complex numbers")
+    return format if format.is_float else FLOAT32, count
+
+
+def _widened(value: Value, format: Format, count: int) -> Registers:
+    return convert(operand(value, format, count), format.widened)
+
+
+def _in_float(
+    name: str, run: Callable[..., Registers], *operands: types.Type, result: Format | None = None
+) -> Plan:
+    """Plan a function of registers in float32 or wider. Narrow floats round back."""
+    if meet(name, *operands)[0].part and name in COMPLEX_RULES:
+        return COMPLEX_RULES[name](*operands)
+    format, count = _float_format(name, *operands)
+
+    def emit(*values: Value) -> Registers:
+        return convert(run(*(_widened(value, format, count) for value in values)), result or format)
+
+    return Plan(shaped_like(result or format, *operands), emit)
 
 
 def _through_float(
     name: str, emit: Emit, *operands: types.Type, result: Format | None = None
 ) -> Plan:
-    """Plan a function in float32 or wider. Narrow floats round back; integers give float32."""
-    format, count = meet(name, *operands)
-    if format.part:
-        if name not in COMPLEX_RULES:
-            raise refuse(f"{name} is not defined on complex numbers")
-        return COMPLEX_RULES[name](*operands)
-    format = format if format.is_float else FLOAT32
-
-    def run(*values: Value) -> Registers:
-        args = [convert(operand(value, format, count), format.widened) for value in values]
-        return convert(each(emit, *args, format=result), result or format)
-
-    return Plan(shaped_like(result or format, *operands), run)
+    return _in_float(name, partial(each, emit, format=result), *operands, result=result)
 
 
-def _unary(name: str, emit: Emit, result: Format | None = None) -> Rule:
-    return lambda x: _through_float(name, emit, x, result=result)
+def _unary(name: str, emit: Emit | None = None, result: Format | None = None) -> Planner:
+    return lambda x: _through_float(name, emit or partial(math_function, name), x, result=result)
 
 
-def _binary(name: str) -> Rule:
+def _binary(name: str) -> Planner:
     return lambda x, y: _through_float(name, libdevice(name), x, y)
 
 
-def _to_whole(name: str, function: str) -> Rule:
+def _by_formula(formula: Formula, *operands: types.Type, result: Format | None = None) -> Plan:
+    def run(*args: Registers) -> Registers:
+        return on_each_lane(formula, [result or args[0].format], *args)[0]
+
+    return _in_float(formula.__name__, run, *operands, result=result)
+
+
+def _unary_formula(formula: Formula, result: Format | None = None) -> Planner:
+    return lambda x: _by_formula(formula, x, result=result)
+
+
+def _binary_formula(formula: Formula) -> Planner:
+    return lambda x, y: _by_formula(formula, x, y)
+
+
+def plan_tuple(
+    formats: Sequence[Format],
+    operands: Sequence[types.Type],
+    run: Callable[..., Sequence[Registers]],
+) -> Plan:
+    """Plan a call with several results, which `run` gives and which are converted to `formats`."""
+    items = [shaped_like(format, *operands) for format in formats]
+    result = types.BaseTuple.from_types(items)
+
+    def emit(*values: Value) -> ir.Value:
+        results = zip(items, formats, run(*values), strict=True)
+        packed = [pack(item, convert(lanes, format)) for item, format, lanes in results]
+        return values[0].context.make_tuple(values[0].builder, result, packed)
+
+    return Plan(result, emit)
+
+
+def _modf(x: types.Type) -> Plan:
+    format, count = _float_format("modf", x)
+    both = partial(on_each_lane, real_formulas.modf, [format.widened] * 2)
+    return plan_tuple([format] * 2, [x], lambda x: both(_widened(x, format, count)))
+
+
+def _divmod(x: types.Type, y: types.Type) -> Plan:
+    plans = [lanewise(name, "divmod", x, y) for name in ("floordiv", "mod")]
+    formats = [require_format("divmod", plan.result) for plan in plans]
+    return plan_tuple(formats, [x, y], lambda x, y: [plan.emit(x, y) for plan in plans])
+
+
+def _frexp(x: types.Type) -> Plan:
+    format, count = _float_format("frexp", x)
+
+    def run(x: Value) -> list[Registers]:
+        wide, builder = _widened(x, format, count), x.builder
+        slot, fractions, exponents = cgutils.alloca_once(builder, I32), [], []
+        for lane in wide.lanes():
+            name = f"__nv_frexp{'f' * (lane.type == F32)}"
+            fractions.append(call(builder, name, lane.type, lane, slot))
+            exponents.append(builder.load(slot))
+        return [wide.holding(fractions), wide.holding(exponents, INT32)]
+
+    return plan_tuple([format, INT32], [x], run)
+
+
+def _ldexp(x: types.Type, i: types.Type) -> Plan:
+    if not require_format("ldexp", i).is_integer:
+        raise refuse(f"ldexp takes an integer exponent, not {describe(i)}")
+    # Beside a vector of exponents a float scalar may be a literal, which brings in no float64.
+    format = _float_format("ldexp", *([x] if isinstance(x, Vector) else [x, i]))[0]
+    count = common_count("ldexp", x, i)
+
+    def emit(x: Value, i: Value) -> Registers:
+        exponents = convert(i.registers(), INT32, saturate=True).repeated(count)
+        return convert(each(libdevice("ldexp"), _widened(x, format, count), exponents), format)
+
+    return Plan(shaped_like(format, x, i), emit)
+
+
+def _nextafter(x: types.Type, y: types.Type) -> Plan:
+    format, count = _float_format("nextafter", x, y)
+    if not format.is_narrow_float:
+        return _through_float("nextafter", libdevice("nextafter"), x, y)
+    code, sign = format.llvm, 1 << format.bits - 1
+
+    def step(
+        builder: ir.IRBuilder, start: ir.Value, goal: ir.Value, a: ir.Value, b: ir.Value
+    ) -> ir.Value:
+        """Move by one code, as the codes of magnitudes count upward."""
+        is_outward = builder.xor(
+            builder.fcmp_ordered("<", a, b), builder.fcmp_ordered("<", a, F32(0))
+        )
+        moved = builder.add(start, builder.select(is_outward, code(1), code(-1)))
+        least = builder.or_(builder.and_(goal, code(sign)), code(1))
+        moved = builder.select(builder.fcmp_ordered("==", a, F32(0)), least, moved)
+        moved = builder.select(builder.fcmp_ordered("==", a, b), goal, moved)
+        return builder.select(builder.fcmp_unordered("uno", a, b), code(sign - 1), moved)
+
+    def emit(x: Value, y: Value) -> Registers:
+        codes = [operand(value, format, count) for value in (x, y)]
+        return each(step, *codes, convert(codes[0], FLOAT32), convert(codes[1], FLOAT32))
+
+    return Plan(shaped_like(format, x, y), emit)
+
+
+def _log(x: types.Type, base: types.Type = None) -> Plan:
+    if base == types.none:
+        plan = _through_float("log", partial(math_function, "log"), x)
+        return Plan(plan.result, lambda x, _: plan.emit(x))
+    if meet("log", x, base)[0].part:
+        return COMPLEX_RULES["log"](x, base)
+    return _by_formula(real_formulas.log_in_base, x, base)
+
+
+def _to_whole(name: str, function: str) -> Planner:
     def rule(x: types.Type) -> Plan:
         if require_real(name, x).is_float:
             return _through_float(name, libdevice(function), x)
@@ -62,7 +209,8 @@ def _power(x: types.Type, y: types.Type) -> Plan:
         square = lanewise("mul", "**", x, x)
         return Plan(square.result, lambda x, _: square.emit(x, x))
     if not format.is_integer:
-        return _through_float("pow", libdevice("pow"), x, y)
+        is_whole = require_format("pow", y).is_integer
+        return _in_float("pow", partial(_float_power, exponent, is_whole), x, y)
 
     def emit(x: Value, y: Value) -> Registers:
         count = meet("pow", x.type, y.type)[1]
@@ -71,6 +219,25 @@ def _power(x: types.Type, y: types.Type) -> Plan:
         )
 
     return Plan(shaped_like(format, x, y), emit)
+
+
+def by_squaring(times: Callable[..., Registers], base: Registers, exponent: int) -> Registers:
+    """Raise to a positive constant power by repeated products."""
+    result = base
+    for bit in f"{exponent:b}"[1:]:
+        result = times(result, result)
+        result = times(result, base) if bit == "1" else result
+    return result
+
+
+def _float_power(literal: int | None, is_whole: bool, x: Registers, y: Registers) -> Registers:
+    if not is_whole:
+        return each(partial(math_function, "pow"), x, y)
+    # The hardware's power goes through a logarithm, and so takes no negative base.
+    if precision_of(x.builder) is Precision.FAST and literal and abs(literal) <= _MOST_PRODUCTS:
+        raised = by_squaring(partial(compute, "mul"), x, abs(literal))
+        return raised if literal > 0 else (1 / Lanes(raised)).registers
+    return each(libdevice("pow"), x, y)
 
 
 def _integer_power(
@@ -123,25 +290,38 @@ def _beside_infinity(order: str) -> Emit:
     return lambda b, x: b.fcmp_ordered(order, libdevice("fabs")(b, x), x.type(math.inf))
 
 
-_RULES: dict[str, Rule] = {
-    **{
-        n: _unary(n, libdevice(n))
-        for n in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf")
-    },
+_UNARY = (
+    "acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp2 expm1 fabs lgamma log10 "
+    "log1p log2 rsqrt sin sinh sqrt tan tanh"
+)
+_BINARY = "atan2 copysign fmax fmin fmod hypot remainder"
+RULES: dict[str, Planner] = {
+    **{name: _unary(name) for name in _UNARY.split()},
+    **{name: _binary(name) for name in _BINARY.split()},
     **{name: _to_whole(name, name) for name in ("floor", "ceil", "trunc")},
+    **{n: _unary_formula(getattr(real_formulas, n)) for n in ("degrees", "radians", "sign")},
+    **{n: _binary_formula(getattr(real_formulas, n)) for n in ("logaddexp", "logaddexp2")},
+    "gamma": _unary("gamma", libdevice("tgamma")),
     "round": _to_whole("round", "rint"),
     "isnan": _unary("isnan", lambda builder, x: builder.fcmp_unordered("uno", x, x), BOOL),
     "isinf": _unary("isinf", _beside_infinity("=="), BOOL),
     "isfinite": _unary("isfinite", _beside_infinity("<"), BOOL),
-    "copysign": _binary("copysign"),
-    "hypot": _binary("hypot"),
+    "signbit": _unary_formula(real_formulas.signbit, BOOL),
+    "log": _unary("log"),
     "pow": _power,
+    "modf": _modf,
+    "divmod": _divmod,
+    "frexp": _frexp,
+    "ldexp": _ldexp,
+    "nextafter": _nextafter,
     "clamp": _clamp,
     "dot": _dot,
 }
-_ONLY_IN_MATH = {name: _unary(name, libdevice(name)) for name in ("tanh", "fabs")}
-
-
+FLOAT_RULES.update({n: _binary_formula(getattr(real_formulas, n)) for n in ("floordiv", "mod")})
+_IN_DEVKIT = (
+    "exp exp2 log log2 sqrt rsqrt sin cos erf floor ceil trunc round isnan isinf isfinite copysign "
+    "hypot pow clamp dot"
+)
 _MEANINGS = {
     "rsqrt": "Return 1 / sqrt(x), of each lane or of a scalar.",
     "round": "Round to the nearest whole number, ties to even, in x's own type.",
@@ -157,13 +337,17 @@ def _named(name: str, rule: Rule, meaning: str = "") -> DeviceFunction:
     return device_function(rule)
 
 
-FUNCTIONS = {name: _named(name, rule, _MEANINGS.get(name, "")) for name, rule in _RULES.items()}
-for _name, _rule in (_RULES | _ONLY_IN_MATH).items():
+FUNCTIONS = {
+    name: _named(name, following_fastmath(RULES[name]), _MEANINGS.get(name, ""))
+    for name in _IN_DEVKIT.split()
+}
+for _name, _rule in (RULES | {"log": _log}).items():
     if hasattr(math, _name):
-        extend(getattr(math, _name), Vector)(_rule)
+        extend(getattr(math, _name), Vector)(following_fastmath(_rule))
 for _function in (pow, operator.pow, operator.ipow):
-    extend(_function, Packed)(_power)
-extend(round, Vector)(_RULES["round"])
+    extend(_function, Packed)(following_fastmath(_power))
+extend(divmod, Packed)(following_fastmath(_divmod))
+extend(round, Vector)(following_fastmath(RULES["round"]))
 
 
 def approximation(name: str) -> DeviceFunction:

@@ -6,7 +6,7 @@ from functools import partial
 from llvmlite import ir
 
 from ..codegen import integers
-from ..codegen.define import Plan, Rule, Value, device_function, extend
+from ..codegen.define import Plan, Rule, Value, device_function, extend, following_fastmath
 from ..codegen.instructions import COMPARISONS, INSTRUCTIONS, compare_floats
 from ..codegen.registers import Registers, each
 from ..codegen.softfloat import resize
@@ -48,7 +48,7 @@ def _compare_integers(order: str, a: Registers, b: Registers) -> Registers:
     return each(emit, a, b, format=BOOL)
 
 
-def _comparison(name: str) -> Rule:
+def comparison(name: str) -> Rule:
     order = COMPARISONS[name]
 
     def rule(a: types.Type, b: types.Type) -> Plan:
@@ -73,7 +73,7 @@ def _comparison(name: str) -> Rule:
 
 
 for _name in COMPARISONS:
-    extend(getattr(operator, _name[:2]), Packed)(_comparison(_name))
+    extend(getattr(operator, _name[:2]), Packed)(following_fastmath(comparison(_name)))
 
 
 def _refuse_truth(v: Vector) -> Plan:
@@ -97,9 +97,7 @@ def _format_of_choice(mask: types.Type, a: types.Type, b: types.Type) -> Format:
     return FLOAT32 if only_the_mask_is_a_vector and format.is_float else format
 
 
-@device_function
-def where(mask: types.Type, a: types.Type, b: types.Type) -> Plan:
-    """Take lanes from `a` where `mask` holds, and from `b` elsewhere. Each may be a scalar."""
+def plan_where(mask: types.Type, a: types.Type, b: types.Type) -> Plan:
     if format_of(mask) is not BOOL:
         raise refuse(f"where() takes the result of a comparison first, not {describe(mask)}")
     format, count = _format_of_choice(mask, a, b), common_count("where", mask, a, b)
@@ -110,3 +108,10 @@ def where(mask: types.Type, a: types.Type, b: types.Type) -> Plan:
         )
 
     return Plan(shaped_like(format, mask, a, b), emit)
+
+
+@device_function
+@following_fastmath
+def where(mask: types.Type, a: types.Type, b: types.Type) -> Plan:
+    """Take lanes from `a` where `mask` holds, and from `b` elsewhere. Each may be a scalar."""
+    return plan_where(mask, a, b)

@@ -26,7 +26,7 @@ def _astype(v: Packed, dtype: types.Type) -> Plan:
     return Plan(shaped_like(format, v), lambda v, _: convert(v.registers(), format))
 
 
-def _conjugate(z: Packed) -> Plan:
+def conjugate(z: Packed) -> Plan:
     def emit(z: Value) -> Registers:
         real, imaginary = (complex_part(z.registers(), which) for which in (0, 1))
         return make_complex(real, compute("neg", imaginary))
@@ -34,7 +34,7 @@ def _conjugate(z: Packed) -> Plan:
     return Plan(z, emit)
 
 
-def _part(z: Packed, which: int) -> Plan:
+def part(z: Packed, which: int) -> Plan:
     format = z.format.real if isinstance(z, Vector) else z.format.real.widened
     return Plan(
         shaped_like(format, z), lambda z: convert(complex_part(z.registers(), which), format)
@@ -56,14 +56,14 @@ def _methods(**rules: Rule) -> dict[str, Operation]:
 
 _OF_ALL = _methods(astype=_astype, view=plan_bitcast)
 _OF_VECTORS = _OF_ALL | _methods(replace=replace, **REDUCTIONS)
-_OF_COMPLEX = _methods(conjugate=_conjugate, conj=_conjugate)
+_OF_COMPLEX = _methods(conjugate=conjugate, conj=conjugate)
 
 
 @attributes(Packed)
 def _member(v: Packed, name: str) -> Plan | Operation:
     parts = {"real": 0, "imag": 1} | ({"x": 0, "y": 1} if isinstance(v, Complex) else {})
     if v.format.part and name in parts:
-        return _part(v, parts[name])
+        return part(v, parts[name])
     if isinstance(v, Vector) and re.fullmatch("[xyzw]+", name):
         return _named_lanes(v, name)
     methods = (_OF_VECTORS if isinstance(v, Vector) else _OF_ALL) | (

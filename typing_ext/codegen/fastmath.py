@@ -34,7 +34,8 @@ def precision_of(builder: ir.IRBuilder) -> Precision:
 def writing(context: BaseContext, builder: ir.IRBuilder, follows_fastmath: bool) -> Iterator[None]:
     """Set the precision for one operation. What an exact operation calls is exact too."""
     module = getattr(getattr(context, "fndesc", None), "modname", None) or ""
-    if module.partition(".")[0] in PACKAGES or getattr(builder, "precision", 0) is Precision.EXACT:
+    is_inside_an_exact_one = getattr(builder, "precision", None) is Precision.EXACT
+    if module.partition(".")[0] in PACKAGES or is_inside_an_exact_one:
         yield
     elif follows_fastmath:
         precision = Precision.FAST if context.fastmath else Precision.AS_THE_KERNEL

@@ -24,7 +24,7 @@ _AFFECTED = {*_OPCODES, "fcmp", "fpext", "fptrunc", "call"}
 _MANGLED = "|".join(f"_ZN{len(package)}{package}" for package in PACKAGES)
 _OWN_FUNCTION = rf'define [^@]*@"?(?:{_MANGLED}|devkit_(?!{FOR_USERS}))'
 _STATEMENT = r'\s+(%"[^"]+") = (f\w+|call) (.*?)((?:, ![\w.]+ !\d+)*)'
-_SMALLEST_NORMAL = 2.0**-126
+_SMALLEST_NORMAL = 1023 - 126 << 52  # the bits of 2^-126 as a float64
 
 Compile = Callable[..., bytes]
 
@@ -59,7 +59,8 @@ def _instruction(opcode: str, result: str, *operands: str) -> str:
 def _libdevice_ptx(compile_ir: Compile, name: str, arity: int, architecture: str) -> str | None:
     """Return a float32 function of libdevice as it compiles without fastmath, as inline PTX.
 
-    The result is None for a function that needs memory, as sine does for its table.
+    The result is None for a function that needs memory, as sine does for its table. Fastmath then
+    flushes its subnormals.
     """
     real = ir.FloatType()
     module = cuda_target.target_context.codegen()._create_empty_module(name)
@@ -77,7 +78,7 @@ def _libdevice_ptx(compile_ir: Compile, name: str, arity: int, architecture: str
     )
     builder.ret_void()
     ptx = re.sub("//.*", "", compile_ir(str(module), arch=architecture).decode())
-    if re.search(r"\.(local|global|const)\b|\bcall\b", ptx):
+    if re.search(r"\.(local|global|const|pragma)\b|\bcall\b", ptx):
         return None
     # Its registers and labels get names that cannot hide those of the kernel.
     body = re.sub("[%$]", "own_", ptx[ptx.index("{") : ptx.rindex("}")])
@@ -91,11 +92,11 @@ def _narrowing(name: str, double: str) -> list[str]:
     return [
         f"{part('plain')} = fptrunc {double} to float",
         f"{part('exact')} = {_instruction('cvt.rn.f32.f64', 'float', double)}",
-        f"{part('square')} = fmul {double}, {double.split()[1]}",
-        f"{part('tiny')} = fcmp olt double {part('square')}, {_SMALLEST_NORMAL**2:.17e}",
-        f"{part('some')} = fcmp one {double}, 0.0",
-        f"{part('both')} = and i1 {part('tiny')}, {part('some')}",
-        f"{name} = select i1 {part('both')}, float {part('exact')}, float {part('plain')}",
+        f"{part('bits')} = bitcast {double} to i64",
+        f"{part('size')} = and i64 {part('bits')}, {2**63 - 1}",
+        f"{part('less')} = sub i64 {part('size')}, 1",  # Zero wraps around, and is not tiny.
+        f"{part('tiny')} = icmp ult i64 {part('less')}, {_SMALLEST_NORMAL}",
+        f"{name} = select i1 {part('tiny')}, float {part('exact')}, float {part('plain')}",
     ]
 
 

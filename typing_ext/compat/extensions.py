@@ -203,7 +203,10 @@ def add_constructor_template(
 
     def typer(val: types.Type) -> types.Type | None:
         is_ours = isinstance(val, tuple(_constructor_sources))
-        return target if is_ours and attributes.context.can_convert(val, target) else None
+        converts = is_ours and (
+            target == types.boolean or attributes.context.can_convert(val, target)
+        )
+        return target if converts else None
 
     return types.Function([*function.templates, make_callable_template(target, typer)])
 

@@ -12,16 +12,19 @@ from ..core.errors import refuse
 from ..core.types import Vector
 from ..memory.position import Position
 
+_FOR_NUMPYS = {name: f"v.{name}()" for name in ("sum", "min", "max", "any", "all")}
+_FOR_NUMPYS |= dict.fromkeys(("gcd", "lcm", "spacing", "sinc"), "devkit.map_lanes")
+_FOR_NUMPYS |= {"dot": "devkit.dot"}
+
 
 def _instead_of(name: str) -> Rule:
     def rule(*given: types.Type) -> Plan:
-        way = "devkit.dot" if name == "dot" else f"v.{name}()"
-        raise refuse(f"np.{name} takes no vectors; use {way}")
+        raise refuse(f"np.{name} takes no vectors; use {_FOR_NUMPYS[name]}")
 
     return rule
 
 
-for _name in ("sum", "min", "max", "any", "all", "dot"):
+for _name in _FOR_NUMPYS:
     extend(getattr(np, _name), Vector)(_instead_of(_name))
 
 

@@ -15,9 +15,10 @@ from ..codegen.define import (
     extend,
     following_fastmath,
 )
-from ..codegen.instructions import INSTRUCTIONS, float_operation
+from ..codegen.instructions import INSTRUCTIONS
 from ..codegen.integers import INTEGER_OPERATIONS
 from ..codegen.registers import Registers, each, lanes_in_a_word
+from ..codegen.relaxed import float_operation
 from ..compat import types
 from ..core.errors import refuse
 from ..core.formats import BOOL, FLOAT32, FLOAT64, Format

@@ -17,6 +17,7 @@ from .formulas import (
     is_finite,
     is_infinite,
     is_nan,
+    maximum,
     where,
 )
 
@@ -43,8 +44,8 @@ def over_real(x: Lanes, y: Lanes, c: Lanes, d: Lanes) -> Parts:
 
 def _scale_into_range(x: Lanes, y: Lanes) -> Lanes:
     """Return a power of four that takes the larger part away from both ends of the range."""
-    size, boost = call("fmax", abs(x), abs(y)), 2.0 ** (2 * x.limits.nmant + 4)
-    is_huge, is_tiny = size > float(x.limits.max) / 4, size < float(x.limits.tiny) * boost
+    size, boost = maximum(abs(x), abs(y)), 2.0 ** (2 * x.limits.nmant + 4)
+    is_huge, is_tiny = size > float(x.limits.max) / 2, size < float(x.limits.tiny) * boost
     return where(is_huge, 0.25, where(is_tiny, boost, Lanes(x.like(1))))
 
 
@@ -105,7 +106,7 @@ def sqrt(x: Lanes, y: Lanes) -> Parts:
     scale = _scale_into_range(x, y)
     undo = where(scale < 1, 2, where(scale > 1, 2.0 ** -(x.limits.nmant + 2), scale))
     across = abs(x) * scale
-    larger = call("sqrt", (across + hypot(across, y * scale)) * 0.5) * undo
+    larger = call("sqrt", fma(across, 0.5, hypot(across, y * scale) * 0.5)) * undo
     smaller = where(larger.equals(0), 0, abs(y) / (larger + larger))
     larger, smaller = (where(is_infinite(y), math.inf, part) for part in (larger, smaller))
     return where(x < 0, smaller, larger), copysign(where(x < 0, larger, smaller), y)
@@ -294,14 +295,23 @@ def atan(x: Lanes, y: Lanes) -> Parts:
     return _turned_back(atanh(-y, x))
 
 
+def _with_whole_powers(x: Lanes, y: Lanes, c: Lanes, power: Parts) -> Parts:
+    """Replace a power where its exponent is 0 or 2, which Numba too computes with no logarithm."""
+    real, imaginary = power
+    for exponent, exact in ((0, (1, 0)), (2, product(x, y, x, y))):
+        real = where(c.equals(exponent), exact[0], real)
+        imaginary = where(c.equals(exponent), exact[1], imaginary)
+    return real, imaginary
+
+
 def real_power(x: Lanes, y: Lanes, c: Lanes, d: Lanes) -> Parts:
     real, imaginary = rect(call("pow", hypot(x, y), c), atan2(y, x) * c)
-    return where(c.equals(0), 1, real), where(c.equals(0), 0, imaginary)
+    return _with_whole_powers(x, y, c, (real, imaginary))
 
 
 def power(x: Lanes, y: Lanes, c: Lanes, d: Lanes) -> Parts:
     size, angle = log(x, y)
     real, imaginary = exp(fma(c, size, -(d * angle)), fma(c, angle, d * size))
-    is_one = c.equals(0) & d.equals(0)
     is_zero = x.equals(0) & y.equals(0) & (c > 0)
-    return where(is_one, 1, where(is_zero, 0, real)), where(is_one | is_zero, 0, imaginary)
+    result = where(is_zero, 0, real), where(is_zero, 0, imaginary)
+    return _with_whole_powers(x, y, where(d.equals(0), c, math.nan), result)

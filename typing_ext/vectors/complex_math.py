@@ -1,7 +1,6 @@
 """The operators and the `cmath` functions of complex numbers. complex32 computes in float32."""
 
 import cmath
-import operator
 from collections.abc import Callable
 from functools import partial
 
@@ -10,7 +9,6 @@ from llvmlite import ir
 from ..codegen.define import (
     DeviceFunction,
     Plan,
-    Rule,
     Value,
     extend,
     following_fastmath,
@@ -27,12 +25,13 @@ from . import complex_formulas as formulas
 from .arithmetic import COMPLEX_RULES, fma, operand
 from .convert import convert
 from .formulas import Formula, Lanes, on_all_lanes, on_each_lane
-from .functions import by_squaring, plan_tuple
+from .functions import Planner, plan_tuple
 from .masks import select
+from .powers import by_squaring
 
 _FUNCTIONS = "acos acosh asin asinh atan atanh cos cosh exp log log10 sin sinh sqrt tan tanh"
 _NOT_IN_CMATH = "exp2 expm1 log1p log2 rint sign"
-_SHORT = formulas.product, formulas.times_real, formulas.real_times, formulas.magnitude
+_ARITHMETIC = "product times_real real_times quotient over_real magnitude"  # written in place
 
 
 def _meet_as_complex(what: str, *operands: types.Type) -> tuple[Format, int]:
@@ -53,7 +52,7 @@ def _evaluate(
 ) -> list[Registers]:
     """Call a formula on the real and imaginary parts of each operand."""
     parts = [part for value in values for part in _parts(value, format, count)]
-    if formula in _SHORT:
+    if formula.__name__ in _ARITHMETIC.split():
         return on_all_lanes(formula, *parts)
     return on_each_lane(formula, results, *parts)
 
@@ -170,15 +169,15 @@ def _log(z: types.Type, base: types.Type = None) -> Plan:
     return _complex_valued(formulas.log_in_base, z, base)
 
 
-def _unary(name: str) -> Rule:
+def _unary(name: str) -> Planner:
     return lambda z: _complex_valued(getattr(formulas, name), z)
 
 
-def _test(name: str) -> Rule:
+def _test(name: str) -> Planner:
     return lambda z: _real_valued(getattr(formulas, name), z, BOOL)
 
 
-_IN_CMATH: dict[str, Callable[..., Plan]] = {
+_IN_CMATH: dict[str, Planner] = {
     **{name: _unary(name) for name in _FUNCTIONS.split()},
     **{name: _test(name) for name in ("isnan", "isinf", "isfinite")},
     "log": _log,
@@ -206,13 +205,6 @@ def is_nonzero(v: Registers) -> Registers:
         return convert(v, BOOL)
     real, imaginary = (Lanes(is_nonzero(complex_part(v, which))) for which in (0, 1))
     return (real | imaginary).registers
-
-
-for _function in (bool, operator.truth):
-    extend(_function, Complex)(lambda z: Plan(types.boolean, lambda z: is_nonzero(z.registers())))
-extend(operator.not_, Complex)(
-    lambda z: Plan(types.boolean, lambda z: (~Lanes(is_nonzero(z.registers()))).registers)
-)
 
 
 @extend(complex, Packed)

@@ -3,6 +3,7 @@
 from llvmlite import ir
 
 from ..codegen.define import Callee, Operation, Plan, Value, attributes
+from ..codegen.fastmath import writing
 from ..codegen.models import pack, unpack
 from ..codegen.registers import Registers, concatenate, make_complex
 from ..compat import (
@@ -118,7 +119,8 @@ def _cast(
     value: ir.Value,
 ) -> ir.Value:
     warn_of_narrowed_accumulators()
-    return pack(target, _converted(unpack(builder, source, value), adopted(source), target))
+    with writing(context, builder, follows_fastmath=False):
+        return pack(target, _converted(unpack(builder, source, value), adopted(source), target))
 
 
 for _scalar in (types.Number, types.Boolean, Float8):

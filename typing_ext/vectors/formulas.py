@@ -6,14 +6,15 @@ Unlike a device function, a formula needs no typing, and takes its caller's `fas
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, partialmethod
-from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from ..codegen.fastmath import helper_function
-from ..codegen.instructions import compare_floats, math_function, sine_and_cosine
+from ..codegen.instructions import compare_floats
 from ..codegen.models import members, struct_of
 from ..codegen.registers import Registers, each
+from ..codegen.relaxed import math_function, sine_and_cosine
 from ..core.formats import BOOL, Format
 from .arithmetic import compute
 from .masks import select
@@ -28,7 +29,7 @@ class Lanes:
     registers: Registers
 
     @property
-    def limits(self) -> Any:
+    def limits(self) -> "np.finfo[np.floating]":
         return self.registers.format.limits
 
     def like(self, other: "Lanes | float") -> Registers:
@@ -65,6 +66,10 @@ class Lanes:
 
 def fma(a: Lanes, b: Lanes | float, c: Lanes | float) -> Lanes:
     return Lanes(compute("fma", *map(a.like, (a, b, c))))
+
+
+def maximum(a: Lanes, b: Lanes) -> Lanes:
+    return Lanes(compute("max", a.registers, b.registers))
 
 
 def where(mask: Lanes, a: Lanes | float, b: Lanes | float) -> Lanes:

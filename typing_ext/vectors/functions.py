@@ -16,10 +16,10 @@ from ..codegen.define import (
     extend,
     following_fastmath,
 )
-from ..codegen.fastmath import Precision, precision_of
-from ..codegen.instructions import INSTRUCTIONS, libdevice, math_function
+from ..codegen.instructions import INSTRUCTIONS, libdevice
 from ..codegen.models import pack
 from ..codegen.registers import Registers, each
+from ..codegen.relaxed import math_function
 from ..codegen.softfloat import F32, I32, call
 from ..compat import cgutils, types
 from ..core.errors import refuse
@@ -38,12 +38,12 @@ from ..core.types import (
 from . import real_formulas
 from .arithmetic import COMPLEX_RULES, FLOAT_RULES, compute, lanewise, operand
 from .convert import convert
-from .formulas import Formula, Lanes, on_each_lane
+from .formulas import Formula, on_each_lane
 from .lanes import fold, format_of_sum
+from .powers import float_power, integer_power
 
 Emit = Callable[..., ir.Value]
 Planner = Callable[..., Plan]  # a rule that never leaves its call to Numba
-_MOST_PRODUCTS = 64  # With fastmath, a constant whole power up to this is written as products.
 
 
 def _float_format(name: str, *operands: types.Type) -> tuple[Format, int]:
@@ -204,54 +204,16 @@ def _to_whole(name: str, function: str) -> Planner:
 
 
 def _power(x: types.Type, y: types.Type) -> Plan:
-    format, exponent = meet("pow", x, y)[0], getattr(y, "literal_value", None)
+    (format, count), exponent = meet("pow", x, y), getattr(y, "literal_value", None)
     if exponent == 2 and format is not BOOL:
         square = lanewise("mul", "**", x, x)
         return Plan(square.result, lambda x, _: square.emit(x, x))
     if not format.is_integer:
-        is_whole = require_format("pow", y).is_integer
-        return _in_float("pow", partial(_float_power, exponent, is_whole), x, y)
-
-    def emit(x: Value, y: Value) -> Registers:
-        count = meet("pow", x.type, y.type)[1]
-        return each(
-            partial(_integer_power, format), operand(x, format, count), operand(y, format, count)
-        )
-
-    return Plan(shaped_like(format, x, y), emit)
-
-
-def by_squaring(times: Callable[..., Registers], base: Registers, exponent: int) -> Registers:
-    """Raise to a positive constant power by repeated products."""
-    result = base
-    for bit in f"{exponent:b}"[1:]:
-        result = times(result, result)
-        result = times(result, base) if bit == "1" else result
-    return result
-
-
-def _float_power(literal: int | None, is_whole: bool, x: Registers, y: Registers) -> Registers:
-    if not is_whole:
-        return each(partial(math_function, "pow"), x, y)
-    # The hardware's power goes through a logarithm, and so takes no negative base.
-    if precision_of(x.builder) is Precision.FAST and literal and abs(literal) <= _MOST_PRODUCTS:
-        raised = by_squaring(partial(compute, "mul"), x, abs(literal))
-        return raised if literal > 0 else (1 / Lanes(raised)).registers
-    return each(libdevice("pow"), x, y)
-
-
-def _integer_power(
-    format: Format, builder: ir.IRBuilder, base: ir.Value, exponent: ir.Value
-) -> ir.Value:
-    """Raise to a power by squaring. The lanes wrap, and so does a negative exponent."""
-    result = format.llvm(1)
-    for bit in range(format.bits):
-        is_set = builder.trunc(builder.lshr(exponent, format.llvm(bit)), BOOL.llvm)
-        result, base = (
-            builder.select(is_set, builder.mul(result, base), result),
-            builder.mul(base, base),
-        )
-    return result
+        return _in_float("pow", partial(float_power, exponent), x, y)
+    return Plan(
+        shaped_like(format, x, y),
+        lambda *values: integer_power(*(operand(value, format, count) for value in values)),
+    )
 
 
 def _clamp(x: types.Type, low: types.Type, high: types.Type) -> Plan:

@@ -56,6 +56,7 @@ def _methods(**rules: Rule) -> dict[str, Operation]:
 
 _OF_ALL = _methods(astype=_astype, view=plan_bitcast)
 _OF_VECTORS = _OF_ALL | _methods(replace=replace, **REDUCTIONS)
+_OF_NUMBERS = _OF_ALL | _methods(item=lambda z: Plan(z, lambda z: z.llvm))
 _OF_COMPLEX = _methods(conjugate=conjugate, conj=conjugate)
 
 
@@ -66,7 +67,7 @@ def _member(v: Packed, name: str) -> Plan | Operation:
         return part(v, parts[name])
     if isinstance(v, Vector) and re.fullmatch("[xyzw]+", name):
         return _named_lanes(v, name)
-    methods = (_OF_VECTORS if isinstance(v, Vector) else _OF_ALL) | (
+    methods = (_OF_VECTORS if isinstance(v, Vector) else _OF_NUMBERS) | (
         _OF_COMPLEX if v.format.part else {}
     )
     found = type_attribute(v, name) or methods.get(name)

@@ -30,6 +30,14 @@ def log_in_base(x: Lanes, base: Lanes) -> Lanes:
     return call("log2", x) / call("log2", base)
 
 
+def signed_power(x: Lanes, y: Lanes) -> Lanes:
+    """Return x ** y from |x| ** y, since the hardware's power goes through a logarithm."""
+    size, half = where(y.equals(0) | abs(x).equals(1), 1, call("pow", abs(x), y)), y * 0.5
+    is_whole, is_even = call("rint", y).equals(y), call("rint", half).equals(half)
+    of_a_fraction = where(is_finite(x) & (x < 0), math.nan, size)
+    return where(is_whole, where(is_even, size, copysign(size, x)), of_a_fraction)
+
+
 def logaddexp(x: Lanes, y: Lanes) -> Lanes:
     return where(x > y, x, y) + call("log1p", call("exp", _below_the_larger(x, y)))
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ..codegen.define import Plan, Rule, Value, extend, following_fastmath, plan_call
+from ..codegen.define import Plan, Rule, Value, extend, following_fastmath
 from ..codegen.registers import Registers
 from ..compat import types
 from ..core.errors import refuse
@@ -14,6 +14,7 @@ from ..core.formats import BOOL, COMPLEX, FLOAT64, INT64
 from ..core.types import Complex, Packed, Vector, common_count, meet, require_format, shaped_like
 from .arithmetic import COMPLEX_RULES, compute, lanewise, operand
 from .complex_math import is_nonzero
+from .complex_scalars import LEFT_TO_NUMBA, beside_arrays
 from .convert import convert
 from .functions import RULES
 from .masks import comparison, plan_where, select
@@ -48,11 +49,9 @@ _SAME_NAMES = (
     "isinf isnan ldexp log log1p log2 log10 logaddexp logaddexp2 modf nextafter radians sin sinh "
     "signbit sqrt tan tanh trunc"
 )
-_OTHER_NAMES = {f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()}
-_OTHER_NAMES |= {"deg2rad": "radians", "rad2deg": "degrees", "power": "pow", "clip": "clamp"}
-# For one complex number these are left to Numba, which orders by the real part first.
-_AS_NUMBAS = "maximum minimum fmax fmin less less_equal greater greater_equal round around sinc"
-_AS_NUMBAS += " iscomplexobj isrealobj isscalar"
+_OTHER_NAMES = {"deg2rad": "radians", "rad2deg": "degrees", "power": "pow"} | {
+    f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+}
 
 
 def _binary(name: str, numpy_name: str) -> Rule:
@@ -63,13 +62,13 @@ def _unary(name: str, numpy_name: str) -> Rule:
     return lambda x: lanewise(name, f"np.{numpy_name}", x)
 
 
-def _by_kind(on_integers: Callable[..., Registers], name: str) -> Rule:
-    """Return a rule that keeps integers as they are, and gives other lanes to RULES[name]."""
+def _by_kind(on_integers: Callable[..., Registers], on_others: Rule) -> Rule:
+    """Return a rule under which integers stay integers."""
 
     def rule(*operands: types.Type) -> Plan | None:
-        format, count = meet(f"np.{name}", *operands)
+        format, count = meet("a ufunc", *operands)
         if not format.is_integer:
-            return RULES[name](*operands)
+            return on_others(*operands)
         return Plan(
             shaped_like(format, *operands),
             lambda *values: on_integers(*(operand(value, format, count) for value in values)),
@@ -116,6 +115,10 @@ def _square(x: types.Type) -> Plan:
     return Plan(plan.result, lambda x: plan.emit(x, x))
 
 
+def _integer_reciprocal(x: Registers) -> Registers:
+    return select(convert(compute("sub", x, _integer_sign(x)), BOOL), _whole(x, 0), x)
+
+
 def _reciprocal(x: types.Type) -> Plan:
     plan = lanewise("div", "np.reciprocal", types.float64, x)
     return Plan(plan.result, lambda x: plan.emit(x.beside(types.float64, FLOAT64.llvm(1)), x))
@@ -155,6 +158,16 @@ def _angle(z: types.Type, deg: types.Type = False) -> Plan:
     return Plan(radians.result, emit)
 
 
+def _clip(a: types.Type, a_min: types.Type, a_max: types.Type) -> Plan:
+    if a_min == types.none:
+        below = lanewise("min", "np.clip", a, a_max)
+        return Plan(below.result, lambda a, _, a_max: below.emit(a, a_max))
+    if a_max == types.none:
+        above = lanewise("max", "np.clip", a, a_min)
+        return Plan(above.result, lambda a, a_min, _: above.emit(a, a_min))
+    return RULES["clamp"](a, a_min, a_max)
+
+
 def _round(a: types.Type) -> Plan | None:
     return COMPLEX_RULES["rint"](a) if _is_complex(a) else RULES["round"](a)
 
@@ -166,15 +179,16 @@ _RULES: dict[str, Rule] = {
     **{name: RULES[name] for name in _SAME_NAMES.split()},
     **{numpy: RULES[name] for numpy, name in _OTHER_NAMES.items()},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
-    **{name: _round for name in ("rint", "round", "around")},
+    **dict.fromkeys(("rint", "round", "around"), _round),
     "logical_not": _logical("invert"),
-    "fmax": _by_kind(partial(compute, "max"), "fmax"),
-    "fmin": _by_kind(partial(compute, "min"), "fmin"),
-    "fmod": _by_kind(_integer_fmod, "fmod"),
-    "sign": _by_kind(_integer_sign, "sign"),
+    "fmax": _by_kind(partial(compute, "max"), RULES["fmax"]),
+    "fmin": _by_kind(partial(compute, "min"), RULES["fmin"]),
+    "fmod": _by_kind(_integer_fmod, RULES["fmod"]),
+    "sign": _by_kind(_integer_sign, RULES["sign"]),
     "positive": _unchanged,
     "square": _square,
-    "reciprocal": _reciprocal,
+    "reciprocal": _by_kind(_integer_reciprocal, _reciprocal),
+    "clip": _clip,
     "float_power": _float_power,
     "conjugate": lambda x: conjugate(x) if _is_complex(x) else _unchanged(x),
     "real": lambda val: part(val, 0) if _is_complex(val) else _unchanged(val),
@@ -183,21 +197,8 @@ _RULES: dict[str, Rule] = {
     "where": plan_where,
 }
 
-
-def _as_numbas(function: Callable[..., object]) -> Rule:
-    """Return a rule that turns our complex numbers into Numba's, and leaves the call to Numba."""
-
-    def rule(*given: types.Type) -> Plan | None:
-        if any(isinstance(t, Vector) for t in given):
-            return None
-        theirs = (t.format.widened.scalar if isinstance(t, Complex) else t for t in given)
-        return plan_call(function, *theirs)
-
-    return rule
-
-
-for _name in _AS_NUMBAS.split():
-    extend(getattr(np, _name), Complex)(_as_numbas(getattr(np, _name)))
 for _name, _rule in _RULES.items():
-    _owner = Vector if _name in _AS_NUMBAS.split() else Packed
-    extend(getattr(np, _name), _owner)(following_fastmath(_rule))
+    _function = getattr(np, _name)
+    if isinstance(_function, np.ufunc) and _name not in LEFT_TO_NUMBA:
+        extend(_function, Complex)(partial(beside_arrays, _function))
+    extend(_function, Vector if _name in LEFT_TO_NUMBA else Packed)(following_fastmath(_rule))

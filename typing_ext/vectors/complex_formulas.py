@@ -221,7 +221,7 @@ def tanh(x: Lanes, y: Lanes) -> Parts:
     real = where(is_flat, where(is_nan(slope), slope, 1), secant * (odd + decay) * odd / below)
     imaginary = where(is_flat, slope / secant * 4 * decay * decay, slope / below)
     is_real = y.equals(0) | is_infinite(x)
-    real = copysign(where(is_infinite(x), 1, real), x)
+    real = copysign(where(is_infinite(x), 1, where(x.equals(0), 0, real)), x)
     return real, where(is_real, copysign(0, slope), imaginary)
 
 

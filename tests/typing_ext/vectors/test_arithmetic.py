@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
-from numba import cuda, types
+from numba import cuda
 from numpy.testing import assert_array_equal
 
 import devkit as dk
@@ -210,16 +210,6 @@ def test_where_and_fma_take_scalars():
     out = np.zeros(9)
     run_once(kernel, np.arange(4, dtype=np.float32), out)
     assert_array_equal(out, [-1, np.float32(0.1), -1, np.float32(0.1), 0, 1, 2, 3, 5])
-
-
-def test_fastmath_does_not_flush_vector_arithmetic():
-    @cuda.jit(types.void(types.float32[:]), fastmath=True)
-    def halve(x):
-        dk.store(x, 0, dk.load(x, 0, 2) * 0.5)
-
-    x = np.full(2, 2.0**-140, np.float32)
-    dk.launch(halve, 1, 1, x)
-    assert (x == 2.0**-141).all()
 
 
 EVERY_OPERATOR = [

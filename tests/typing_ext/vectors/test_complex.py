@@ -177,7 +177,7 @@ def test_no_operator_on_two_lanes_turns_complex(pair):
             continue
         assert "complex" not in str(result) and result.return_type.count == 2, (function, args)
         accepted += 1
-    assert accepted == 19 * 6 + 4
+    assert accepted == 24 * 6 + 4
 
 
 def test_an_epilog_sees_complex32_as_complex64():

@@ -1,21 +1,86 @@
+import cmath
+import contextlib
+import inspect
 import math
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
+from numba.cuda import types
+from numba.cuda.core.errors import NumbaError
 from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
-from tests.accuracy import ABSOLUTE, EXACT, approximation_error, inputs, largest_error
-from tests.lanewise import assert_same, lanewise, run_once, varied, wide
+from tests.accuracy import (
+    ABSOLUTE,
+    DTYPES,
+    EXACT,
+    REAL,
+    approximation_error,
+    documented,
+    evaluate,
+    exceeding,
+    real_errors,
+    real_operands,
+)
+from tests.lanewise import FP8, assert_same, lanewise, rounded, run_once, varied, wide
+from typing_ext.compat import cuda_target
+from typing_ext.compat.kernels import compiling
 
-MOST_ULPS = {float8_e4m3fn: 0.5, np.float16: 0.501, bfloat16: 0.501, np.float32: 4, np.float64: 4}
+
+@pytest.mark.parametrize("dtype", [*FP8, *DTYPES])
+def test_every_function_has_its_documented_error(dtype):
+    """No result of a special value is wrong either, since that counts as an infinite error."""
+    column = np.dtype(dtype).name if dtype in DTYPES else "float16"
+    figures = documented("math.md", column) | dict.fromkeys(EXACT, 0)
+    assert not exceeding(real_errors(dtype, REAL | EXACT), figures)
 
 
-@pytest.mark.parametrize("dtype", MOST_ULPS)
-@pytest.mark.parametrize("name", EXACT)
-def test_the_error_on_every_16_bit_input(name, dtype):
-    assert largest_error(getattr(dk, name), EXACT[name], inputs(dtype)) <= MOST_ULPS[dtype]
+@pytest.mark.parametrize("module", [math, cmath], ids=["math", "cmath"])
+def test_whatever_numba_has_for_scalars_takes_vectors(module):
+    context, found = cuda_target.typing_context, set()
+    lanes = {types.float32: dk.float32x4_type, types.int32: dk.int32x4_type}
+    lanes[types.complex64] = dk.complex64x4_type
+
+    def result(function, args):
+        with compiling(), contextlib.suppress(ValueError, NumbaError):
+            return context.resolve_function_type(context.resolve_value_type(function), args, {})
+
+    first = types.float32 if module is math else types.complex64
+    for name, function in inspect.getmembers(module, inspect.isbuiltin):
+        seconds = {"ldexp": types.int32}
+        for args in [(first,), (types.float32, seconds.get(name, types.float32))]:
+            if result(function, args):
+                found.add(name)
+                assert "x4" in str(result(function, tuple(map(lanes.get, args))).return_type), name
+    assert {"atanh", "isfinite", "frexp" if module is math else "polar"} <= found
+
+
+@pytest.mark.parametrize("dtype", [np.float16, *FP8, bfloat16, np.float32, np.float64])
+def test_the_functions_of_a_floats_bits(dtype):
+    x, y = real_operands(dtype)
+    texts = "math.nextafter(x, y)", "math.frexp(x)[1]", "math.ldexp(x, y.astype(np.int32))"
+    following, exponents, scaled = evaluate(texts, x, y).values()
+    is_finite = np.isfinite(wide(x))
+    with np.errstate(all="ignore"):
+        assert_same(following, wide(np.where(x == y, y, np.nextafter(x, y))))
+        assert_array_equal(exponents[is_finite], np.frexp(wide(x))[1][is_finite])
+        shifts = np.clip(np.nan_to_num(wide(y)), -5000, 5000).astype(int)
+        assert_same(scaled, wide(rounded(np.ldexp(wide(x).astype(np.longdouble), shifts), dtype)))
+
+
+def test_a_scalar_may_stand_beside_a_vector():
+    x = np.float32([-7.5, -0.25, 1.5, 6])
+    expected = {
+        "math.atan2(1, x)": np.arctan2(1, x),
+        "math.log(abs(x), 2)": np.log2(abs(x)),
+        "math.ldexp(x, -1)": x / 2,
+        "math.ldexp(0.5, x.astype(np.int8))": np.ldexp(0.5, x.astype(int)),
+        "divmod(x, 2)[0]": x // 2,
+        "divmod(7, x)[1]": 7 % x,
+        "divmod(x.astype(np.int32), 4)[1]": x.astype(int) % 4,
+    }
+    assert_allclose([*evaluate(expected, x).values()], [*expected.values()], rtol=4e-7)
 
 
 @pytest.mark.parametrize("name", dk.approx.__all__)

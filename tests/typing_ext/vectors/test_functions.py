@@ -69,6 +69,20 @@ def test_the_functions_of_a_floats_bits(dtype):
         assert_same(scaled, wide(rounded(np.ldexp(wide(x).astype(np.longdouble), shifts), dtype)))
 
 
+def test_devkits_names_mean_the_same():
+    unary = "exp exp2 log log2 sqrt sin cos floor ceil trunc round"
+    calls = {f"dk.{name}(x)": f"np.{name}(x)" for name in unary.split()}
+    calls |= {
+        "dk.erf(x)": "math.erf(x)",
+        "dk.hypot(x, y)": "np.hypot(x, y)",
+        "dk.pow(x, y)": "x**y",
+    }
+    x = np.float32([0.3, 2.5, -7.6, 0])
+    results = evaluate([*calls, *calls.values()], x, x[::-1].copy())
+    for ours, theirs in calls.items():
+        assert_same(results[ours], results[theirs])
+
+
 def test_a_scalar_may_stand_beside_a_vector():
     x = np.float32([-7.5, -0.25, 1.5, 6])
     expected = {

@@ -17,7 +17,7 @@ from .construct import ClassType
 
 # NumPy orders complex numbers by their real parts first. Vectors of them have no order.
 _ORDERING = "maximum minimum fmax fmin less less_equal greater greater_equal"
-_OTHERS = "around array_equal count_nonzero finfo iscomplexobj isrealobj isscalar round sinc"
+_OTHERS = "array_equal count_nonzero finfo iscomplexobj isrealobj isscalar sinc"
 LEFT_TO_NUMBA = f"{_ORDERING} {_OTHERS}".split()
 
 
@@ -35,10 +35,6 @@ def beside_arrays(function: Callable[..., object], *given: types.Type) -> Plan |
     return _as_numbas(function, *given) if has_array else None
 
 
-def _round(a: Complex, decimals: types.Type = 0) -> Plan | None:
-    return _as_numbas(np.round, a, decimals)
-
-
 @lowering_registry.lower_cast(Complex, types.Boolean)
 def _to_boolean(
     context: BaseContext, builder: ir.IRBuilder, source: Complex, target: types.Type, z: ir.Value
@@ -52,8 +48,6 @@ extend(operator.not_, Complex)(
     lambda z: Plan(types.boolean, lambda z: compute("invert", is_nonzero(z.registers())))
 )
 extend(type, Complex)(lambda z: Plan(ClassType(z)))
-extend(isinstance, Complex)(partial(_as_numbas, isinstance))
 extend(operator.contains, Complex)(partial(beside_arrays, operator.contains))
-for _name in LEFT_TO_NUMBA:
-    _function = getattr(np, _name)
-    extend(_function, Complex)(_round if "round" in _name else partial(_as_numbas, _function))
+for _function in (isinstance, *(getattr(np, name) for name in LEFT_TO_NUMBA)):
+    extend(_function, Complex)(partial(_as_numbas, _function))

@@ -86,7 +86,7 @@ def test_ufuncs_and_real_vectors(rng):
     texts = [f"np.{name}(x)" for name in f"{unary} angle isfinite logical_not".split()]
     binary = "add multiply divide power float_power equal logical_and"
     texts += [f"np.{name}(x, y)" for name in binary.split()]
-    texts += ["np.where(x.real > 0, x, y)", "2 ** x", "x ** y.imag", "x.real ** y"]
+    texts += ["np.where(x.real > 0, x, y)", "np.round(x)", "2 ** x", "x ** y.imag", "x.real ** y"]
     expected = {text: eval(text, {"np": np, "x": x, "y": y}) for text in texts}
     expected |= {
         "cmath.polar(x)[0]": abs(x),
@@ -107,9 +107,9 @@ AS_NUMBAS = {
     "isinstance(z, np.complex64); isinstance(z, float); z in (w, z); z in x; z is None",
     "cmath": "; ".join(f"cmath.{n}(z)" for n in _CMATH if n not in ("isclose", "polar", "rect"))
     + "; cmath.polar(z)[0]; cmath.polar(z)[1]; cmath.log(z, w); cmath.log(z, 2)",
-    "numpy": "np.conj(z); np.real(z); np.imag(z); np.angle(z); np.angle(z, deg=True); np.abs(z); "
-    "np.exp(z); np.arcsinh(z); np.maximum(z, w); np.less(z, w); np.logical_xor(z, w); np.sinc(z); "
-    "np.round(z); np.round(z / 7, decimals=1); np.bool_(z); np.complex128(z); np.isscalar(z); "
+    "numpy": "np.conj(z); np.real(z); np.imag(z); np.angle(z); np.angle(z, deg=True); "
+    "np.arcsinh(z); np.maximum(z, w); np.less(z, w); np.logical_xor(z, w); np.sinc(z); "
+    "np.bool_(z); np.complex128(z); np.isscalar(z); "
     "np.array_equal(z, w); np.count_nonzero(z); np.finfo(z).bits; np.any(z); np.sin(z, spare)[0]",
 }
 

@@ -6,8 +6,8 @@ import math
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
+from numba.core.errors import NumbaError
 from numba.cuda import types
-from numba.cuda.core.errors import NumbaError
 from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
@@ -28,6 +28,7 @@ from typing_ext.compat import cuda_target
 from typing_ext.compat.kernels import compiling
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*FP8, *DTYPES])
 def test_every_function_has_its_documented_error(dtype):
     """No result of a special value is wrong either, since that counts as an infinite error."""

@@ -133,7 +133,10 @@ def _power_by_a_loop(z: Registers, one: Registers, magnitude: ir.Value) -> Regis
 
 
 def _whole_power(z: types.Type, n: types.Type) -> Plan:
-    """Plan z ** n by products, as Python does, so that small whole numbers come out exact."""
+    """Plan z ** n by products, as Python does, so that small whole numbers come out exact.
+
+    A negative power starts from 1 / z, so that a tiny result does not overflow on the way.
+    """
     format, count = meet("**", z, n)
 
     def emit(z: Value, n: Value) -> Registers:
@@ -141,17 +144,15 @@ def _whole_power(z: types.Type, n: types.Type) -> Plan:
         one = convert(Lanes(complex_part(base, 0)).like(1), base.format)
         if isinstance(n.type, types.IntegerLiteral):
             exponent = n.type.literal_value
-            raised = by_squaring(_times, base, abs(exponent)) if exponent else one
-            return convert(
-                _apply(formulas.quotient, one, raised) if exponent < 0 else raised, format
-            )
+            base = _apply(formulas.quotient, one, base) if exponent < 0 else base
+            return convert(by_squaring(_times, base, abs(exponent)) if exponent else one, format)
         whole = operand(n, INT64, 1).lanes()[0]
-        is_negative = builder.and_(
-            builder.icmp_signed("<", whole, whole.type(0)), BOOL.llvm(n.type.signed)
-        )
-        raised = _power_by_a_loop(base, one, builder.select(is_negative, builder.neg(whole), whole))
-        mask = base.holding([is_negative] * count, BOOL)
-        return convert(select(mask, _apply(formulas.quotient, one, raised), raised), format)
+        if n.type.signed:
+            is_negative = builder.icmp_signed("<", whole, whole.type(0))
+            mask = base.holding([is_negative] * count, BOOL)
+            base = select(mask, _apply(formulas.quotient, one, base), base)
+            whole = builder.select(is_negative, builder.neg(whole), whole)
+        return convert(_power_by_a_loop(base, one, whole), format)
 
     return Plan(shaped_like(format, z, n), emit)
 

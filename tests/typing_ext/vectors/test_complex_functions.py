@@ -65,6 +65,7 @@ def test_special_values_of_the_other_functions():
     )
     assert [row[1] for row in exact.values()] == [2j, -4, -0.5j, 2j]
     assert exact["x ** (y + 2)"][0] == 0
+    assert not evaluate(["x ** -600"], x[4:], dtype=complex)["x ** -600"].any()
 
 
 @pytest.mark.parametrize("exponent", [np.int32(-3), np.uint8(200), np.int64(0)], ids=repr)

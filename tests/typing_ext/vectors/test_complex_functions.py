@@ -27,6 +27,7 @@ def test_every_function_has_its_documented_error(part):
     assert not exceeding(complex_errors(part), figures)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", [np.float32, np.float16, np.float64])
 def test_infinities_and_nans_give_what_c_defines(part):
     pairs = special_pairs(part)
@@ -133,6 +134,7 @@ def test_a_loaded_number_does_what_numbas_own_does(group):
     assert not list(np.array(texts)[differing])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", [np.float32, np.float16])
 def test_single_precision_brings_in_no_float64(part):
     @cuda.jit

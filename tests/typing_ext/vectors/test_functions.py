@@ -37,6 +37,7 @@ def test_every_function_has_its_documented_error(dtype):
     assert not exceeding(real_errors(dtype, REAL | EXACT), figures)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [math, cmath], ids=["math", "cmath"])
 def test_whatever_numba_has_for_scalars_takes_vectors(module):
     context, found = cuda_target.typing_context, set()
@@ -57,6 +58,7 @@ def test_whatever_numba_has_for_scalars_takes_vectors(module):
     assert {"atanh", "isfinite", "frexp" if module is math else "polar"} <= found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float16, *FP8, bfloat16, np.float32, np.float64])
 def test_the_functions_of_a_floats_bits(dtype):
     x, y = real_operands(dtype)
@@ -70,6 +72,7 @@ def test_the_functions_of_a_floats_bits(dtype):
         assert_same(scaled, wide(rounded(np.ldexp(wide(x).astype(np.longdouble), shifts), dtype)))
 
 
+@pytest.mark.slow
 def test_devkits_names_mean_the_same():
     unary = "exp exp2 log log2 sqrt sin cos floor ceil trunc round"
     calls = {f"dk.{name}(x)": f"np.{name}(x)" for name in unary.split()}

@@ -42,6 +42,7 @@ ROUNDING = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_exact_ufuncs_of_floats(rng, dtype):
     pairs = np.meshgrid(*[special_values(dtype)] * 2)

@@ -49,5 +49,6 @@ extend(operator.not_, Complex)(
 )
 extend(type, Complex)(lambda z: Plan(ClassType(z)))
 extend(operator.contains, Complex)(partial(beside_arrays, operator.contains))
-for _function in (isinstance, *(getattr(np, name) for name in LEFT_TO_NUMBA)):
-    extend(_function, Complex)(partial(_as_numbas, _function))
+extend(isinstance, Complex)(partial(_as_numbas, isinstance))
+for _name in LEFT_TO_NUMBA:
+    extend(getattr(np, _name), Complex)(partial(_as_numbas, getattr(np, _name)))

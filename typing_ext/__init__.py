@@ -4,7 +4,7 @@
 from .language import advice, constants, epilog
 from .memory import access, atomics
 from .threads import shuffles
-from .vectors import classes, complex_math, functions, members
+from .vectors import classes, complex_math, functions, members, ufuncs
 
 __all__ = [
     "access",
@@ -17,4 +17,5 @@ __all__ = [
     "functions",
     "members",
     "shuffles",
+    "ufuncs",
 ]

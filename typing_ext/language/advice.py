@@ -11,12 +11,10 @@ from ..compat.extensions import when_a_module_attribute_has_no_type
 from ..core.errors import refuse
 from ..core.types import Vector
 from ..memory.position import Position
-from ..vectors.functions import FUNCTIONS
 
-_FOR_NUMPYS = {name: f"devkit.{name}" for name in (*FUNCTIONS, "tanh", "where") if name != "pow"}
-_FOR_NUMPYS |= {name: f"the builtin {name[:3]}" for name in ("maximum", "minimum", "absolute")}
-_FOR_NUMPYS |= {name: f"v.{name}()" for name in ("sum", "min", "max", "any", "all")}
-_FOR_NUMPYS |= {"power": "**", "clip": "devkit.clamp", "rint": "devkit.round"}
+_FOR_NUMPYS = {name: f"v.{name}()" for name in ("sum", "min", "max", "any", "all")}
+_FOR_NUMPYS |= dict.fromkeys(("gcd", "lcm", "spacing", "sinc"), "devkit.map_lanes")
+_FOR_NUMPYS |= {"dot": "devkit.dot"}
 
 
 def _instead_of(name: str) -> Rule:
@@ -26,7 +24,7 @@ def _instead_of(name: str) -> Rule:
     return rule
 
 
-for _name in filter(vars(np).__contains__, _FOR_NUMPYS):
+for _name in _FOR_NUMPYS:
     extend(getattr(np, _name), Vector)(_instead_of(_name))
 
 

@@ -179,7 +179,7 @@ def test_no_operator_reads_two_lanes_as_a_complex_number(pair):
         is_real = "complex" not in str(args)
         assert not is_real or "complex" not in str(result), (function, args)
         accepted += is_real
-    assert accepted == 19 * 6 + 4
+    assert accepted == 24 * 6 + 4
 
 
 def test_an_epilog_sees_complex32_as_complex64():

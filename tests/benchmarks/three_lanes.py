@@ -61,7 +61,7 @@ def accelerate(bodies, out):
         cuda.syncthreads()
         for j in range(THREADS):
             d = tile[j].xyz - own
-            inverse = libdevice.rsqrtf(dk.dot(d, d) + SOFTENING)
+            inverse = dk.rsqrt(dk.dot(d, d) + SOFTENING)
             total += d * (tile[j].w * inverse * inverse * inverse)
         cuda.syncthreads()
     dk.store(out, (cuda.grid(1), 0), total)

@@ -2,7 +2,7 @@
 
 import cmath
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 
 from llvmlite import ir
 
@@ -20,7 +20,16 @@ from ..core import hints
 from ..core.errors import refuse
 from ..core.formats import BOOL, COMPLEX, FLOAT16, FLOAT32, INT64, Format
 from ..core.promotion import promote
-from ..core.types import Complex, Packed, Vector, meet, require_format, require_real, shaped_like
+from ..core.types import (
+    Complex,
+    Packed,
+    Vector,
+    are_pairs,
+    meet,
+    require_format,
+    require_real,
+    shaped_like,
+)
 from . import complex_formulas as formulas
 from .arithmetic import COMPLEX_RULES, fma, operand
 from .convert import convert
@@ -178,6 +187,31 @@ def _test(name: str) -> Planner:
     return lambda z: _real_valued(getattr(formulas, name), z, BOOL)
 
 
+def _taking_one_number(name: str, rule: Planner) -> Planner:
+    """Convert an argument as a complex parameter would: a pair of floats is one number."""
+
+    def parameter(given: types.Type) -> types.Type:
+        if name == "rect" or not are_pairs(given, given):
+            return given
+        format = require_format(name, given)
+        if format.part and (name == "exp" or not isinstance(given, Complex)):
+            return given
+        return Complex(COMPLEX[format.real].widened)
+
+    @wraps(rule)
+    def converting(*given: types.Type) -> Plan:
+        wanted = [parameter(t) for t in given]
+        plan = rule(*wanted)
+
+        def emit(*values: Value) -> object:
+            pairs = zip(values, wanted, strict=True)
+            return plan.emit(*(v if v.type == t else v.beside(t, v.cast(t)) for v, t in pairs))
+
+        return Plan(plan.result, emit)
+
+    return converting
+
+
 _IN_CMATH: dict[str, Planner] = {
     **{name: _unary(name) for name in _FUNCTIONS.split()},
     **{name: _test(name) for name in ("isnan", "isinf", "isfinite")},
@@ -187,7 +221,7 @@ _IN_CMATH: dict[str, Planner] = {
     "rect": _rect,
 }
 for _name, _rule in _IN_CMATH.items():
-    extend(getattr(cmath, _name), Packed)(following_fastmath(_rule))
+    extend(getattr(cmath, _name), Packed)(following_fastmath(_taking_one_number(_name, _rule)))
 
 COMPLEX_RULES.update(
     _IN_CMATH | {name: _unary(name) for name in _NOT_IN_CMATH.split()},

@@ -144,3 +144,11 @@ def test_single_precision_brings_in_no_float64(part):
 
     summary = dk.summary(kernel, dk.view(np.ones(4, part), dk.Complex(part)))
     assert ".f64" not in summary.ptx and summary.local_bytes == 0
+
+
+def test_cmath_takes_a_pair_as_one_number_and_widens_one_complex32():
+    def kernel(out):
+        out[0], out[1] = cmath.sqrt(dk.float32x2(-3, 4)), cmath.sqrt(dk.complex32(0, 4))
+
+    dk.launch(cuda.jit(kernel), 1, 1, out := np.zeros(2, np.complex64))
+    np.testing.assert_allclose(out, [1 + 2j, 2**0.5 * (1 + 1j)], 1e-6)

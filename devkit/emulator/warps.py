@@ -45,7 +45,7 @@ def _match_any(warps: Records, group: Words) -> Words:
 
 
 def _match_all(warps: Records, group: Words) -> Words:
-    return np.where(_match_any(warps, group) == group, warps["mask"] | 1 << _PREDICATE, 0)
+    return np.where(_match_any(warps, group) == group, group | 1 << _PREDICATE, 0)
 
 
 _RESULTS = {

@@ -85,11 +85,12 @@ def test_votes_and_matches():
         out[t, 2], out[t, 3] = cuda.ballot_sync(mask, t < 3), cuda.match_any_sync(mask, t // 8)
         out[t, 4], out[t, 5] = cuda.all_sync(mask, t < 19), cuda.any_sync(mask, t == 19)
         out[t, 6], out[t, 7] = cuda.eq_sync(mask, t > 50), cuda.match_all_sync(mask, 1.5)[1]
+        out[t, 8] = cuda.match_all_sync(0xFFFFFFFF, 2)[0]  # It leaves out lanes that do not exist.
         cuda.syncwarp(mask)
 
-    out = np.zeros((20, 8), np.int64)
+    out = np.zeros((20, 9), np.int64)
     dk.launch(kernel, 1, 20, out)
-    assert out[9].tolist() == [0xFFFFF, 0x1FF, 7, 0xFF00, 0, 1, 1, 1]
+    assert out[9].tolist() == [0xFFFFF, 0x1FF, 7, 0xFF00, 0, 1, 1, 1, 0xFFFFF]
 
 
 def test_atomics():

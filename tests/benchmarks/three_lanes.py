@@ -9,7 +9,7 @@ from samples.timing import median_seconds
 
 from .registry import Measurement, benchmark
 
-HALF, ZERO, SOFTENING = np.float32([0.5, 0, 0.01])
+HALF, ZERO, RADIUS, SOFTENING = np.float32([0.5, 0, 0.1, 0.01])
 THREADS, PIXELS = 256, 4
 
 
@@ -61,7 +61,8 @@ def accelerate(bodies, out):
         cuda.syncthreads()
         for j in range(THREADS):
             d = tile[j].xyz - own
-            inverse = dk.rsqrt(dk.dot(d, d) + SOFTENING)
+            softened = dk.concat(RADIUS, d)  # The sum then starts from the softening.
+            inverse = dk.rsqrt(dk.dot(softened, softened))
             total += d * (tile[j].w * inverse * inverse * inverse)
         cuda.syncthreads()
     dk.store(out, (cuda.grid(1), 0), total)

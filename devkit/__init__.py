@@ -22,6 +22,7 @@ from .epilogs.apply import apply
 from .epilogs.bias import bias
 from .epilogs.chain import Epilog, epilog, identity
 from .epilogs.dropout import dropout
+from .fft.block import block_fft
 from .gemm.matmul import matmul
 from .reduce.block import block_reduce, block_scan
 from .reduce.grid import grid_reduce
@@ -59,6 +60,7 @@ __all__ = [
     "benchmark",
     "bias",
     "bitcast",
+    "block_fft",
     "block_reduce",
     "block_scan",
     "concat",

@@ -1,0 +1,1 @@
+"""Fourier transforms across the threads of a block."""

@@ -1,8 +1,7 @@
 """`block_fft`: its checks, and the types and direction around the forward transform."""
 
 import functools
-
-from llvmlite import ir
+import math
 
 from typing_ext.codegen.define import (
     DeviceFunction,
@@ -18,7 +17,8 @@ from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import Format
 from typing_ext.core.types import Vector, constant, count_of, describe, format_of, shaped_like
-from typing_ext.threads.block_needs import require_block
+from typing_ext.threads.block_needs import common_slots, require_block
+from typing_ext.threads.register_cap import note_threads
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.convert import convert
 
@@ -30,12 +30,12 @@ _MOST_THREADS = 1024
 
 @functools.cache
 def _either_way(schedule: Schedule, format: Format) -> DeviceFunction:
-    forward, real = forward_transform(schedule, format), format.real.dtype.type
+    forward, real = forward_transform(schedule), format.real.dtype.type
     scale, zero = real(1 / schedule.size), real(-0.0)
 
-    def transform(v: hints.Vector, inverse: bool) -> hints.Vector:
+    def transform(v: hints.Vector, inverse: bool, slots: hints.DeviceArray) -> hints.Vector:
         # Swapping the parts before and after a forward transform turns it into the inverse.
-        v = forward(v.dtype(v.imag, v.real) if inverse else v)
+        v = forward(v.dtype(v.imag, v.real) if inverse else v, slots)
         return v.dtype(fma(v.imag, scale, zero), fma(v.real, scale, zero)) if inverse else v
 
     return inlined(transform)
@@ -105,13 +105,18 @@ def block_fft(
         format, lanes, _positive("size", size), _positive("number of transforms", transforms)
     )
     wide = Vector(format.widened, max(lanes, 2))
-    call = plan_call(_either_way(schedule, wide.format), wide, types.boolean)
+    needs = wide.lane_type, types.literal(schedule.slots), types.literal("fft")
+    allocate = plan_call(common_slots, *needs)
+    call = plan_call(_either_way(schedule, wide.format), wide, types.boolean, allocate.result)
     shape = schedule.threads, schedule.transforms, 1
 
     def emit(v: Value, _: Value, inverse: Value, __: Value) -> Registers:
         require_block(v, "block_fft", shape, "which is (size / lanes, transforms, 1)")
+        note_threads(v, math.prod(shape))
+        # The buffer is made in the caller's function, so that its other transforms share it.
+        slots = v.beside(allocate.result, allocate.emit(site=v))
         given = v.beside(wide, convert(v.registers(), wide.format).repeated(wide.count))
-        result = v.beside(wide, call.emit(given, inverse))
+        result = v.beside(wide, call.emit(given, inverse, slots))
         return convert(result.registers().first(lanes), format)
 
     return Plan(shaped_like(format, v), emit)

@@ -1,31 +1,25 @@
 """The device code that follows a schedule, through shared memory."""
 
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined
-from typing_ext.core.formats import Format
 from typing_ext.core.hints import DeviceArray, Vector
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.language.unroll import unroll
-from typing_ext.threads.block_needs import common_slots
 from typing_ext.vectors.classes import vector
+from typing_ext.vectors.rearrange import map_lanes
 
 from .butterflies import dft, half_of_dft
-from .schedule import WARP, Pass, Schedule, log2, padded
+from .schedule import WARP, Pass, Schedule, bit_reversed, log2, padded
 from .twiddles import TURN, twiddled
 
 _WHOLE_WARP = 0xFFFFFFFF
 # The compiler cannot see through this, so it does not keep one call's twiddles for the next.
 _opaque = ptx("mov.b32 $0, $1;", np.uint32, np.uint32, portable=lambda x: x)
-
-
-@inlined
-def _reversed(index: int, bits: int) -> int:
-    """Return the lowest `bits` bits of an index, in reverse order."""
-    return cuda.brev(np.uint32(index)) >> 32 - bits
 
 
 @inlined
@@ -39,6 +33,7 @@ def _spread(number: int, moves: tuple[tuple[int, int], ...]) -> int:
 
 @inlined
 def _meet(threads: int) -> None:
+    """Wait for the other threads of this transform."""
     if threads <= WARP:
         cuda.syncwarp(_WHOLE_WARP)
     else:
@@ -46,21 +41,31 @@ def _meet(threads: int) -> None:
 
 
 @inlined
-def _read(v: Vector, slots: DeviceArray, start: int, first: int, low: int, period: int) -> Vector:
-    """Fill the lanes of `v` with the elements at the index `first`, and every 2 ** low on."""
-    for k in unroll(len(v)):
-        v = v.replace(k, slots[start + padded(first + (k << low), period)])
-    return v
+def _read(offset: int, slots: DeviceArray, start: int) -> complex:
+    return slots[start + offset]  # type: ignore[no-any-return]
 
 
-def _pass(step: Pass, schedule: Schedule, format: Format) -> DeviceFunction:
+@inlined
+def _write(z: complex, offset: int, slots: DeviceArray, start: int) -> complex:
+    slots[start + offset] = z
+    return z
+
+
+def _offsets(indices: Iterable[int], schedule: Schedule) -> object:
+    """Return the slots of some indices as a constant vector, of at least two lanes."""
+    slots = [padded(index, schedule.period) for index in indices]
+    return vector(np.int32, max(len(slots), 2))(*slots)
+
+
+def _pass(step: Pass, schedule: Schedule) -> DeviceFunction:
     """Make the function that waits for the elements, and does one pass over them."""
     low, moves, is_paired, turns = step.low, step.moves, step.is_paired, step.turns
-    first_worker, workers = step.first_worker, step.workers
+    first_worker, workers, has_twiddles = step.first_worker, step.workers, step.low > 0
     threads, period = schedule.threads, schedule.period
-    bits, has_twiddles = step.bits - is_paired, low > 0
-    width, unit = 1 << bits, TURN >> low + step.bits
-    held = vector(format.dtype, width)
+    bits, unit = step.bits - is_paired, TURN >> low + step.bits
+    inputs = _offsets((k << low for k in range(1 << bits)), schedule)
+    outputs = _offsets((bit_reversed(k, bits) << low for k in range(1 << bits)), schedule)
+    second_half = padded(1 << low + bits, period)
     working_lanes = sum(1 << lane for lane in range(WARP) if lane % threads < workers)
 
     def work(slots: DeviceArray, row: int, thread: int) -> None:
@@ -68,22 +73,20 @@ def _pass(step: Pass, schedule: Schedule, format: Format) -> DeviceFunction:
         if thread & -workers == first_worker:
             is_odd = thread & is_paired
             own = _spread((thread & workers - 1) >> is_paired, moves)
-            start = row + padded(own, period)
             for turn in unroll(turns):
                 first = _spread(turn * workers, moves)
-                v = _read(held(0), slots, start, first, low, period)
+                start = row + padded(own, period) + padded(first, period)
+                v = map_lanes(_read, inputs, slots, start)
                 if is_paired:
-                    high = _read(v, slots, start, width << low, low, period)
+                    high = map_lanes(_read, inputs, slots, start + second_half)
                     cuda.syncwarp(working_lanes)  # Each of the pair overwrites what both read.
                     v = half_of_dft(v, high, is_odd)
-                    start += is_odd * padded(width << low, period)
                 else:
                     v = dft(v)
                 if has_twiddles:
                     phase = ((own | first) & (1 << low) - 1) * unit
                     v = twiddled(v, is_odd * phase, phase << is_paired, not is_paired)
-                for k in unroll(width):
-                    slots[start + padded(first + (_reversed(k, bits) << low), period)] = v[k]
+                map_lanes(_write, v, outputs, slots, start + is_odd * second_half)
 
     return inlined(work)
 
@@ -96,36 +99,39 @@ def _in_order(first: DeviceFunction, second: DeviceFunction) -> DeviceFunction:
     return inlined(both)
 
 
-@functools.cache
-def forward_transform(schedule: Schedule, format: Format) -> DeviceFunction:
-    """Make the forward transform of a vector from each thread. One lane comes in a vector of two."""
-    if schedule.threads == 1:
-        return dft if schedule.size > 1 else inlined(lambda v: v)
+def _one_slice(schedule: Schedule) -> DeviceFunction:
+    """Make the transform of a slice, which returns it repeated to the length of the whole."""
     threads, slices, period = schedule.threads, schedule.slices, schedule.period
-    pitch, transforms = schedule.pitch, schedule.transforms
-    lanes, bits, unit = schedule.size // threads, log2(schedule.size // slices), TURN // schedule.size
-    passes = functools.reduce(_in_order, (_pass(step, schedule, format) for step in schedule.passes))
-    given, count, is_sliced = lanes // slices, transforms * pitch, slices > 1
-    # Calls may share a buffer if all wait for the whole block, or give a warp the same part of it.
-    users = "fft" if threads > WARP else f"fft_of_{threads}_threads"
+    pitch = schedule.pitch if schedule.transforms > 1 else 0
+    lanes, bits = schedule.size // threads, log2(schedule.size // slices)
+    given, inputs = lanes // slices, _offsets(range(lanes // slices), schedule)
+    outputs = _offsets((bit_reversed(k, bits) for k in range(lanes)), schedule)
+    passes = functools.reduce(_in_order, (_pass(step, schedule) for step in schedule.passes))
 
-    def transform(v: Vector) -> Vector:
-        slots, total = common_slots(v[0], count, users), v
-        row = pitch * cuda.threadIdx.y if transforms > 1 else 0
-        for part in unroll(slices):
-            thread = _opaque(cuda.threadIdx.x) & threads - 1
-            _meet(threads)  # Others may still be reading what was here before.
-            start = row + padded(thread * given, period)
-            for k in unroll(given):
-                slots[start + padded(k, period)] = v[k * slices + part]
-            passes(slots, row, thread)
-            _meet(threads)
-            start, result = row + padded(_reversed(thread * lanes, bits), period), v
-            for k in unroll(lanes):
-                result = result.replace(k, slots[start + padded(_reversed(k, bits), period)])
-            if is_sliced and part > 0:
-                result = total + twiddled(result, thread * lanes * part * unit, part * unit, False)
-            total = result
-        return total
+    def transform(v: Vector, part: int, slots: DeviceArray) -> Vector:
+        row, thread = pitch * cuda.threadIdx.y, _opaque(cuda.threadIdx.x) & threads - 1
+        cuda.syncthreads()  # Any warp may still be reading an earlier transform's results.
+        start = row + padded(thread * given, period)
+        for k in unroll(given):
+            slots[start + inputs[k]] = v[k * slices + part]
+        passes(slots, row, thread)
+        _meet(threads)
+        first = cuda.brev(np.uint32(thread * lanes)) >> 32 - bits
+        return map_lanes(_read, outputs, slots, row + padded(first, period))  # type: ignore[no-any-return]
 
     return inlined(transform)
+
+
+def forward_transform(schedule: Schedule) -> DeviceFunction:
+    """Make the forward transform of a vector from each thread. One lane comes in a vector of two."""
+    if schedule.threads == 1:
+        return inlined((lambda v, slots: dft(v)) if schedule.size > 1 else lambda v, slots: v)
+    one_slice, slices, unit = _one_slice(schedule), schedule.slices, TURN // schedule.size
+
+    def from_slices(v: Vector, slots: DeviceArray) -> Vector:
+        total, first = one_slice(v, 0, slots), cuda.threadIdx.x * len(v)
+        for part in unroll(1, slices):
+            total += twiddled(one_slice(v, part, slots), first * part * unit, part * unit, False)
+        return total  # type: ignore[no-any-return]
+
+    return inlined(from_slices if slices > 1 else lambda v, slots: one_slice(v, 0, slots))

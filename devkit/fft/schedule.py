@@ -20,6 +20,11 @@ def log2(power: int) -> int:
     return power.bit_length() - 1
 
 
+def bit_reversed(index: int, bits: int) -> int:
+    """Return the lowest `bits` bits of an index, in reverse order."""
+    return sum((index >> bit & 1) << bits - 1 - bit for bit in range(bits))
+
+
 @host_and_device
 def padded(index: int, period: int) -> int:
     """Return the slot of an element, which is additive over indices that share no bit.
@@ -52,11 +57,15 @@ class Pass:
 
     @property
     def moves(self) -> tuple[tuple[int, int], ...]:
-        """The masks and left rotations, in 16 bits, that make an index of a butterfly's number."""
+        """The masks and shifts to the left that turn a butterfly's number into an index."""
         masks = {0: 0}
         for bit, place in enumerate(self.places):
             masks[place - bit] = masks.get(place - bit, 0) | 1 << bit
         return tuple((mask, distance) for distance, mask in masks.items())
+
+    def index(self, number: int) -> int:
+        """Return the index of the first element of a butterfly."""
+        return sum((number >> bit & 1) << place for bit, place in enumerate(self.places))
 
 
 @dataclass(frozen=True)
@@ -64,21 +73,20 @@ class Schedule:
     """The plan for `transforms` transforms of `size` elements, each by `threads` threads.
 
     What does not fit in shared memory goes through it in `slices` interleaved slices, and the
-    `passes` transform one slice. Each transform has `pitch` slots of `itemsize` bytes.
+    `passes` transform one slice. Each transform has `pitch` slots, padded by `period`.
     """
 
     size: int
     threads: int
     transforms: int
-    itemsize: int
     slices: int
     period: int
     pitch: int
     passes: tuple[Pass, ...]
 
     @property
-    def shared_bytes(self) -> int:
-        return self.transforms * self.pitch * self.itemsize
+    def slots(self) -> int:
+        return self.transforms * self.pitch
 
 
 def _digits(bits: int, most: int) -> list[int]:
@@ -121,7 +129,7 @@ def schedule_for(size: int, lanes: int, transforms: int, itemsize: int) -> Sched
     """Return the schedule for elements of `itemsize` bytes, or None if they are too many."""
     threads, bank_bits = size // lanes, log2(_BYTES_IN_ALL_BANKS // itemsize)
     if threads == 1:
-        return Schedule(size, threads, transforms, itemsize, 1, 1, 0, ())
+        return Schedule(size, threads, transforms, 1, 1, 0, ())
     # Where a transform has few threads, the next transforms supply the higher colours. That takes
     # more padding, so the full period, with some bank conflicts, is the second choice.
     periods = min(bank_bits, log2(threads)), bank_bits
@@ -133,5 +141,5 @@ def schedule_for(size: int, lanes: int, transforms: int, itemsize: int) -> Sched
         if transforms * pitch * itemsize <= MOST_BYTES:
             widest = 128 // itemsize // min(slices, 2)  # That is 32 registers, or 16 beside a slice.
             passes = _passes(size // slices, threads, widest, period)
-            return Schedule(size, threads, transforms, itemsize, slices, period, pitch, passes)
+            return Schedule(size, threads, transforms, slices, period, pitch, passes)
     return None

@@ -11,9 +11,11 @@ import numpy as np
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.core import hints
 from typing_ext.core.formats import FLOAT32
-from typing_ext.core.types import Complex
+from typing_ext.core.types import Complex, Vector
 from typing_ext.language.unroll import unroll
 from typing_ext.vectors.arithmetic import fma
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.rearrange import concat, map_lanes
 
 TURN = 1 << 32
 _HALF_PI_REST = 6.123233995736766e-17  # what math.pi / 2 lacks of the true value
@@ -45,21 +47,29 @@ def root(like: Complex, phase: int) -> DeviceFunction:
 
 
 @inlined
-def twiddled(v: hints.Vector, first: int, step: int, starts_at_zero: bool) -> hints.Vector:
+def _times_roots(
+    z: complex, lane: int, roots: tuple[hints.Vector, hints.Vector], starts_at_zero: bool
+) -> complex:
+    fine, coarse = roots
+    if lane & 3:
+        z *= fine[lane & 3]
+    return z if starts_at_zero and lane < 4 else z * coarse[lane >> 2]
+
+
+@specialised
+def twiddled(v: Vector, first: int, step: int, starts_at_zero: bool) -> DeviceFunction:
     """Multiply lane k by the root of `first + k * step`. The flag promises that `first` is 0.
 
     Every fourth root is computed afresh, since the error of a power grows with its exponent.
     """
-    once = root(v[0], step)
-    twice = once * once
-    powers, coarse = (once, twice, twice * once), once
-    for k in unroll(len(v)):
-        if k & 3 == 0:
-            factor = coarse = root(once, first + k * step)
-        elif starts_at_zero and k < 4:
-            factor = powers[k - 1]
-        else:
-            factor = coarse * powers[(k & 3) - 1]
-        if k > 0 or not starts_at_zero:
-            v = v.replace(k, v[k] * factor)
-    return v
+    lanes = vector(np.int32, v.count)(*range(v.count))
+    fourths = vector(np.int64, max(v.count // 4, 2))(*range(0, max(v.count, 8), 4))
+
+    def multiply(v: hints.Vector, first: int, step: int, starts_at_zero: bool) -> hints.Vector:
+        once = root(v[0], step)
+        twice = once * once
+        fine = concat(once.dtype(1), once, twice, twice * once)
+        coarse = map_lanes(root, once, fourths * step + first)
+        return map_lanes(_times_roots, v, lanes, (fine, coarse), starts_at_zero)
+
+    return multiply

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 from llvmlite import ir
 from numba.cuda import types
+from numba.cuda.codegen import CUDACodeLibrary
 from numba.cuda.core import errors
 from numba.cuda.core.base import BaseContext
 from numba.cuda.core.imputils import builtin_registry
@@ -151,6 +152,24 @@ def announce_kernel(original: Callable[[ir.Function], None], function: ir.Functi
     original(function)
     for action in _kernel_listeners:
         action(function)
+
+
+def remember_the_library(
+    original: Callable[[CUDACodeLibrary, ir.Module], None],
+    library: CUDACodeLibrary,
+    module: ir.Module,
+) -> None:
+    original(library, module)
+    module.library = library
+
+
+def modules_of(kernel: ir.Function) -> list[ir.Module]:
+    """Return a kernel's module, and those of all the functions that it calls."""
+    return list(kernel.module.library.modules)
+
+
+def has_max_registers(kernel: ir.Function) -> bool:
+    return bool(kernel.module.library._max_registers)
 
 
 _atomic_listeners: list[Callable[[types.Type], None]] = []

@@ -175,6 +175,13 @@ PATCHES = (
         why="`when_marked_as_kernel` lets tensor maps and clusters annotate the finished kernel.",
     ),
     Patch(
+        "numba.cuda.codegen:CUDACodeLibrary",
+        "add_ir_module",
+        extensions.remember_the_library,
+        when="import",
+        why="`modules_of` shows a finished kernel what the functions that it calls have noted.",
+    ),
+    Patch(
         "numba.cuda.cudadecl:Cuda_atomic_*",
         "generic",
         extensions.announce_atomic,

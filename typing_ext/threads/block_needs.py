@@ -13,23 +13,36 @@ from ..memory.transfer import SHARED_SPACE
 _GLOBAL_SPACE = 1
 
 
+def _buffer(builder: ir.IRBuilder, users: str, size: int, element: ir.Type) -> ir.Value:
+    """Return a pointer to the buffer of `users` in this function, which grows to `size` bytes."""
+    module = builder.module
+    pointers = vars(module).setdefault("pointers_to_buffers", {}).setdefault(users, [])
+    variable = pointers[0].operands[0] if pointers else None
+    if variable is None or variable.value_type.count < size:
+        storage, name = ir.ArrayType(I8, size), f"devkit_{users}_{size}"
+        variable = cgutils.add_global_variable(module, storage, name, SHARED_SPACE)
+        variable.linkage = "linkonce_odr"  # The linker merges those of different modules.
+        variable.align, variable.initializer = 16, storage(ir.Undefined)
+        for pointer in pointers:
+            pointer.replace_usage(pointer.operands[0], variable)
+    pointers.append(builder.addrspacecast(variable, element.as_pointer()))
+    return pointers[-1]
+
+
 @device_function
 def common_slots(like: types.Type, count: types.IntegerLiteral, users: types.StringLiteral) -> Plan:
-    """Return a shared array that every call with the same type, count and `users` gets."""
+    """Return a shared array of `count` values, whose memory other calls with these `users` reuse.
+
+    The calls in one function get one buffer, and so do functions whose buffers are of one size.
+    """
     array_type = types.Array(like, 1, "C")
 
     def emit(like: Value, *_: Value) -> ir.Value:
         context, builder, length = like.context, like.builder, count.literal_value
         element = context.get_data_type(like.type)
         size = context.get_abi_sizeof(element)
-        name = f"devkit_{users.literal_value}_{length}x{size}"
-        if name not in builder.module.globals:
-            storage = ir.ArrayType(I8, length * size)
-            variable = cgutils.add_global_variable(builder.module, storage, name, SHARED_SPACE)
-            variable.linkage = "linkonce_odr"  # The linker merges those of different modules.
-            variable.align, variable.initializer = 16, storage(ir.Undefined)
         array = context.make_array(array_type)(context, builder)
-        data = builder.addrspacecast(builder.module.globals[name], element.as_pointer())
+        data = _buffer(builder, users.literal_value, length * size, element)
         context.populate_array(
             array, data=data, shape=[I64(length)], strides=[I64(size)], itemsize=size, meminfo=None
         )

@@ -79,13 +79,14 @@ def _pass(step: Pass, schedule: Schedule) -> DeviceFunction:
                 v = map_lanes(_read, inputs, slots, start)
                 if is_paired:
                     high = map_lanes(_read, inputs, slots, start + second_half)
-                    cuda.syncwarp(working_lanes)  # Each of the pair overwrites what both read.
                     v = half_of_dft(v, high, is_odd)
                 else:
                     v = dft(v)
                 if has_twiddles:
                     phase = ((own | first) & (1 << low) - 1) * unit
                     v = twiddled(v, is_odd * phase, phase << is_paired, not is_paired)
+                if is_paired:
+                    cuda.syncwarp(working_lanes)  # Each of the pair overwrites what both read.
                 map_lanes(_write, v, outputs, slots, start + is_odd * second_half)
 
     return inlined(work)

@@ -168,8 +168,10 @@ def modules_of(kernel: ir.Function) -> list[ir.Module]:
     return list(kernel.module.library.modules)
 
 
-def has_max_registers(kernel: ir.Function) -> bool:
-    return bool(kernel.module.library._max_registers)
+def limit_registers(kernel: ir.Function, most: int) -> None:
+    """Lower a kernel's `max_registers` to `most`, which also binds the functions that it calls."""
+    library = kernel.module.library
+    library._max_registers = min(most, library._max_registers or most)
 
 
 _atomic_listeners: list[Callable[[types.Type], None]] = []

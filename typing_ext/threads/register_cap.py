@@ -6,8 +6,7 @@ The assembler does not know a launch's block, and may use so many that the launc
 from llvmlite import ir
 
 from ..codegen.define import Value
-from ..codegen.softfloat import I32
-from ..compat.extensions import has_max_registers, modules_of, when_marked_as_kernel
+from ..compat.extensions import limit_registers, modules_of, when_marked_as_kernel
 
 _REGISTERS_OF_A_BLOCK, _REGISTERS_OF_A_THREAD = 65536, 255
 _THREADS_AT_A_TIME, _REGISTERS_AT_A_TIME = 128, 8  # These are the units of allocation.
@@ -23,6 +22,5 @@ def note_threads(site: Value, threads: int) -> None:
 def _cap_registers(kernel: ir.Function) -> None:
     threads = max(getattr(module, "block_threads", 1) for module in modules_of(kernel))
     most = _REGISTERS_OF_A_BLOCK // (threads + -threads % _THREADS_AT_A_TIME)
-    if most < _REGISTERS_OF_A_THREAD and not has_max_registers(kernel):
-        module, cap = kernel.module, I32(most - most % _REGISTERS_AT_A_TIME)
-        module.add_named_metadata("nvvm.annotations", module.add_metadata([kernel, "maxnreg", cap]))
+    if most < _REGISTERS_OF_A_THREAD:
+        limit_registers(kernel, most - most % _REGISTERS_AT_A_TIME)

@@ -8,7 +8,7 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - In a kernel: [vectors.md, complex.md, dtypes.md, math.md, threads.md, random.md, ptx.md, tile.md]
+  - In a kernel: [vectors.md, complex.md, dtypes.md, math.md, threads.md, fft.md, random.md, ptx.md, tile.md]
   - On arrays: [epilogs.md, matmul.md, nvmath.md, rows.md, sparse.md, distributed.md]
   - MX: [mx.md, mx-kernels.md, mx-exchange.md]
   - Running: [launching.md, memory.md, tools.md, cache.md, emulator.md, cpp.md, settings.md]

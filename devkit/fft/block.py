@@ -81,7 +81,7 @@ def block_fft(
             complex128. A complex scalar counts as one lane.
         size: The length of a transform, a constant power of two.
         inverse: Whether to take the inverse transform, which divides by `size` as NumPy's does.
-        transforms: The block's extent along y, a constant. Each `threadIdx.y` has its own transform.
+        transforms: The block's extent along y, a constant. Each `threadIdx.y` has its own.
 
     Returns:
         The same elements of the result, in the type of `v`. complex32 is computed in complex64.

@@ -110,7 +110,8 @@ def _one_slice(schedule: Schedule) -> DeviceFunction:
     passes = functools.reduce(_in_order, (_pass(step, schedule) for step in schedule.passes))
 
     def transform(v: Vector, part: int, slots: DeviceArray) -> Vector:
-        row, thread = pitch * cuda.threadIdx.y, _opaque(cuda.threadIdx.x) & threads - 1
+        # The masks show the compiler that no index is negative, which saves it a test of each.
+        row, thread = pitch * (cuda.threadIdx.y & 1023), _opaque(cuda.threadIdx.x) & threads - 1
         cuda.syncthreads()  # Any warp may still be reading an earlier transform's results.
         start = row + padded(thread * given, period)
         for k in unroll(given):
@@ -124,7 +125,7 @@ def _one_slice(schedule: Schedule) -> DeviceFunction:
 
 
 def forward_transform(schedule: Schedule) -> DeviceFunction:
-    """Make the forward transform of a vector from each thread. One lane comes in a vector of two."""
+    """Make the forward transform of a vector from each thread. One lane comes repeated."""
     if schedule.threads == 1:
         return inlined((lambda v, slots: dft(v)) if schedule.size > 1 else lambda v, slots: v)
     one_slice, slices, unit = _one_slice(schedule), schedule.slices, TURN // schedule.size

@@ -63,10 +63,6 @@ class Pass:
             masks[place - bit] = masks.get(place - bit, 0) | 1 << bit
         return tuple((mask, distance) for distance, mask in masks.items())
 
-    def index(self, number: int) -> int:
-        """Return the index of the first element of a butterfly."""
-        return sum((number >> bit & 1) << place for bit, place in enumerate(self.places))
-
 
 @dataclass(frozen=True)
 class Schedule:
@@ -139,7 +135,9 @@ def schedule_for(size: int, lanes: int, transforms: int, itemsize: int) -> Sched
         if period < bank_bits:
             pitch += (threads - pitch) % (2 * threads)
         if transforms * pitch * itemsize <= MOST_BYTES:
-            widest = 128 // itemsize // min(slices, 2)  # That is 32 registers, or 16 beside a slice.
+            widest = (
+                128 // itemsize // min(slices, 2)
+            )  # That is 32 registers, or 16 beside a slice.
             passes = _passes(size // slices, threads, widest, period)
             return Schedule(size, threads, transforms, slices, period, pitch, passes)
     return None

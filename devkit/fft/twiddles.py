@@ -27,7 +27,9 @@ def root(like: Complex, phase: int) -> DeviceFunction:
     real, terms = like.format.real.dtype.type, 5 if like.format.real is FLOAT32 else 9
     # These are the Taylor series of cos(x pi / 2) and sin(x pi / 2), for |x| <= 1/2. The sine's
     # first coefficient is split in two, as its rounding would bias every angle alike.
-    series = [(-1) ** (n // 2) * (math.pi / 2) ** n / math.factorial(n) for n in range(2 * terms + 1)]
+    series = [
+        (-1) ** (n // 2) * (math.pi / 2) ** n / math.factorial(n) for n in range(2 * terms + 1)
+    ]
     slope, unit, zero = real(series[1]), real(2.0**-32), real(-0.0)
     series[1] = series[1] - float(slope) + _HALF_PI_REST
     cosines, sines = (tuple(map(real, series[first::2][::-1])) for first in (0, 1))

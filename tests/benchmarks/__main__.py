@@ -12,7 +12,7 @@ from numba import cuda
 
 import devkit as dk
 
-from . import allocator, arithmetic, bandwidth, distributed, latency, matmul, mx, tools  # noqa: F401
+from . import allocator, arithmetic, bandwidth, distributed, fft, latency, matmul, mx, tools  # noqa: F401
 from .registry import BENCHMARKS
 
 PACKAGES = (

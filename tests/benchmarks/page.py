@@ -41,6 +41,8 @@ SECTIONS = {
         "mx_ragged": ("MX and row jobs on 4099 x 2880, the lowest", "of the fastest peer's speed"),
         "mx_small": ("The same on 64 x 4096, the lowest", "of the fastest peer's speed"),
         "complex32_multiply": ("complex32 product", COPY),
+        "block_fft": ("Batched FFTs of 64 to 4096 points", "of cuFFT's speed"),
+        "fft_convolution": ("FFT convolution of rows of 1024", COPY),
         "diagonal_product": ("Five-diagonal matrix by a vector", COPY),
         "collective_kernels": ("The collectives' kernels", COPY),
     },

@@ -62,7 +62,8 @@ def _checked_schedule(format: Format, lanes: int, size: int, transforms: int) ->
     if schedule is None:
         raise refuse(
             f"block_fft() of size {size} in {format} with transforms={transforms} needs too much "
-            f"shared memory: it passes at most {MOST_SLICES} slices through {MOST_BYTES} bytes"
+            f"shared memory: it has {MOST_BYTES} bytes, through which each transform passes in at "
+            f"most {MOST_SLICES} slices; use fewer transforms or a smaller size"
         )
     return schedule
 
@@ -81,6 +82,7 @@ def block_fft(
             complex128. A complex scalar counts as one lane.
         size: The length of a transform, a constant power of two.
         inverse: Whether to take the inverse transform, which divides by `size` as NumPy's does.
+            It may vary at run time, but not among the threads of one transform.
         transforms: The block's extent along y, a constant. Each `threadIdx.y` has its own.
 
     Returns:

@@ -51,7 +51,7 @@ def _write(z: complex, offset: int, slots: DeviceArray, start: int) -> complex:
     return z
 
 
-def _offsets(indices: Iterable[int], schedule: Schedule) -> object:
+def _offsets(indices: Iterable[int], schedule: Schedule) -> Vector:
     """Return the slots of some indices as a constant vector, of at least two lanes."""
     slots = [padded(index, schedule.period) for index in indices]
     return vector(np.int32, max(len(slots), 2))(*slots)

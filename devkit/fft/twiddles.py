@@ -34,7 +34,7 @@ def root(like: Complex, phase: int) -> DeviceFunction:
     series[1] = series[1] - float(slope) + _HALF_PI_REST
     cosines, sines = (tuple(map(real, series[first::2][::-1])) for first in (0, 1))
 
-    def evaluate(like: complex, phase: int) -> complex:
+    def evaluate(like: hints.Vector, phase: int) -> hints.Vector:
         x = fma(real(np.int32(phase << 2)), unit, zero)  # from the nearest quarter turn
         square = fma(x, x, zero)
         cos, sin = fma(cosines[0], square, cosines[1]), sines[0]

@@ -154,7 +154,8 @@ def block_fft():
         outcomes[f"kernel for {size}"] = str(variant)
         for who, found in ratios.items():
             found.append(seconds["cuFFT"] / seconds[who])
-    ratio, outcomes[f"ratio {PLAIN}"] = map(statistics.geometric_mean, ratios.values())
+    ratio, plain_ratio = map(statistics.geometric_mean, ratios.values())
+    outcomes[f"ratio {PLAIN}"] = round(plain_ratio, 3)
     return Measurement(ratio, "speed over cuFFT's", microseconds, outcomes)
 
 
@@ -172,6 +173,6 @@ def fft_convolution():
     calls = {"devkit": ours, PLAIN: plain, "torch": peer, "device copy": lambda: target.copy_(x)}
     seconds = median_seconds(calls, rounds=15)
     microseconds = {who: time * 1e6 for who, time in seconds.items()}
-    outcomes = {"kernel": str(variant), f"ratio {PLAIN}": seconds["device copy"] / seconds[PLAIN]}
-    ratio = seconds["device copy"] / seconds["devkit"]
+    ratio, plain_ratio = (seconds["device copy"] / seconds[who] for who in ("devkit", PLAIN))
+    outcomes = {"kernel": str(variant), f"ratio {PLAIN}": round(plain_ratio, 3)}
     return Measurement(ratio, "bandwidth over a copy's", microseconds, outcomes)

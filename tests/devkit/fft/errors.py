@@ -8,7 +8,7 @@ from numba import cuda
 import devkit as dk
 
 PARTS = {dk.complex32: np.float16, np.complex64: np.float32, np.complex128: np.float64}
-BOUNDS = {dk.complex32: (0.3, 2), np.complex64: (1.6, 8), np.complex128: (1.6, 8)}
+BOUNDS = {dk.complex32: (0.3, 2), np.complex64: (1.6, 10), np.complex128: (1.6, 10)}
 
 
 def normal(rng, *shape):

@@ -27,7 +27,7 @@ from .errors import BOUNDS, errors_of, normal, transforming
     ],
     ids=str,
 )
-def test_both_directions_are_within_the_manuals_bound(dtype, size, lanes, transforms):
+def test_both_directions_are_as_accurate_as_the_manual_says(dtype, size, lanes, transforms):
     typical, worst = errors_of(dtype, size, lanes, transforms)
     assert typical < BOUNDS[dtype][0] and worst < BOUNDS[dtype][1]
 

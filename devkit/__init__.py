@@ -22,6 +22,7 @@ from .epilogs.apply import apply
 from .epilogs.bias import bias
 from .epilogs.chain import Epilog, epilog, identity
 from .epilogs.dropout import dropout
+from .fft.block import block_fft
 from .gemm.matmul import matmul
 from .geometry import cross, norm
 from .halo import load_tile
@@ -61,6 +62,7 @@ __all__ = [
     "benchmark",
     "bias",
     "bitcast",
+    "block_fft",
     "block_reduce",
     "block_scan",
     "concat",

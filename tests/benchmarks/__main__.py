@@ -12,6 +12,19 @@ from numba import cuda
 
 import devkit as dk
 
+from . import (  # noqa: F401
+    allocator,
+    arithmetic,
+    bandwidth,
+    distributed,
+    fft,
+    latency,
+    matmul,
+    mx,
+    stencils,
+    three_lanes,
+    tools,
+)
 from .registry import BENCHMARKS
 
 PACKAGES = (

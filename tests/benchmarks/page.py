@@ -43,6 +43,8 @@ SECTIONS = {
         "complex32_multiply": ("complex32 product", COPY),
         "stencil_2d": ("A five-point stencil, as a stage", COPY),
         "stencil_3d": ("A seven-point stencil", COPY),
+        "block_fft": ("Batched FFTs of 64 to 4096 points", "of cuFFT's speed"),
+        "fft_convolution": ("FFT convolution of rows of 1024", COPY),
         "diagonal_product": ("Five-diagonal matrix by a vector", COPY),
         "collective_kernels": ("The collectives' kernels", COPY),
     },

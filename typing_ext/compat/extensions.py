@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 from llvmlite import ir
 from numba.cuda import types
+from numba.cuda.codegen import CUDACodeLibrary
 from numba.cuda.core import errors
 from numba.cuda.core.base import BaseContext
 from numba.cuda.core.imputils import builtin_registry
@@ -151,6 +152,26 @@ def announce_kernel(original: Callable[[ir.Function], None], function: ir.Functi
     original(function)
     for action in _kernel_listeners:
         action(function)
+
+
+def remember_the_library(
+    original: Callable[[CUDACodeLibrary, ir.Module], None],
+    library: CUDACodeLibrary,
+    module: ir.Module,
+) -> None:
+    original(library, module)
+    module.library = library
+
+
+def modules_of(kernel: ir.Function) -> list[ir.Module]:
+    """Return a kernel's module, and those of all the functions that it calls."""
+    return list(kernel.module.library.modules)
+
+
+def limit_registers(kernel: ir.Function, most: int) -> None:
+    """Lower a kernel's `max_registers` to `most`, which also binds the functions that it calls."""
+    library = kernel.module.library
+    library._max_registers = min(most, library._max_registers or most)
 
 
 _atomic_listeners: list[Callable[[types.Type], None]] = []

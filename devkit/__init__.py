@@ -25,6 +25,7 @@ from .epilogs.dropout import dropout
 from .gemm.matmul import matmul
 from .reduce.block import block_reduce, block_scan
 from .reduce.grid import grid_reduce
+from .reduce.grid_scan import grid_scan
 from .reduce.warp import warp_reduce, warp_scan
 from .reduce.welford import mean_and_variance, welford, welford_merge
 from .rounding import convert
@@ -71,6 +72,7 @@ __all__ = [
     "gelu_tanh",
     "gelu_tanh_fast",
     "grid_reduce",
+    "grid_scan",
     "identity",
     "launch",
     "layer_norm",

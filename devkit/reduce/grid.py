@@ -26,14 +26,31 @@ from .warp import block_size, thread_rank
 _trap = ptx("trap;", None)
 
 
+def require_workspace(workspace: types.Type) -> None:
+    if not (
+        isinstance(workspace, types.Array)
+        and (workspace.dtype, workspace.ndim) == (types.uint32, 1)
+    ):
+        raise refuse(f"the workspace must be a 1-D uint32 array, not {describe(workspace)}")
+    if not workspace.mutable:
+        raise refuse("the workspace must be writable, and this array is read-only")
+
+
 @inlined
-def _block_count() -> int:
+def block_count() -> int:
     return cuda.gridDim.x * cuda.gridDim.y * cuda.gridDim.z
 
 
 @inlined
+def block_rank() -> int:
+    """Return this block's number in the grid, with x counting fastest."""
+    place, size = cuda.blockIdx, cuda.gridDim
+    return place.x + size.x * (place.y + size.y * place.z)
+
+
+@inlined
 def _has_room(workspace: DeviceArray, partial: Data) -> bool:
-    return workspace.size >= 1 + _block_count() * word_count(partial)
+    return workspace.size >= 1 + block_count() * word_count(partial)
 
 
 @inlined
@@ -41,14 +58,12 @@ def _across_blocks(
     partial: Data, total: Data, operation: Combiner[Data], workspace: DeviceArray
 ) -> tuple[bool, Data]:
     """Publish this block's `partial`. The last block combines them all, in the type of `total`."""
-    place, size = cuda.blockIdx, cuda.gridDim
-    blocks, rank = _block_count(), np.int64(thread_rank())
+    blocks, rank = block_count(), np.int64(thread_rank())
     words, arrived = word_count(partial), 0
     if not _has_room(workspace, partial):
         _trap()
     if rank == 0:
-        own = place.x + size.x * (place.y + size.y * place.z)
-        write_words(workspace, 1 + own * words, partial)
+        write_words(workspace, 1 + block_rank() * words, partial)
         cuda.threadfence()
         arrived = cuda.atomic.inc(workspace, 0, blocks - 1) + 1  # It wraps to 0 for next time.
         cuda.threadfence()
@@ -83,11 +98,7 @@ def grid_reduce(value: types.Type, operation: types.Type, workspace: types.Type)
     Example:
         is_last, total = dk.grid_reduce(x[i], operator.add, workspace)
     """
-    if not (
-        isinstance(workspace, types.Array)
-        and (workspace.dtype, workspace.ndim) == (types.uint32, 1)
-    ):
-        raise refuse(f"the workspace must be a 1-D uint32 array, not {describe(workspace)}")
+    require_workspace(workspace)
     may_be_short, is_vector = is_widened(value, operation), isinstance(value, Vector)
     may_wrap = format_of(value) is UINT32  # Checksums count on it.
     differ = inlined((lambda a, b: (a != b).any()) if is_vector else lambda a, b: a != b)

@@ -17,7 +17,9 @@ WHOLE_WARP = 0xFFFFFFFF
 _MODES = {"shuffle": 0, "shuffle_up": 1, "shuffle_down": 2, "shuffle_xor": 3}
 
 
-def _plan_shuffle(name: str, value: types.Type, lane: types.Type, mask: types.Type) -> Plan:
+def _plan_shuffle(
+    name: str, value: types.Type, lane: types.Type, mask: types.Type, width: int = 32
+) -> Plan:
     require_plain_data(f"{name}()", value)
     if not (isinstance(lane, types.Integer) and isinstance(mask, types.Integer)):
         raise refuse(f"{name}() takes an integer lane and mask")
@@ -25,7 +27,8 @@ def _plan_shuffle(name: str, value: types.Type, lane: types.Type, mask: types.Ty
     def emit(value: Value, lane: Value, mask: Value) -> ir.Value:
         builder, pair = value.builder, ir.LiteralStructType([I32, I1])
         before = mask.cast(types.uint32), I32(_MODES[name])
-        after = lane.cast(types.int32), I32(0 if name == "shuffle_up" else 31)
+        bounds = (32 - width) << 8 | (0 if name == "shuffle_up" else 31)
+        after = lane.cast(types.int32), I32(bounds)
 
         def shuffled(word: ir.Value) -> ir.Value:
             result = call(builder, "llvm.nvvm.shfl.sync.i32", pair, *before, word, *after)
@@ -34,6 +37,15 @@ def _plan_shuffle(name: str, value: types.Type, lane: types.Type, mask: types.Ty
         return map_words(builder, value.llvm, shuffled)
 
     return Plan(types.unliteral(value), emit)
+
+
+def in_groups_of(width: int, name: str) -> DeviceFunction:
+    """Make the shuffle `name` for a warp that is divided into groups of `width` lanes."""
+
+    def shuffle_in_group(value: types.Type, lane: types.Type, mask: types.Type) -> Plan:
+        return _plan_shuffle(name, value, lane, mask, width)
+
+    return device_function(shuffle_in_group)
 
 
 def _define_shuffle(name: str, numbas_own: Callable[..., object], source: str) -> DeviceFunction:

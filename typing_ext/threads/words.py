@@ -1,6 +1,6 @@
 """Splitting any value into 32-bit words, so that it can cross between threads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from llvmlite import ir
 
@@ -54,18 +54,27 @@ def _word_pointers(words: Value, first: Value) -> Iterator[ir.Value]:
         place = words.builder.add(place, place.type(1))
 
 
-def _visit(value: Value, visit: Callable[[ir.Value], object]) -> None:
-    map_words(value.builder, value.llvm, lambda word: (visit(word), word)[1])
+def words_of(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
+    """Return the value's 32-bit words, in the order in which `map_words` meets them."""
+    words: list[ir.Value] = []
+
+    def note(word: ir.Value) -> ir.Value:
+        words.append(word)
+        return word
+
+    map_words(builder, value, note)
+    return words
+
+
+def with_words(builder: ir.IRBuilder, like: ir.Value, words: Iterable[ir.Value]) -> ir.Value:
+    """Return the value of `like`'s type that consists of these words."""
+    remaining = iter(words)
+    return map_words(builder, like, lambda _: next(remaining))
 
 
 @device_function
 def word_count(value: types.Type) -> Plan:
-    def emit(value: Value) -> ir.Value:
-        words: list[ir.Value] = []
-        _visit(value, words.append)
-        return value.context.get_constant(types.int64, len(words))
-
-    return Plan(types.int64, emit)
+    return Plan(types.int64, lambda value: I64(len(words_of(value.builder, value.llvm))))
 
 
 @device_function
@@ -74,7 +83,12 @@ def write_words(words: types.Array, first: types.Integer, value: types.Type) -> 
 
     def emit(words: Value, first: Value, value: Value) -> None:
         pointers = _word_pointers(words, first)
-        _visit(value, lambda word: words.builder.store(word, next(pointers)))
+
+        def write(word: ir.Value) -> ir.Value:
+            words.builder.store(word, next(pointers))
+            return word
+
+        map_words(value.builder, value.llvm, write)
 
     return Plan(types.none, emit)
 

@@ -1,0 +1,85 @@
+"""A scan across a whole grid, in one pass."""
+
+from numba import cuda
+
+from typing_ext.codegen.define import DeviceFunction, inlined, specialised
+from typing_ext.compat import types
+from typing_ext.core.hints import Combiner, Data, DeviceArray
+from typing_ext.threads.combining import as_total, cast_like, combine, shared_slots
+from typing_ext.threads.shuffles import shuffle, shuffle_up
+
+from .grid import block_rank, require_workspace
+from .ledger import total_before_block
+from .warp import block_size, exclusive_from, inclusive_scan, thread_rank
+
+_MOST_WARPS = 32
+
+
+@inlined
+def _scan_warps(
+    value: Data, operation: Combiner[Data], workspace: DeviceArray
+) -> tuple[Data, Data, bool]:
+    """Return the scan within the warp, the total of the warps before it, and whether any are."""
+    inclusive, rank = inclusive_scan(value, operation), thread_rank()
+    total = as_total(inclusive, operation)
+    # With two arrays, the next call cannot overwrite what a slower warp has yet to read.
+    totals, starts = shared_slots(total, _MOST_WARPS), shared_slots(total, _MOST_WARPS)
+    if rank & 31 == 31 or rank == block_size() - 1:
+        totals[rank >> 5] = total
+    cuda.syncthreads()
+    if rank < 32:  # Each lane of the first warp stands for one warp.
+        last = (block_size() - 1) >> 5
+        running = inclusive_scan(totals[min(rank, last)], operation)
+        before = total_before_block(shuffle(running, last), operation, workspace)
+        if block_rank() > 0:
+            starts[rank] = exclusive_from(running, operation, before)
+        else:
+            starts[rank] = shuffle_up(running, 1)
+    cuda.syncthreads()
+    return inclusive, starts[rank >> 5], (rank >= 32) | (block_rank() > 0)
+
+
+@specialised
+def grid_scan(
+    value: types.Type, operation: types.Type, workspace: types.Type, initial: types.Type = None
+) -> DeviceFunction:
+    """Give each thread of a grid the running total. Every thread must make the call.
+
+    Blocks follow each other with x counting fastest, as do the threads of a block. For one grid
+    and block shape the results are the same on every run, bit for bit.
+
+    Args:
+        value: A number, a vector, or a tuple of them.
+        operation: An associative function of two values, such as `operator.add` or `max`.
+        workspace: A zeroed, contiguous uint32 array of 3 + 2 * blocks * words elements, where
+            `words` counts the 32-bit words of the result. Later scans can reuse it as it is, but
+            calls that may overlap, as two in one kernel do, need one each.
+        initial: The start of an exclusive scan. Without it the scan is inclusive.
+
+    Returns:
+        The values up to and with this thread's, combined, or else `initial` combined with those
+        before it. The type is that of `block_reduce`.
+
+    Raises:
+        KernelTypeError: The workspace is not a writable 1-D uint32 array, or the operation does
+            not take two such values and return one. A workspace that is too small stops the
+            kernel with a message.
+
+    Example:
+        slot = dk.grid_scan(x[i] > 0, operator.add, workspace, 0)
+    """
+    require_workspace(workspace)
+
+    def inclusive(value: Data, operation: Combiner[Data], workspace: DeviceArray) -> Data:
+        own, before, has_before = _scan_warps(value, operation, workspace)
+        return combine(operation, before, own) if has_before else as_total(own, operation)
+
+    def exclusive(
+        value: Data, operation: Combiner[Data], workspace: DeviceArray, initial: Data
+    ) -> Data:
+        own, before, has_before = _scan_warps(value, operation, workspace)
+        start = cast_like(initial, before)
+        start = combine(operation, start, before) if has_before else start
+        return exclusive_from(own, operation, start)
+
+    return inclusive if initial == types.none else exclusive

@@ -26,6 +26,7 @@ from .gemm.matmul import matmul
 from .reduce.block import block_reduce, block_scan
 from .reduce.grid import grid_reduce
 from .reduce.grid_scan import grid_scan
+from .reduce.sort import block_sort
 from .reduce.warp import warp_reduce, warp_scan
 from .reduce.welford import mean_and_variance, welford, welford_merge
 from .rounding import convert
@@ -62,6 +63,7 @@ __all__ = [
     "bitcast",
     "block_reduce",
     "block_scan",
+    "block_sort",
     "concat",
     "convert",
     "cpp",

@@ -16,7 +16,8 @@ PUBLIC = {
     "isnan log log2 map_lanes mean_and_variance np_float16x2 np_float16x4 pow ptx random round "
     "rsqrt shuffle shuffle_down shuffle_up shuffle_xor sin sqrt trunc unroll view warp_reduce "
     "warp_scan welford welford_merge layer_norm rms_norm softmax swiglu "
-    "Finding Profiler Timing Tuned autotune benchmark cpp sparse matmul stages tile",
+    "Finding Profiler Timing Tuned autotune benchmark cpp sparse matmul stages tile "
+    "block_sort grid_scan",
     dk.cpp: "Code CompileError Kernel compile function kernel pointer",
     dk.sparse: "CSR DIA matmul matrix",
     dk.stages: "add amax column_sums gelu_backward gelu_tanh_backward relu_backward relu_mask "

@@ -32,20 +32,11 @@ def require_workspace(workspace: types.Type) -> None:
         and (workspace.dtype, workspace.ndim) == (types.uint32, 1)
     ):
         raise refuse(f"the workspace must be a 1-D uint32 array, not {describe(workspace)}")
-    if not workspace.mutable:
-        raise refuse("the workspace must be writable, and this array is read-only")
 
 
 @inlined
 def block_count() -> int:
     return cuda.gridDim.x * cuda.gridDim.y * cuda.gridDim.z
-
-
-@inlined
-def block_rank() -> int:
-    """Return this block's number in the grid, with x counting fastest."""
-    place, size = cuda.blockIdx, cuda.gridDim
-    return place.x + size.x * (place.y + size.y * place.z)
 
 
 @inlined
@@ -58,12 +49,14 @@ def _across_blocks(
     partial: Data, total: Data, operation: Combiner[Data], workspace: DeviceArray
 ) -> tuple[bool, Data]:
     """Publish this block's `partial`. The last block combines them all, in the type of `total`."""
+    place, size = cuda.blockIdx, cuda.gridDim
     blocks, rank = block_count(), np.int64(thread_rank())
     words, arrived = word_count(partial), 0
     if not _has_room(workspace, partial):
         _trap()
     if rank == 0:
-        write_words(workspace, 1 + block_rank() * words, partial)
+        own = place.x + size.x * (place.y + size.y * place.z)
+        write_words(workspace, 1 + own * words, partial)
         cuda.threadfence()
         arrived = cuda.atomic.inc(workspace, 0, blocks - 1) + 1  # It wraps to 0 for next time.
         cuda.threadfence()

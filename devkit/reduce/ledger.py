@@ -22,11 +22,11 @@ from typing_ext.threads.shuffles import WHOLE_WARP, shuffle
 from typing_ext.threads.tagged import CELL_BYTES, read_tagged, write_tagged
 from typing_ext.threads.words import word_count
 
-from .grid import block_count, block_rank
+from .grid import block_count
 from .warp import block_size, inclusive_scan, thread_rank
 
 _PAUSE_NANOSECONDS = 100
-_MOST_POLLS, _MOST_EMULATED_POLLS = 2**28, 2**12  # minutes on a GPU, and seconds on the emulator
+_MOST_POLLS, _MOST_EMULATED_POLLS = 2**26, 2**12
 # Twice an odd number steps through every even tag, and a large one keeps tags unlike stray data.
 _TAG_STEP, _HALF_OF_THE_TAGS = 0x9E3779BA, 2**30
 
@@ -34,12 +34,15 @@ _too_small = fault("grid_scan", "with a workspace that is too small", "it needs 
 _strided = fault("grid_scan", "with a workspace that is not contiguous", "its stride is $0 bytes")
 _in_use = fault(
     "grid_scan",
-    "with a workspace that another call is using, or that a failed launch left unfinished",
+    "with a workspace that another call is using or left unfinished, or a repeated block number",
     "each of the calls that overlap needs a zeroed one for its $0 blocks",
 )
 _abandoned = fault(
-    "grid_scan", "and an earlier block of the grid never made the call", "it looked $0 times"
+    "grid_scan",
+    "and an earlier block never made the call, or cannot start until this one ends",
+    "it looked $0 times",
 )
+_misnumbered = fault("grid_scan", "with a block number outside the grid", "block is $0")
 
 
 @inlined
@@ -76,12 +79,16 @@ def _pause(polls: int) -> None:
 
 
 @inlined
-def total_before_block(total: Data, operation: Combiner[Data], workspace: DeviceArray) -> Data:
+def total_before_block(
+    total: Data, operation: Combiner[Data], workspace: DeviceArray, block: int
+) -> Data:
     """Post this block's total, and return that of all earlier blocks. The first gets its own.
 
-    The threads of the block's first warp make the call, all with the same total.
+    The threads of the block's first warp make the call, all with the same total and number.
     """
-    lane, block, blocks = thread_rank(), block_rank(), block_count()
+    lane, blocks = thread_rank(), block_count()
+    if not 0 <= block < blocks:
+        _misnumbered(block)
     used, post_bytes = 1 + blocks * word_count(total), word_count(total) * CELL_BYTES
     cells, capacity = _cells_of(workspace, used)
     shift = 31 - cuda.clz(np.int32(min(block_size(), 32)))
@@ -107,8 +114,10 @@ def total_before_block(total: Data, operation: Combiner[Data], workspace: Device
     while True:
         of_member = read_tagged(first_member + lane * post_bytes, total, needs_member)
         of_group = read_tagged(group_post - (lane + 1) * post_bytes, total, needs_group)
-        if (own_tag >> 1 == tag >> 1) | (of_member[0] == later_tag) | (
-            of_group[0] >> 1 == later_tag >> 1
+        if (
+            (own_tag >> 1 == tag >> 1)
+            | (of_member[0] == later_tag)
+            | (of_group[0] >> 1 == later_tag >> 1)
         ):
             _in_use(blocks)
         if of_member[0] == tag:

@@ -17,6 +17,7 @@ from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core import hints
 from typing_ext.core.types import Vector
+from typing_ext.language.repeated import for_each_row
 from typing_ext.language.unroll import unroll
 from typing_ext.threads.block_needs import common_slots
 from typing_ext.threads.shuffles import WHOLE_WARP
@@ -40,8 +41,8 @@ class _Pass(NamedTuple):
 
     low: int
     stages: int
-    starts_phase: int
-    scope: int
+    starts_phase: bool
+    scope: _Scope
 
 
 @dataclass(frozen=True)
@@ -73,24 +74,25 @@ class Network:
         return width.bit_length() - 1
 
     @property
-    def is_direct(self) -> bool:
-        """Whether each thread's own lanes are just what it works on in the lowest window."""
-        return self.lanes == 2**self.window and self.size == 2**self.phases
+    def outer_scope(self) -> _Scope:
+        """The threads among which elements move between their owners and the lowest window."""
+        stay = self.lanes == 2**self.window and self.size == 2**self.phases
+        return _Scope.THREAD if stay else _Scope.BLOCK
 
     def slot(self, index: int) -> int:
         """Return where an element lies. The gaps spread a warp's accesses over the banks."""
         return index + (index >> self.window)
 
     def passes(self) -> tuple[_Pass, ...]:
-        """Return the passes that follow the one in which each worker sorts a run by itself."""
-        passes = [_Pass(0, 0, False, _Scope.THREAD)]
+        """Return the passes. In the first, which has no stages, each worker sorts a run alone."""
+        passes = [_Pass(0, 0, False, self.outer_scope)]
         for phase in range(self.window + 1, self.phases + 1):
             for top in range(phase, 0, -self.window):
                 low = max(0, top - self.window)
                 # Up to this window, a warp keeps to one stretch of the elements.
                 scope = _Scope.WARP if max(low, passes[-1].low) <= _WARP_BITS else _Scope.BLOCK
-                passes.append(_Pass(low, top - low, int(top == phase), int(scope)))
-        return tuple(passes[1:])
+                passes.append(_Pass(low, top - low, top == phase, scope))
+        return tuple(passes)
 
 
 @specialised
@@ -145,9 +147,8 @@ def steps_of(network: Network) -> Steps:
     window, width, padded_size = network.window, 2**network.window, 2**network.phases
     slots, jobs = network.slot(padded_size - 1) + 1, padded_size // width
     held, turns = vector(np.uint32, width), max(1, jobs // workers)
-    passes, has_passes = tuple(map(tuple, network.passes())), bool(network.passes())
-    count, thread_mask = len(passes), 2 ** (threads - 1).bit_length() - 1
-    outer_scope = int(_Scope.THREAD if network.is_direct else _Scope.BLOCK)
+    thread_mask = 2 ** (threads - 1).bit_length() - 1
+    outer_scope = int(network.outer_scope)
 
     @inlined
     def own_thread() -> int:
@@ -170,24 +171,24 @@ def steps_of(network: Network) -> Steps:
         return like
 
     @inlined
-    def publish(words: hints.Vector) -> hints.DeviceArray:
-        shared = common_slots(_PADDING, slots, "sort")
+    def publish(words: hints.Vector, shared: hints.DeviceArray) -> None:
         cuda.syncthreads()  # Others may still be reading what was here before.
         for k in unroll(lanes):
             shared[own_slot(k)] = words[k]
-        return shared
 
     @inlined
     def fetch(words: hints.Vector, sources: hints.Vector) -> hints.Vector:
-        shared = publish(words)
+        shared = common_slots(_PADDING, slots, "sort")
+        publish(words, shared)
         cuda.syncthreads()
         for k in unroll(lanes):
             words = words.replace(k, shared[sources[k]])
         return words
 
     @inlined
-    def work(shared: hints.DeviceArray, low: int, stages: int, starts_phase: int) -> None:
+    def work(shared: hints.DeviceArray, low: int, stages: int, starts_phase: int, scope: int) -> None:
         """Do this thread's part of a pass. With no stages, it sorts the window from scratch."""
+        _meet(scope)
         if own_thread() < min(jobs, workers):
             for turn in unroll(turns):
                 job, below = own_thread() + turn * workers, (1 << low) - 1
@@ -200,18 +201,15 @@ def steps_of(network: Network) -> Steps:
                 for k in unroll(width):
                     shared[slot(firsts[k >> window - 1], k << low)] = v[k]
 
+    every_pass = for_each_row(work, network.passes())
+
     @inlined
     def sort(words: hints.Vector) -> hints.Vector:
-        shared = publish(words)
+        shared = common_slots(_PADDING, slots, "sort")
+        publish(words, shared)
         for index in range(size + own_thread(), padded_size, threads):
             shared[slot(index, 0)] = _PADDING
-        _meet(outer_scope)
-        work(shared, 0, 0, 0)
-        if has_passes:
-            for number in unroll(count):
-                low, stages, starts_phase, scope = passes[number]
-                _meet(scope)
-                work(shared, low, stages, starts_phase)
+        every_pass(shared)
         _meet(outer_scope)
         for k in unroll(lanes):
             words = words.replace(k, shared[own_slot(k)])

@@ -12,7 +12,7 @@ from typing_ext.threads.combining import as_total, cast_like, combine, shared_sl
 from typing_ext.threads.shuffles import shuffle, shuffle_up
 
 from .grid import require_workspace
-from .ledger import total_before_block
+from .ledger import check_ledger, total_before_block
 from .warp import block_size, exclusive_from, inclusive_scan, thread_rank
 
 _MOST_WARPS = 32
@@ -34,6 +34,7 @@ def _scan_warps(
     """Return the scan within the warp, the total of the warps before it, and whether any are."""
     inclusive, rank = inclusive_scan(value, operation), thread_rank()
     total = as_total(inclusive, operation)
+    check_ledger(workspace, total, block)
     # With two arrays, the next call cannot overwrite what a slower warp has yet to read.
     totals, starts = shared_slots(total, _MOST_WARPS), shared_slots(total, _MOST_WARPS)
     if rank & 31 == 31 or rank == block_size() - 1:

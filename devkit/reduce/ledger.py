@@ -25,7 +25,7 @@ from typing_ext.threads.words import word_count
 from .grid import block_count
 from .warp import block_size, inclusive_scan, thread_rank
 
-_PAUSE_NANOSECONDS = 100
+_MOST_BLOCKS, _PAUSE_NANOSECONDS = 2**31 - 1, 100
 _MOST_POLLS, _MOST_EMULATED_POLLS = 2**26, 2**12
 # Twice an odd number steps through every even tag, and a large one keeps tags unlike stray data.
 _TAG_STEP, _HALF_OF_THE_TAGS = 0x9E3779BA, 2**30
@@ -42,17 +42,34 @@ _abandoned = fault(
     "and an earlier block never made the call, or cannot start until this one ends",
     "it looked $0 times",
 )
+_too_many = fault("grid_scan", f"in a grid of more than {_MOST_BLOCKS} blocks", "it has $0")
 _misnumbered = fault("grid_scan", "with a block number outside the grid", "block is $0")
 
 
 @inlined
-def _cells_of(workspace: DeviceArray, needed: int) -> tuple[int, int]:
-    """Check that there are `needed` cells. Return the address of the first, and their number."""
-    if workspace.size < 2 * needed + 1:  # One word is spare, for a start that is not aligned.
-        _too_small(2 * needed + 1)
+def check_ledger(workspace: DeviceArray, like: Data, block: int) -> None:
+    """Stop the kernel unless the workspace has a post for each block, and `block` is one."""
+    blocks = block_count()
+    needed = 3 + 2 * blocks * word_count(like)  # One word is spare, for an unaligned start.
+    if workspace.size < needed:
+        _too_small(needed)
     if workspace.strides[0] != 4:
         _strided(workspace.strides[0])
-    return (element_address(workspace, 0) + 4) & -CELL_BYTES, (workspace.size - 1) >> 1
+    if blocks > _MOST_BLOCKS:
+        _too_many(blocks)
+    if not 0 <= block < blocks:
+        _misnumbered(block)
+
+
+@inlined
+def _cell(workspace: DeviceArray, number: int) -> int:
+    """Return a cell's address. Only numbers are kept meanwhile, which take half the registers."""
+    return ((element_address(workspace, 0) + 4) & -CELL_BYTES) + number * CELL_BYTES
+
+
+@inlined
+def _post(workspace: DeviceArray, like: Data, number: int) -> int:
+    return _cell(workspace, 1 + np.int64(np.int32(number)) * word_count(like))
 
 
 @inlined
@@ -62,20 +79,60 @@ def _tag_after(tag: np.uint32) -> np.uint32:
 
 
 @inlined
-def _close(cells: int, used: int, capacity: int, tag: np.uint32) -> None:
+def _close(workspace: DeviceArray, like: Data, tag: np.uint32) -> None:
     """Record that this launch's tag is spent, once every block is known to have read it."""
-    write_tagged(cells, tag, np.uint32(0))
+    write_tagged(_cell(workspace, 0), tag, np.uint32(0))
     # Each launch clears one idle cell, so that no old post lasts until its tag comes round again.
     idle = (tag >> 1) % _HALF_OF_THE_TAGS
-    if used <= idle < capacity:
-        write_tagged(cells + idle * CELL_BYTES, 0, np.uint32(0))
+    if block_count() * word_count(like) < idle < (workspace.size - 1) >> 1:
+        write_tagged(_cell(workspace, idle), 0, np.uint32(0))
 
 
 @inlined
-def _pause(polls: int) -> None:
+def _pause(polls: np.int32, found: np.uint32, tag: np.uint32) -> np.int32:
+    """Wait before looking again at a post whose tag was `found`, and return the new count."""
+    if np.uint32(found & -2) == _tag_after(tag):
+        _in_use(block_count())
     if polls == (_MOST_EMULATED_POLLS if is_emulated() else _MOST_POLLS):
         _abandoned(polls)
     cuda.nanosleep(_PAUSE_NANOSECONDS)
+    return np.int32(polls + 1)
+
+
+@inlined
+def _total_of_members(
+    like: Data, operation: Combiner[Data], post: int, count: np.int32, tag: np.uint32
+) -> Data:
+    """Wait for the totals at the `post` of each of the first `count` lanes, and combine them."""
+    watches, polls = thread_rank() < count, np.int32(0)
+    found, member = read_tagged(post, like, watches)
+    while cuda.any_sync(WHOLE_WARP, watches & (found != tag)):
+        polls = _pause(polls, found, tag)
+        found, member = read_tagged(post, like, watches)
+    # An operation such as a division must not meet the zeros of the lanes that read nothing.
+    return shuffle(inclusive_scan(member if watches else like, operation), count - 1)
+
+
+@inlined
+def _total_of_groups(
+    like: Data, operation: Combiner[Data], post: int, watches: bool, tag: np.uint32
+) -> Data:
+    """Wait for the total of all earlier groups. Lane i's `post` lies i + 1 groups back."""
+    polls = np.int32(0)
+    while True:
+        found, earlier = read_tagged(post, like, watches)
+        running = np.uint32(cuda.ballot_sync(WHOLE_WARP, found == np.uint32(tag | 1)))
+        totals = np.uint32(cuda.ballot_sync(WHOLE_WARP, found == tag))
+        first_other = np.uint32(~totals & totals + 1)
+        if np.uint32(running & first_other):
+            break
+        polls = _pause(polls, found, tag)
+    distance = np.int32(cuda.popc(np.uint32(first_other - 1)))
+    total = shuffle(earlier, distance)
+    while distance > 0:
+        distance = np.int32(distance - 1)
+        total = combine(operation, total, shuffle(earlier, distance))
+    return total
 
 
 @inlined
@@ -86,67 +143,37 @@ def total_before_block(
 
     The threads of the block's first warp make the call, all with the same total and number.
     """
-    lane, blocks = thread_rank(), block_count()
-    if not 0 <= block < blocks:
-        _misnumbered(block)
-    used, post_bytes = 1 + blocks * word_count(total), word_count(total) * CELL_BYTES
-    cells, capacity = _cells_of(workspace, used)
-    shift = 31 - cuda.clz(np.int32(min(block_size(), 32)))
-    group, place = block >> shift, np.int32(block & ((1 << shift) - 1))
-    ends_group = place + 1 == 1 << shift
-
+    lane, blocks = thread_rank(), np.int32(block_count())
+    shift = np.int32(31 - cuda.clz(np.int32(min(block_size(), 32))))
+    group, last_place = np.int32(np.int32(block) >> shift), np.int32((1 << shift) - 1)
+    place, is_last = np.int32(block & last_place), np.int32(block + 1) == blocks
+    ends_group, has_groups = place == last_place, group > 0
     # The groups' posts come first and then the members', so that a warp reads each side by side.
-    group_post = cells + CELL_BYTES + group * post_bytes
-    first_member = cells + CELL_BYTES + ((blocks >> shift) + block - place - group) * post_bytes
-    own = group_post if ends_group else first_member + place * post_bytes
+    member = np.int32((blocks >> shift) + block - group)
+    own = _post(workspace, total, group if ends_group else member)
+
     # One lane reads the tag, since the last block may change it as soon as this one has posted.
-    tag = _tag_after(shuffle(read_tagged(cells, np.uint32(0), lane == 0)[0], 0))
-    own_tag = read_tagged(own, np.uint32(0), lane == 0)[0]
-    running_tag, later_tag = np.uint32(tag + 1), _tag_after(tag)
+    spent = read_tagged(_cell(workspace, 0), np.uint32(0), lane == 0)[0]
+    posted = read_tagged(own, np.uint32(0), lane == 0)[0]
+    tag = _tag_after(shuffle(spent, 0))
+    if np.uint32(posted & -2) == tag:
+        _in_use(block_count())
     if lane == 0 and not ends_group:
         write_tagged(own, tag, total)
 
-    # Lane i watches member i of this group, and the group that lies i + 1 before this one.
-    watches_group = lane < min(group, 1 << shift)
-    needs_member, needs_group, has_members = lane < place, watches_group, False
-    member, earlier, earlier_tag = total, total, np.uint32(0)
-    before, group_total, nearest, polls = total, total, np.int32(0), 0
-    while True:
-        of_member = read_tagged(first_member + lane * post_bytes, total, needs_member)
-        of_group = read_tagged(group_post - (lane + 1) * post_bytes, total, needs_group)
-        if (
-            (own_tag >> 1 == tag >> 1)
-            | (of_member[0] == later_tag)
-            | (of_group[0] >> 1 == later_tag >> 1)
-        ):
-            _in_use(blocks)
-        if of_member[0] == tag:
-            member, needs_member = of_member[1], False
-        if of_group[0] >> 1 == tag >> 1:
-            earlier_tag, earlier = of_group
-        if not has_members and not cuda.any_sync(WHOLE_WARP, needs_member):
-            has_members = True
-            if place > 0:
-                before = shuffle(inclusive_scan(member, operation), place - 1)
-                group_total = combine(operation, before, total)
-            if lane == 0 and ends_group:
-                write_tagged(own, tag if group > 0 else running_tag, group_total)
-        running = np.uint32(cuda.ballot_sync(WHOLE_WARP, earlier_tag == running_tag))
-        nearest = np.int32(cuda.ffs(running) - 1)
-        needs_group = watches_group & ((running == 0) | ((lane < nearest) & (earlier_tag == 0)))
-        if has_members and not cuda.any_sync(WHOLE_WARP, needs_group):
-            break
-        polls += 1
-        _pause(polls)
-
-    if group > 0:
-        groups_before = shuffle(earlier, nearest)
-        while nearest > 0:
-            nearest = np.int32(nearest - 1)
-            groups_before = combine(operation, groups_before, shuffle(earlier, nearest))
+    before = total
+    if place > 0:
+        post = _post(workspace, total, member - place + lane)
+        before = _total_of_members(total, operation, post, place, tag)
+        total = combine(operation, before, total)
+    if lane == 0 and ends_group:
+        write_tagged(own, tag if has_groups else tag | 1, total)
+    if has_groups:
+        post, watches = _post(workspace, total, group - 1 - lane), lane <= last_place
+        groups = _total_of_groups(total, operation, post, watches & (lane < group), tag)
         if lane == 0 and ends_group:
-            write_tagged(own, running_tag, combine(operation, groups_before, group_total))
-        before = combine(operation, groups_before, before) if place > 0 else groups_before
-    if lane == 0 and block == blocks - 1:
-        _close(cells, used, capacity, tag)
+            write_tagged(own, tag | 1, combine(operation, groups, total))
+        before = combine(operation, groups, before) if place > 0 else groups
+    if lane == 0 and is_last:
+        _close(workspace, total, tag)
     return before

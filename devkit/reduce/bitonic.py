@@ -186,7 +186,9 @@ def steps_of(network: Network) -> Steps:
         return words
 
     @inlined
-    def work(shared: hints.DeviceArray, low: int, stages: int, starts_phase: int, scope: int) -> None:
+    def work(
+        shared: hints.DeviceArray, low: int, stages: int, starts_phase: int, scope: int
+    ) -> None:
         """Do this thread's part of a pass. With no stages, it sorts the window from scratch."""
         _meet(scope)
         if own_thread() < min(jobs, workers):

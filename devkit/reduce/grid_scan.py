@@ -12,7 +12,7 @@ from typing_ext.threads.combining import as_total, cast_like, combine, shared_sl
 from typing_ext.threads.shuffles import shuffle, shuffle_up
 
 from .grid import require_workspace
-from .ledger import check_ledger, total_before_block
+from .ledger import NO_TROUBLE, stop_at, total_before_block
 from .warp import block_size, exclusive_from, inclusive_scan, thread_rank
 
 _MOST_WARPS = 32
@@ -34,20 +34,23 @@ def _scan_warps(
     """Return the scan within the warp, the total of the warps before it, and whether any are."""
     inclusive, rank = inclusive_scan(value, operation), thread_rank()
     total = as_total(inclusive, operation)
-    check_ledger(workspace, total, block)
     # With two arrays, the next call cannot overwrite what a slower warp has yet to read.
     totals, starts = shared_slots(total, _MOST_WARPS), shared_slots(total, _MOST_WARPS)
     if rank & 31 == 31 or rank == block_size() - 1:
         totals[rank >> 5] = total
     cuda.syncthreads()
-    if rank < 32:  # Each lane of the first warp stands for one warp.
+    trouble = NO_TROUBLE
+    # Each lane of the first warp stands for one warp. The shuffle shows the assembler that whole
+    # warps take this branch, which saves registers.
+    if shuffle(rank, 0) == 0:
         last = (block_size() - 1) >> 5
         running = inclusive_scan(totals[min(rank, last)], operation)
-        before = total_before_block(shuffle(running, last), operation, workspace, block)
+        trouble, before = total_before_block(shuffle(running, last), operation, workspace, block)
         if block > 0:
             starts[rank] = exclusive_from(running, operation, before)
         else:
             starts[rank] = shuffle_up(running, 1)
+    stop_at(trouble, total)
     cuda.syncthreads()
     return inclusive, starts[rank >> 5], (rank >= 32) | (block > 0)
 

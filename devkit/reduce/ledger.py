@@ -17,7 +17,7 @@ from typing_ext.codegen.define import inlined
 from typing_ext.core.hints import Combiner, Data, DeviceArray
 from typing_ext.memory.shared_memory import element_address, is_emulated
 from typing_ext.threads.combining import combine
-from typing_ext.threads.faults import fault
+from typing_ext.threads.faults import faults
 from typing_ext.threads.shuffles import WHOLE_WARP, shuffle
 from typing_ext.threads.tagged import CELL_BYTES, read_tagged, write_tagged
 from typing_ext.threads.words import word_count
@@ -29,36 +29,44 @@ _MOST_BLOCKS, _PAUSE_NANOSECONDS = 2**31 - 1, 100
 _MOST_POLLS, _MOST_EMULATED_POLLS = 2**26, 2**12
 # Twice an odd number steps through every even tag, and a large one keeps tags unlike stray data.
 _TAG_STEP, _HALF_OF_THE_TAGS = 0x9E3779BA, 2**30
+NO_TROUBLE, _TOO_SMALL, _STRIDED, _TOO_MANY, _MISNUMBERED, _IN_USE, _ABANDONED = range(7)
 
-_too_small = fault("grid_scan", "with a workspace that is too small", "it needs $0 elements")
-_strided = fault("grid_scan", "with a workspace that is not contiguous", "its stride is $0 bytes")
-_in_use = fault(
+_stop = faults(
     "grid_scan",
-    "with a workspace that another call is using or left unfinished, or a repeated block number",
-    "each of the calls that overlap needs a zeroed one for its $0 blocks",
+    {
+        _TOO_SMALL: "with a workspace that is too small: it needs $0 elements",
+        _STRIDED: "with a workspace that is not contiguous",
+        _TOO_MANY: f"in a grid of more than {_MOST_BLOCKS} blocks",
+        _MISNUMBERED: "with a block number outside the grid",
+        _IN_USE: "with a workspace that another call is using or left unfinished, "
+        "or with another block's number",
+        _ABANDONED: "and gave up waiting for an earlier block, which never made the call, "
+        "cannot start until this one ends, or used the workspace for another call",
+    },
 )
-_abandoned = fault(
-    "grid_scan",
-    "and an earlier block never made the call, or cannot start until this one ends",
-    "it looked $0 times",
-)
-_too_many = fault("grid_scan", f"in a grid of more than {_MOST_BLOCKS} blocks", "it has $0")
-_misnumbered = fault("grid_scan", "with a block number outside the grid", "block is $0")
 
 
 @inlined
-def check_ledger(workspace: DeviceArray, like: Data, block: int) -> None:
-    """Stop the kernel unless the workspace has a post for each block, and `block` is one."""
-    blocks = block_count()
-    needed = 3 + 2 * blocks * word_count(like)  # One word is spare, for an unaligned start.
-    if workspace.size < needed:
-        _too_small(needed)
+def _size_for(total: Data) -> int:
+    return 3 + 2 * block_count() * word_count(total)  # One word is spare, for an unaligned start.
+
+
+@inlined
+def stop_at(trouble: int, total: Data) -> None:
+    """Stop the kernel if `total_before_block` met any trouble."""
+    if trouble != NO_TROUBLE:
+        _stop(trouble, _size_for(total))
+
+
+@inlined
+def _check(workspace: DeviceArray, total: Data, block: int) -> int:
+    if workspace.size < _size_for(total):
+        return _TOO_SMALL
     if workspace.strides[0] != 4:
-        _strided(workspace.strides[0])
-    if blocks > _MOST_BLOCKS:
-        _too_many(blocks)
-    if not 0 <= block < blocks:
-        _misnumbered(block)
+        return _STRIDED
+    if block_count() > _MOST_BLOCKS:
+        return _TOO_MANY
+    return NO_TROUBLE if 0 <= block < block_count() else _MISNUMBERED
 
 
 @inlined
@@ -89,60 +97,60 @@ def _close(workspace: DeviceArray, like: Data, tag: np.uint32) -> None:
 
 
 @inlined
-def _pause(polls: np.int32, found: np.uint32, tag: np.uint32) -> np.int32:
-    """Wait before looking again at a post whose tag was `found`, and return the new count."""
-    if np.uint32(found & -2) == _tag_after(tag):
-        _in_use(block_count())
-    if polls == (_MOST_EMULATED_POLLS if is_emulated() else _MOST_POLLS):
-        _abandoned(polls)
-    cuda.nanosleep(_PAUSE_NANOSECONDS)
-    return np.int32(polls + 1)
+def _polls() -> range:
+    return range(np.int32(_MOST_EMULATED_POLLS if is_emulated() else _MOST_POLLS))
 
 
 @inlined
 def _total_of_members(
     like: Data, operation: Combiner[Data], post: int, count: np.int32, tag: np.uint32
-) -> Data:
-    """Wait for the totals at the `post` of each of the first `count` lanes, and combine them."""
-    watches, polls = thread_rank() < count, np.int32(0)
-    found, member = read_tagged(post, like, watches)
-    while cuda.any_sync(WHOLE_WARP, watches & (found != tag)):
-        polls = _pause(polls, found, tag)
+) -> tuple[bool, Data]:
+    """Wait for a total at the `post` of each of the first `count` lanes, and combine them.
+
+    The flag says whether they came in time.
+    """
+    watches = thread_rank() < count
+    for _ in _polls():
         found, member = read_tagged(post, like, watches)
-    # An operation such as a division must not meet the zeros of the lanes that read nothing.
-    return shuffle(inclusive_scan(member if watches else like, operation), count - 1)
+        if cuda.all_sync(WHOLE_WARP, (found == tag) | (not watches)):
+            return True, shuffle(inclusive_scan(member if watches else like, operation), count - 1)
+        cuda.nanosleep(_PAUSE_NANOSECONDS)
+    return False, like
 
 
 @inlined
 def _total_of_groups(
     like: Data, operation: Combiner[Data], post: int, watches: bool, tag: np.uint32
-) -> Data:
-    """Wait for the total of all earlier groups. Lane i's `post` lies i + 1 groups back."""
-    polls = np.int32(0)
-    while True:
+) -> tuple[bool, Data]:
+    """Wait likewise for the total of all earlier groups. Lane i's `post` lies i + 1 groups back."""
+    for _ in _polls():
         found, earlier = read_tagged(post, like, watches)
         running = np.uint32(cuda.ballot_sync(WHOLE_WARP, found == np.uint32(tag | 1)))
         totals = np.uint32(cuda.ballot_sync(WHOLE_WARP, found == tag))
-        first_other = np.uint32(~totals & totals + 1)
-        if np.uint32(running & first_other):
-            break
-        polls = _pause(polls, found, tag)
-    distance = np.int32(cuda.popc(np.uint32(first_other - 1)))
-    total = shuffle(earlier, distance)
-    while distance > 0:
-        distance = np.int32(distance - 1)
-        total = combine(operation, total, shuffle(earlier, distance))
-    return total
+        nearest = np.uint32(running & totals + 1)  # The carry runs over the plain totals.
+        if nearest != 0:
+            distance = np.int32(31 - cuda.clz(nearest))
+            total = shuffle(earlier, distance)
+            while distance > 0:
+                distance = np.int32(distance - 1)
+                total = combine(operation, total, shuffle(earlier, distance))
+            return True, total
+        cuda.nanosleep(_PAUSE_NANOSECONDS)
+    return False, like
 
 
 @inlined
 def total_before_block(
     total: Data, operation: Combiner[Data], workspace: DeviceArray, block: int
-) -> Data:
-    """Post this block's total, and return that of all earlier blocks. The first gets its own.
+) -> tuple[int, Data]:
+    """Post this block's total, and return any trouble and the total of all earlier blocks.
 
-    The threads of the block's first warp make the call, all with the same total and number.
+    The first block gets its own total back. The threads of the block's first warp make the call,
+    all with the same total and number.
     """
+    trouble = _check(workspace, total, block)
+    if trouble != NO_TROUBLE:
+        return trouble, total
     lane, blocks = thread_rank(), np.int32(block_count())
     shift = np.int32(31 - cuda.clz(np.int32(min(block_size(), 32))))
     group, last_place = np.int32(np.int32(block) >> shift), np.int32((1 << shift) - 1)
@@ -156,24 +164,28 @@ def total_before_block(
     spent = read_tagged(_cell(workspace, 0), np.uint32(0), lane == 0)[0]
     posted = read_tagged(own, np.uint32(0), lane == 0)[0]
     tag = _tag_after(shuffle(spent, 0))
-    if np.uint32(posted & -2) == tag:
-        _in_use(block_count())
+    if np.uint32(shuffle(posted, 0) & -2) == tag:
+        return _IN_USE, total
     if lane == 0 and not ends_group:
         write_tagged(own, tag, total)
 
     before = total
     if place > 0:
         post = _post(workspace, total, member - place + lane)
-        before = _total_of_members(total, operation, post, place, tag)
+        came, before = _total_of_members(total, operation, post, place, tag)
+        if not came:
+            return _ABANDONED, total
         total = combine(operation, before, total)
     if lane == 0 and ends_group:
         write_tagged(own, tag if has_groups else tag | 1, total)
     if has_groups:
         post, watches = _post(workspace, total, group - 1 - lane), lane <= last_place
-        groups = _total_of_groups(total, operation, post, watches & (lane < group), tag)
+        came, groups = _total_of_groups(total, operation, post, watches & (lane < group), tag)
+        if not came:
+            return _ABANDONED, total
         if lane == 0 and ends_group:
             write_tagged(own, tag | 1, combine(operation, groups, total))
         before = combine(operation, groups, before) if place > 0 else groups
     if lane == 0 and is_last:
         _close(workspace, total, tag)
-    return before
+    return NO_TROUBLE, before

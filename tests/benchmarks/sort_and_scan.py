@@ -142,7 +142,9 @@ def time_sorts(size, has_values):
     for name, call in calls.items():
         out.zero_(), order.zero_()
         call()
-        assert torch.equal(out, keys) and (not has_values or torch.equal(order.long(), places)), name
+        assert torch.equal(out, keys) and (not has_values or torch.equal(order.long(), places)), (
+            name
+        )
     return median_seconds(calls, repeats=5)
 
 

@@ -1,6 +1,7 @@
 """Stopping a kernel with a message, for mistakes that show only once it runs."""
 
 import hashlib
+from collections.abc import Mapping
 
 from llvmlite import ir
 
@@ -23,24 +24,33 @@ def _string(builder: ir.IRBuilder, text: str) -> ir.Value:
     return builder.addrspacecast(module.globals[name], I8.as_pointer())
 
 
-def fault(function: str, cause: str, detail: str) -> DeviceFunction:
-    """Return a device function of one integer, which stops the kernel and names the cause.
+def faults(function: str, causes: Mapping[int, str]) -> DeviceFunction:
+    """Return a device function `stop(code, number)`, which stops the kernel and names the cause.
 
-    `cause` continues the sentence "A thread called `function`". The emulator raises that with the
-    `detail`, in which $0 stands for the integer. A GPU prints it as a failed assertion of C++.
+    `causes[code]` continues the sentence "A thread called `function`". The emulator raises that,
+    with `number` for $0. A GPU prints what comes before a colon, as a failed assertion of C++.
+    Call it once, outside loops and branches: there the assertion costs a kernel no registers.
     """
+    messages = {code: f"called {function}() {cause}" for code, cause in causes.items()}
 
-    def emit(number: Value) -> None:
-        builder, message = number.builder, f"called {function}() {cause}"
+    def emit(code: Value, number: Value) -> None:
+        builder = code.builder
+        cases = [
+            (builder.icmp_signed("==", code.cast(types.int32), I32(value)), message)
+            for value, message in messages.items()
+        ]
         with builder.if_then(is_at_least(builder, OLDEST_ARCHITECTURE)):
-            text, file, name = (_string(builder, x) for x in (message, "devkit", function))
-            call(builder, "__assertfail", ir.VoidType(), text, file, I32(0), name, I64(1))
+            text = name = _string(builder, function)
+            for is_case, message in cases:
+                text = builder.select(is_case, _string(builder, message.partition(":")[0]), text)
+            call(builder, "__assertfail", ir.VoidType(), text, name, I32(0), name, I64(1))
             emit_ptx(builder, "trap;", "", [], is_pure=False)
             builder.unreachable()
-        operands = [number.cast(types.int64)]
-        emit_ptx(builder, f"// refuse {message}: {detail}", "", operands, is_pure=False)
+        for is_case, message in cases:
+            with builder.if_then(is_case):
+                emit_ptx(builder, f"// refuse {message}", "", [number.cast(types.int64)], False)
 
-    def stop(number: types.Integer) -> Plan:
+    def stop(code: types.Integer, number: types.Integer) -> Plan:
         return Plan(types.none, emit)
 
     return device_function(stop)

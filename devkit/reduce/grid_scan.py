@@ -12,7 +12,7 @@ from typing_ext.threads.combining import as_total, cast_like, combine, shared_sl
 from typing_ext.threads.shuffles import shuffle, shuffle_up
 
 from .grid import require_workspace
-from .ledger import NO_TROUBLE, stop_at, total_before_block
+from .ledger import NO_TROUBLE, spent_tag, stop_at, total_before_block
 from .warp import block_size, exclusive_from, inclusive_scan, thread_rank
 
 _MOST_WARPS = 32
@@ -32,6 +32,7 @@ def _scan_warps(
     value: Data, operation: Combiner[Data], workspace: DeviceArray, block: int
 ) -> tuple[Data, Data, bool]:
     """Return the scan within the warp, the total of the warps before it, and whether any are."""
+    spent = spent_tag(workspace)
     inclusive, rank = inclusive_scan(value, operation), thread_rank()
     total = as_total(inclusive, operation)
     # With two arrays, the next call cannot overwrite what a slower warp has yet to read.
@@ -45,7 +46,8 @@ def _scan_warps(
     if shuffle(rank, 0) == 0:
         last = (block_size() - 1) >> 5
         running = inclusive_scan(totals[min(rank, last)], operation)
-        trouble, before = total_before_block(shuffle(running, last), operation, workspace, block)
+        own = shuffle(running, last)
+        trouble, before = total_before_block(own, operation, workspace, block, spent)
         if block > 0:
             starts[rank] = exclusive_from(running, operation, before)
         else:

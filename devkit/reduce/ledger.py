@@ -81,6 +81,16 @@ def _post(workspace: DeviceArray, like: Data, number: int) -> int:
 
 
 @inlined
+def spent_tag(workspace: DeviceArray) -> np.uint32:
+    """Give the block's first thread the last launch's tag. Asking early hides the latency.
+
+    Only one thread reads it, since the last block may change it as soon as this one has posted.
+    """
+    has_cell = (workspace.size >= 3) & (workspace.strides[0] == 4)
+    return read_tagged(_cell(workspace, 0), np.uint32(0), has_cell & (thread_rank() == 0))[0]
+
+
+@inlined
 def _tag_after(tag: np.uint32) -> np.uint32:
     """Return the next even tag. Zero is skipped, since it marks a cell with no post."""
     return np.uint32((tag & -2) + _TAG_STEP) or np.uint32(_TAG_STEP)
@@ -141,7 +151,7 @@ def _total_of_groups(
 
 @inlined
 def total_before_block(
-    total: Data, operation: Combiner[Data], workspace: DeviceArray, block: int
+    total: Data, operation: Combiner[Data], workspace: DeviceArray, block: int, spent: np.uint32
 ) -> tuple[int, Data]:
     """Post this block's total, and return any trouble and the total of all earlier blocks.
 
@@ -160,12 +170,8 @@ def total_before_block(
     member = np.int32((blocks >> shift) + block - group)
     own = _post(workspace, total, group if ends_group else member)
 
-    # One lane reads the tag, since the last block may change it as soon as this one has posted.
-    spent = read_tagged(_cell(workspace, 0), np.uint32(0), lane == 0)[0]
     posted = read_tagged(own, np.uint32(0), lane == 0)[0]
     tag = _tag_after(shuffle(spent, 0))
-    if np.uint32(shuffle(posted, 0) & -2) == tag:
-        return _IN_USE, total
     if lane == 0 and not ends_group:
         write_tagged(own, tag, total)
 
@@ -176,6 +182,8 @@ def total_before_block(
         if not came:
             return _ABANDONED, total
         total = combine(operation, before, total)
+    if np.uint32(shuffle(posted, 0) & -2) == tag:  # Asking only now hides the load's latency.
+        return _IN_USE, total
     if lane == 0 and ends_group:
         write_tagged(own, tag if has_groups else tag | 1, total)
     if has_groups:

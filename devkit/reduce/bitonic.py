@@ -209,8 +209,9 @@ def steps_of(network: Network) -> Steps:
     def sort(words: hints.Vector) -> hints.Vector:
         shared = common_slots(_PADDING, slots, "sort")
         publish(words, shared)
-        for index in range(size + own_thread(), padded_size, threads):
-            shared[slot(index, 0)] = _PADDING
+        for first in unroll(size, padded_size, threads):
+            if first + own_thread() < padded_size:
+                shared[slot(first + own_thread(), 0)] = _PADDING
         every_pass(shared)
         _meet(outer_scope)
         for k in unroll(lanes):

@@ -43,6 +43,7 @@ def _sorter(network: Network, format: Format, has_values: bool) -> DeviceFunctio
     place_bits = max(1, network.slot(network.size - 1).bit_length())
     key_bits, digit_bits, places = format.bits, 32 - place_bits, np.uint32(2**place_bits - 1)
     may_decode, is_float = not has_values and key_bits <= 32, format.is_float
+    may_skip, digit = not (is_float or may_decode) and key_bits > digit_bits, 2**digit_bits - 1
 
     def sort(
         bits: hints.Vector, values: hints.Data, descending: bool
@@ -52,6 +53,9 @@ def _sorter(network: Network, format: Format, has_values: bool) -> DeviceFunctio
         if may_decode and is_float:
             decodes = cuda.syncthreads_or(np.int32(loses_bits(bits))) == 0
         for shift in range(0, key_bits, digit_bits):
+            # Small integers have no high digits to sort by.
+            if may_skip and not cuda.syncthreads_or(np.int32((bits >> shift & digit).any())):
+                continue
             digits = (encode(bits, descending) >> shift).astype(np.uint32)
             words = sort_words(digits if decodes else digits << place_bits | own_slots(digits))
             if decodes:

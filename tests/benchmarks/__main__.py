@@ -12,7 +12,17 @@ from numba import cuda
 
 import devkit as dk
 
-from . import allocator, arithmetic, bandwidth, distributed, latency, matmul, mx, tools  # noqa: F401
+from . import (  # noqa: F401
+    allocator,
+    arithmetic,
+    bandwidth,
+    distributed,
+    latency,
+    matmul,
+    mx,
+    sort_and_scan,
+    tools,
+)
 from .registry import BENCHMARKS
 
 PACKAGES = (

@@ -47,6 +47,8 @@ SECTIONS = {
     "Arithmetic": {
         "packed_fma": ("half2 and bfloat16x2 FMA", "of CUDA C++'s speed"),
         "block_reduce": ("Block reduction", "of CUB's speed"),
+        "block_sort": ("Block sort, the lowest of four", "of CUB's speed"),
+        "grid_scan": ("Running totals of a whole array", "of CUB's speed"),
         "linked_function": ("A Python function linked into C++", "of CUDA C++'s speed"),
     },
     "The host, and bytes": {

@@ -43,7 +43,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const float* x, float*
   using Keys = cub::BlockStore<float, THREADS, ITEMS, cub::BLOCK_STORE_WARP_TRANSPOSE>;
   using Places = cub::BlockStore<int, THREADS, ITEMS, cub::BLOCK_STORE_WARP_TRANSPOSE>;
   __shared__ union {
-    Load::TempStorage load; Sort::TempStorage sort; Keys::TempStorage keys; Places::TempStorage places;
+    Load::TempStorage load;
+    Sort::TempStorage sort;
+    Keys::TempStorage keys;
+    Places::TempStorage places;
   } storage;
   size_t row = size_t(blockIdx.x) * SIZE;
   float keys[ITEMS];
@@ -166,7 +169,7 @@ def running_totals(runs, lanes):
     """Return a kernel in which each warp takes `runs` consecutive runs of 32 vectors."""
     step = 32 * lanes
 
-    @cuda.jit(launch_bounds=SCAN_THREADS)
+    @cuda.jit(launch_bounds=(SCAN_THREADS, 4))
     def scan(x, workspace, out):
         lane = cuda.threadIdx.x & 31
         first = ((cuda.grid(1) - lane) * runs + lane) * lanes

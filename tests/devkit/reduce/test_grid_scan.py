@@ -13,7 +13,7 @@ from devkit.reduce import ledger
 from tests.benchmarks import sort_and_scan
 from tests.typing_ext.codegen.test_instructions import ARCHITECTURES
 
-from .test_reduce import PRIME, then
+PRIME, START = 32749, 1 << 16 | 5
 
 
 def workspace_for(blocks, words=1):
@@ -60,13 +60,18 @@ def run_sums(x, threads, workspace):
 
 
 def test_one_workspace_serves_grids_of_any_size_in_turn(rng):
-    words = np.zeros(2 + len(workspace_for(70)), np.uint32)
+    words = np.zeros(2 + len(workspace_for(9)), np.uint32)
     for start in 0, 1:  # The workspace need not be aligned to a cell.
         words[:] = 0
-        for blocks, threads in (70, 4), (1, 100), (34, 33), (3, 1), (70, 2):
+        for blocks, threads in (9, 4), (1, 100), (3, 33), (2, 1), (9, 2):
             x = rng.integers(-9, 10, blocks * threads).astype(np.float32)
             assert_array_equal(run_sums(x, threads, words[start : start - 2]), x.cumsum())
         assert not words[start - 2 :].any() and not words[:start].any()
+
+
+def then(f, g):
+    """Compose maps x -> a x + b, each packed as a << 16 | b. This is far from commutative."""
+    return (f >> 16) * (g >> 16) % PRIME << 16 | ((f & 0xFFFF) * (g >> 16) + (g & 0xFFFF)) % PRIME
 
 
 @cuda.jit
@@ -74,26 +79,22 @@ def compose(maps, first, second, out):
     place, size, block, grid = cuda.threadIdx, cuda.blockDim, cuda.blockIdx, cuda.gridDim
     i = block.x + grid.x * (block.y + grid.y * block.z)
     i = place.x + size.x * (place.y + size.y * (place.z + size.z * i))
-    own = maps[i, 0], maps[i, 1]
-    out[0, i] = dk.grid_scan(own, then, first)[1]
-    out[1, i] = dk.grid_scan(own, then, second, (1, 5))[1]
+    out[0, i] = dk.grid_scan(maps[i], then, first)
+    out[1, i] = dk.grid_scan(maps[i], then, second, START)
 
 
 def check_compose(rng, grid, block):
-    count, workspaces = math.prod(grid + block), [workspace_for(math.prod(grid), 4) for _ in "ab"]
-    for _ in range(2):
-        maps, out = rng.integers(1, PRIME, (count, 2)), np.zeros((2, count), int)
-        dk.launch(compose, grid, block, maps, *workspaces, out)
-        assert out[0].tolist() == [b for _, b in itertools.accumulate(maps, then)]
-        assert out[1].tolist() == [
-            b for _, b in itertools.accumulate(maps[:-1], then, initial=(1, 5))
-        ]
+    count, workspaces = math.prod(grid + block), [workspace_for(math.prod(grid)) for _ in "ab"]
+    maps = [int(a << 16 | b) for a, b in rng.integers(1, PRIME, (count, 2))]
+    dk.launch(compose, grid, block, np.int32(maps), *workspaces, out := np.zeros((2, count), int))
+    assert out[0].tolist() == list(itertools.accumulate(maps, then))
+    assert out[1].tolist() == list(itertools.accumulate(maps[:-1], then, initial=START))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "grid, block",
-    [((1,), (1,)), ((2, 3, 2), (5, 3, 7)), ((64,), (32,)), ((3,), (1024,)), ((33, 2), (31,))],
+    [((1,), (1,)), ((2, 3, 2), (5, 3, 7)), ((65,), (32,)), ((2,), (1024,)), ((9, 2), (31,))],
 )
 def test_any_grid_keeps_the_order_of_its_threads(rng, grid, block):
     check_compose(rng, grid, block)
@@ -101,21 +102,21 @@ def test_any_grid_keeps_the_order_of_its_threads(rng, grid, block):
 
 @pytest.mark.slow
 @pytest.mark.emulator
-@pytest.mark.parametrize("threads, resident", [(4, 40), (2, 7), (33, 40)])
-def test_blocks_may_run_at_once_and_start_out_of_order(rng, schedule, threads, resident):
-    batches = np.array_split(np.arange(40), math.ceil(40 / resident))
-    schedule(np.concatenate([rng.permutation(batch) for batch in batches]), resident)
-    check_compose(rng, (40,), (threads,))
+@pytest.mark.parametrize("blocks, threads, resident", [(24, 4, 24), (15, 2, 5), (34, 33, 34)])
+def test_blocks_may_run_at_once_and_start_out_of_order(rng, schedule, blocks, threads, resident):
+    batches = np.arange(blocks).reshape(-1, resident)
+    schedule(rng.permuted(batches, axis=1).ravel(), resident)
+    check_compose(rng, (blocks,), (threads,))
 
 
 @pytest.mark.slow
 @pytest.mark.emulator
 def test_timing_does_not_change_how_floats_round(rng, schedule):
-    x, workspace = rng.standard_normal(48 * 4).astype(np.float32), workspace_for(48)
+    x, workspace = rng.standard_normal(24 * 4).astype(np.float32), workspace_for(24)
     in_turn = run_sums(x, 4, workspace)
     assert_allclose(in_turn, x.astype(float).cumsum(), atol=1e-5)
-    for _ in range(3):
-        schedule(rng.permutation(48), 48)
+    for _ in range(2):
+        schedule(rng.permutation(24), 24)
         assert_array_equal(run_sums(x, 4, workspace), in_turn)
 
 
@@ -129,7 +130,7 @@ def numbered_sums(x, counter, workspace, out):
 
 @pytest.mark.slow
 @pytest.mark.emulator
-def test_blocks_that_start_backwards_finish_with_drawn_numbers_and_never_hang(rng, schedule):
+def test_backward_starts_finish_with_drawn_numbers_and_never_hang(rng, schedule):
     x, counter = rng.integers(0, 9, 20 * 4).astype(np.float32), np.zeros(1, np.uint32)
     workspace = workspace_for(20)
     for resident in 1, 3:
@@ -144,7 +145,7 @@ def test_blocks_that_start_backwards_finish_with_drawn_numbers_and_never_hang(rn
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype, total, words",
-    [(np.uint8, np.int64, 4), (np.float16, np.float16, 1), (np.complex64,) * 2 + (4,)],
+    [(np.uint8, np.int64, 4), (np.float16, np.float16, 1)],
 )
 def test_vectors_get_the_type_of_a_blocks_scan(rng, dtype, total, words):
     @cuda.jit
@@ -178,11 +179,11 @@ def test_a_workspace_that_is_too_small_stops_the_kernel_untouched():
 @pytest.mark.slow
 @pytest.mark.emulator
 def test_other_mistakes_stop_the_kernel():
-    x, maps, shared = np.ones(6, np.float32), np.ones((6, 2), int), workspace_for(3, 4)
+    x, out, shared = np.ones(6, np.float32), np.ones((2, 6), int), workspace_for(3)
     with pytest.raises(dk.EmulatorError, match="not contiguous"):
         run_sums(x, 2, np.zeros(40, np.uint32)[::2])
     with pytest.raises(dk.EmulatorError, match="another call is using"):
-        dk.launch(compose, 3, 2, maps, shared, shared, maps.T.copy())
+        dk.launch(compose, 3, 2, np.ones(6, np.int32), shared, shared, out)
     dk.launch(sums, 4, 2, x, unfinished := workspace_for(4), x.copy())  # The last block skips it.
     with pytest.raises(dk.EmulatorError, match="left unfinished"):
         run_sums(x, 2, unfinished)

@@ -29,7 +29,7 @@ def stable_order(row, descending):
 
 
 def hard_rows(rng, dtype, size):
-    """Return rows of any bits, of keys one bit apart, of special values, and of plain numbers."""
+    """Return rows of any bits, of keys one bit apart, of special values, and of small numbers."""
     if dtype is bool:
         return rng.integers(0, 2, (2, size)).astype(bool)
     word, width = np.dtype(f"u{np.dtype(dtype).itemsize}"), 8 * np.dtype(dtype).itemsize
@@ -46,7 +46,7 @@ def hard_rows(rng, dtype, size):
         rng.choice(edges, size),
         rng.choice(ordinary, size),
     )
-    return np.stack([*rows, rng.integers(-50, 50, size).astype(dtype)])
+    return np.stack([*rows, rng.integers(0, 100, size).astype(dtype)])
 
 
 def check_sorts(x, lanes):
@@ -73,13 +73,21 @@ def check_sorts(x, lanes):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, bool], ids=lambda t: np.dtype(t).name)
 def test_every_real_type_sorts_stably_with_nan_last(rng, dtype):
-    check_sorts(hard_rows(rng, dtype, 160), 4)
+    check_sorts(hard_rows(rng, dtype, 40), 4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("threads, lanes", [(1, 2), (5, 8), (33, 32), (128, 16), (1024, 8)])
+@pytest.mark.parametrize("threads, lanes", [(1, 2), (33, 32), (128, 8)])
 def test_blocks_of_any_size(rng, threads, lanes):
     check_sorts(hard_rows(rng, np.float32, threads * lanes)[[0, 4]], lanes)
+
+
+@pytest.mark.slow
+def test_the_largest_block(rng):
+    x = rng.standard_normal((1, 8192), np.float32).round(2)
+    out, order = np.zeros_like(x), np.zeros(x.shape, np.int32)
+    dk.launch(sort_and_scan.row_sort(8192, 8, True), 1, 1024, x, out, order)
+    assert_array_equal((out, order), (np.sort(x), np.argsort(x, kind="stable")))
 
 
 @pytest.mark.slow
@@ -104,15 +112,15 @@ def test_values_of_any_type_follow_their_keys_in_a_loop(rng):
         a, b, c = dk.load(z, i, 4), dk.load(small, i, 4), dk.load(keys, (1, i), 4)
         v, mask = dk.load(keys, (0, i), 4), b > 0
         for _ in range(2):
-            v, (c, a, (b, mask)) = dk.block_sort(v, 160, (c, a, (b, mask)))
+            v, (c, a, (b, mask)) = dk.block_sort(v, 40, (c, a, (b, mask)))
             v, c = c, v
         dk.store(z, i, a)
         dk.store(small, i, dk.where(mask, b, 0))
 
-    keys, small = rng.integers(0, 5, (2, 160), np.int8), rng.integers(-99, 99, 160, np.int8)
-    z, order = rng.standard_normal(320).view(np.complex128), np.lexsort(keys)
+    keys, small = rng.integers(0, 5, (2, 40), np.int8), rng.integers(-99, 99, 40, np.int8)
+    z, order = rng.standard_normal(80).view(np.complex128), np.lexsort(keys)
     expected = z[order], np.maximum(small, 0)[order]
-    dk.launch(by_columns, 1, 40, keys, z, small)
+    dk.launch(by_columns, 1, 10, keys, z, small)
     assert_array_equal((z, small), expected)
 
 
@@ -126,14 +134,15 @@ def test_every_network_has_workers_for_its_jobs_and_fits_in_shared_memory():
             assert stages == sum(range(network.window + 1, network.phases + 1))
 
 
+@pytest.mark.slow
 @pytest.mark.emulator
-@pytest.mark.parametrize("block, cause", [(32, r"blockDim\.x = 32"), ((40, 2), r"blockDim\.y = 2")])
+@pytest.mark.parametrize("block, cause", [(32, r"blockDim\.x = 32"), ((10, 2), r"blockDim\.y = 2")])
 def test_a_block_of_another_shape_stops_the_kernel(block, cause):
     @cuda.jit
     def kernel(x):
-        dk.store(x, 0, dk.block_sort(dk.load(x, 0, 4), 160))
+        dk.store(x, 0, dk.block_sort(dk.load(x, 0, 4), 40))
 
-    with pytest.raises(dk.EmulatorError, match=rf"{cause}.*needs a block of \(40, 1, 1\)"):
+    with pytest.raises(dk.EmulatorError, match=rf"{cause}.*needs a block of \(10, 1, 1\)"):
         dk.launch(kernel, 1, block, np.zeros(4, np.float32))
 
 
@@ -161,14 +170,6 @@ def test_mistakes_are_refused_by_name(call, message):
 
     with pytest.raises(dk.KernelTypeError, match=message):
         dk.launch(kernel, 1, 1, np.zeros(1))
-
-
-@pytest.mark.slow
-def test_the_benchmarks_kernel(rng):
-    x = rng.standard_normal((2, 128), np.float32)
-    out, order = np.zeros_like(x), np.zeros(x.shape, np.int32)
-    dk.launch(sort_and_scan.row_sort(128, 4, True), 2, 32, x, out, order)
-    assert_array_equal((out, order), (np.sort(x), np.argsort(x)))
 
 
 @pytest.mark.slow

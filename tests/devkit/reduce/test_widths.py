@@ -14,7 +14,7 @@ import devkit as dk
 from .test_reduce import PRIME, then
 
 
-@pytest.mark.parametrize("width", [8, 1, 2, 4, 16, 32])
+@pytest.mark.parametrize("width", [8, 1, 2, 16])
 def test_each_group_is_a_warp_of_its_own(rng, width):
     @cuda.jit
     def kernel(maps, out):

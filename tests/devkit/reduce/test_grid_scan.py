@@ -168,6 +168,14 @@ def test_tags_wrap_around(rng, steps_left):
         assert_array_equal(run_sums(x, 2, workspace), x.cumsum())
 
 
+@pytest.mark.parametrize("cell, is_cleared", [(4, True), (3, False), (6, False)])
+def test_a_launch_clears_the_cell_of_its_tag_if_that_is_idle(cell, is_cleared):
+    cells = np.ones(7, np.uint64)  # The workspace ends inside the last, and three hold posts.
+    cells[0] = (2 * cell - ledger._TAG_STEP) % 2**32 << 32
+    run_sums(np.ones(6, np.float32), 2, cells.view(np.uint32)[:-1])
+    assert np.flatnonzero(cells == 0).tolist() == [cell] * is_cleared
+
+
 @pytest.mark.emulator
 def test_a_workspace_that_is_too_small_stops_the_kernel_untouched():
     workspace = workspace_for(3)[1:]

@@ -28,6 +28,8 @@ from .geometry import cross, norm
 from .halo import load_tile
 from .reduce.block import block_reduce, block_scan
 from .reduce.grid import grid_reduce
+from .reduce.grid_scan import grid_scan
+from .reduce.sort import block_sort
 from .reduce.warp import warp_reduce, warp_scan
 from .reduce.welford import mean_and_variance, welford, welford_merge
 from .rounding import convert
@@ -65,6 +67,7 @@ __all__ = [
     "block_fft",
     "block_reduce",
     "block_scan",
+    "block_sort",
     "concat",
     "convert",
     "cpp",
@@ -76,6 +79,7 @@ __all__ = [
     "gelu_tanh",
     "gelu_tanh_fast",
     "grid_reduce",
+    "grid_scan",
     "identity",
     "launch",
     "layer_norm",

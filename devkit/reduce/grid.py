@@ -26,14 +26,22 @@ from .warp import block_size, thread_rank
 _trap = ptx("trap;", None)
 
 
+def require_workspace(workspace: types.Type) -> None:
+    if not (
+        isinstance(workspace, types.Array)
+        and (workspace.dtype, workspace.ndim) == (types.uint32, 1)
+    ):
+        raise refuse(f"the workspace must be a 1-D uint32 array, not {describe(workspace)}")
+
+
 @inlined
-def _block_count() -> int:
+def block_count() -> int:
     return cuda.gridDim.x * cuda.gridDim.y * cuda.gridDim.z
 
 
 @inlined
 def _has_room(workspace: DeviceArray, partial: Data) -> bool:
-    return workspace.size >= 1 + _block_count() * word_count(partial)
+    return workspace.size >= 1 + block_count() * word_count(partial)
 
 
 @inlined
@@ -42,7 +50,7 @@ def _across_blocks(
 ) -> tuple[bool, Data]:
     """Publish this block's `partial`. The last block combines them all, in the type of `total`."""
     place, size = cuda.blockIdx, cuda.gridDim
-    blocks, rank = _block_count(), np.int64(thread_rank())
+    blocks, rank = block_count(), np.int64(thread_rank())
     words, arrived = word_count(partial), 0
     if not _has_room(workspace, partial):
         _trap()
@@ -83,11 +91,7 @@ def grid_reduce(value: types.Type, operation: types.Type, workspace: types.Type)
     Example:
         is_last, total = dk.grid_reduce(x[i], operator.add, workspace)
     """
-    if not (
-        isinstance(workspace, types.Array)
-        and (workspace.dtype, workspace.ndim) == (types.uint32, 1)
-    ):
-        raise refuse(f"the workspace must be a 1-D uint32 array, not {describe(workspace)}")
+    require_workspace(workspace)
     may_be_short, is_vector = is_widened(value, operation), isinstance(value, Vector)
     may_wrap = format_of(value) is UINT32  # Checksums count on it.
     differ = inlined((lambda a, b: (a != b).any()) if is_vector else lambda a, b: a != b)

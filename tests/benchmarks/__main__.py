@@ -21,6 +21,7 @@ from . import (  # noqa: F401
     latency,
     matmul,
     mx,
+    sort_and_scan,
     stencils,
     three_lanes,
     tools,

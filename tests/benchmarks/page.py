@@ -51,6 +51,8 @@ SECTIONS = {
     "Arithmetic": {
         "packed_fma": ("half2 and bfloat16x2 FMA", "of CUDA C++'s speed"),
         "block_reduce": ("Block reduction", "of CUB's speed"),
+        "block_sort": ("Block sort, the lowest of four", "of CUB's speed"),
+        "grid_scan": ("Running totals of a whole array", "of CUB's speed"),
         "rgb_resize": ("Bilinear resize of RGB bytes", "of plain Numba's speed"),
         "n_body": ("Gravity between all pairs", "of plain Numba's speed"),
         "linked_function": ("A Python function linked into C++", "of CUDA C++'s speed"),

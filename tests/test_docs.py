@@ -50,3 +50,9 @@ def test_the_performance_page_shows_every_benchmark_as_recorded():
     report = json.loads((DOCS / "benchmarks.json").read_text())
     assert (DOCS / "performance.md").read_text() == page.text(report)
     assert all(f"`{name}`" in page.text(report) for name in report["microseconds"])
+
+
+def test_the_command_offers_every_benchmark_of_the_performance_page():
+    finished = python("-m", "tests.benchmarks", "--help", PYTHONPATH=str(ROOT))
+    offered = set(re.findall(r"\w+", finished.stdout))
+    assert {name for jobs in page.SECTIONS.values() for name in jobs} <= offered, finished.stderr

@@ -1,7 +1,6 @@
 """`block_fft`: its checks, and the types and direction around the forward transform."""
 
 import functools
-import math
 
 from typing_ext.codegen.define import (
     DeviceFunction,
@@ -17,8 +16,8 @@ from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import Format
 from typing_ext.core.types import Vector, constant, count_of, describe, format_of, shaped_like
-from typing_ext.threads.block_needs import common_slots, require_block
-from typing_ext.threads.register_cap import note_threads
+from typing_ext.threads.common_slots import common_slots
+from typing_ext.threads.faults import require_block
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.convert import convert
 
@@ -114,7 +113,6 @@ def block_fft(
 
     def emit(v: Value, _: Value, inverse: Value, __: Value) -> Registers:
         require_block(v, "block_fft", shape, "which is (size / lanes, transforms, 1)")
-        note_threads(v, math.prod(shape))
         # The buffer is made in the caller's function, so that its other transforms share it.
         slots = v.beside(allocate.result, allocate.emit(site=v))
         given = v.beside(wide, convert(v.registers(), wide.format).repeated(wide.count))

@@ -19,7 +19,7 @@ from typing_ext.core import hints
 from typing_ext.core.types import Vector
 from typing_ext.language.repeated import for_each_row
 from typing_ext.language.unroll import unroll
-from typing_ext.threads.block_needs import common_slots
+from typing_ext.threads.common_slots import common_slots
 from typing_ext.threads.shuffles import WHOLE_WARP
 from typing_ext.vectors.arithmetic import maximum, minimum
 from typing_ext.vectors.classes import vector

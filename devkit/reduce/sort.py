@@ -23,7 +23,7 @@ from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BOOL, Format
 from typing_ext.core.types import Vector, constant, count_of, describe, format_of
-from typing_ext.threads.block_needs import require_block
+from typing_ext.threads.faults import require_block
 from typing_ext.threads.planes import map_planes
 from typing_ext.threads.words import require_plain_data
 from typing_ext.vectors.convert import convert

@@ -1,6 +1,8 @@
 """Stopping a kernel with a message, for mistakes that show only once it runs."""
 
+import functools
 import hashlib
+import math
 from collections.abc import Mapping
 
 from llvmlite import ir
@@ -9,6 +11,7 @@ from ..codegen.asm import OLDEST_ARCHITECTURE, emit_ptx, is_at_least
 from ..codegen.define import DeviceFunction, Plan, Value, device_function
 from ..codegen.softfloat import I8, I32, I64, call
 from ..compat import cgutils, types
+from .register_cap import note_threads
 
 _GLOBAL_SPACE = 1
 
@@ -22,6 +25,14 @@ def _string(builder: ir.IRBuilder, text: str) -> ir.Value:
         variable = cgutils.add_global_variable(module, content.type, name, _GLOBAL_SPACE)
         variable.linkage, variable.global_constant, variable.initializer = "internal", True, content
     return builder.addrspacecast(module.globals[name], I8.as_pointer())
+
+
+def _fail_assertion(builder: ir.IRBuilder, function: str, text: ir.Value) -> None:
+    """Stop a GPU's kernel as a failed assertion of C++ does, which prints `text`."""
+    name = _string(builder, function)
+    call(builder, "__assertfail", ir.VoidType(), text, name, I32(0), name, I64(1))
+    emit_ptx(builder, "trap;", "", [], is_pure=False)
+    builder.unreachable()
 
 
 def faults(function: str, causes: Mapping[int, str]) -> DeviceFunction:
@@ -40,12 +51,10 @@ def faults(function: str, causes: Mapping[int, str]) -> DeviceFunction:
             for value, message in messages.items()
         ]
         with builder.if_then(is_at_least(builder, OLDEST_ARCHITECTURE)):
-            text = name = _string(builder, function)
+            text = _string(builder, function)
             for is_case, message in cases:
                 text = builder.select(is_case, _string(builder, message.partition(":")[0]), text)
-            call(builder, "__assertfail", ir.VoidType(), text, name, I32(0), name, I64(1))
-            emit_ptx(builder, "trap;", "", [], is_pure=False)
-            builder.unreachable()
+            _fail_assertion(builder, function, text)
         for is_case, message in cases:
             with builder.if_then(is_case):
                 emit_ptx(builder, f"// refuse {message}", "", [number.cast(types.int64)], False)
@@ -54,3 +63,22 @@ def faults(function: str, causes: Mapping[int, str]) -> DeviceFunction:
         return Plan(types.none, emit)
 
     return device_function(stop)
+
+
+def require_block(site: Value, function: str, shape: tuple[int, int, int], reason: str) -> None:
+    """Emit a check that stops the kernel, with `reason`, unless its block has this shape.
+
+    The kernel's registers are also kept few enough for such a block to launch.
+    """
+    note_threads(site, math.prod(shape))
+    builder, text = site.builder, f"{function} needs a block of {shape}, {reason}"
+    extents = [call(builder, f"llvm.nvvm.read.ptx.sreg.ntid.{axis}", I32) for axis in "xyz"]
+    differ = [builder.icmp_unsigned("!=", x, I32(n)) for x, n in zip(extents, shape, strict=True)]
+    with builder.if_then(functools.reduce(builder.or_, differ), likely=False):
+        with builder.if_then(is_at_least(builder, OLDEST_ARCHITECTURE)):
+            _fail_assertion(builder, function, _string(builder, text))
+        for axis, extent, differs in zip("xyz", extents, differ, strict=True):
+            with builder.if_then(differs):
+                fault = f"// refuse has blockDim.{axis} = $0, and {text}"
+                emit_ptx(builder, fault, "", [builder.zext(extent, I64)], False)
+        builder.unreachable()

@@ -179,3 +179,16 @@ def test_it_compiles_to_straight_code_in_registers(cc):
     summary = dk.summary(sort_and_scan.row_sort(128, 4, True), x, x, x.view(np.int32), cc=cc)
     assert (summary.local_bytes, summary.float64) == (0, 0)
     assert summary.ptx.count("min.u32") == 2 * sum(range(1, 8))  # Each stage has two pairs.
+
+
+@pytest.mark.slow
+def test_a_full_block_gets_few_enough_registers_to_launch():
+    @cuda.jit
+    def kernel(x, carried):
+        i = cuda.threadIdx.x * 8
+        keys, values = dk.block_sort(dk.load(x, i, 8), 8192, values=dk.load(carried, i, 8))
+        dk.store(x, i, keys)
+        dk.store(carried, i, values)
+
+    report = dk.summary(kernel, np.zeros(8192), np.zeros(8192, np.complex128), block=1024)
+    assert report.registers <= 64 and report.resident_blocks == 1

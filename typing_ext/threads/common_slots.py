@@ -1,16 +1,11 @@
-"""What a function that a whole block calls needs: a shape, and shared memory."""
-
-import functools
+"""Shared memory that several calls of a block's function take turns to use."""
 
 from llvmlite import ir
 
-from ..codegen.asm import OLDEST_ARCHITECTURE, emit_ptx, is_at_least
 from ..codegen.define import Plan, Value, device_function
-from ..codegen.softfloat import I8, I32, I64, call
+from ..codegen.softfloat import I8, I64
 from ..compat import cgutils, types
 from ..memory.transfer import SHARED_SPACE
-
-_GLOBAL_SPACE = 1
 
 
 def _buffer(builder: ir.IRBuilder, users: str, size: int, element: ir.Type) -> ir.Value:
@@ -49,32 +44,3 @@ def common_slots(like: types.Type, count: types.IntegerLiteral, users: types.Str
         return array._getvalue()
 
     return Plan(array_type, emit)
-
-
-def _text(builder: ir.IRBuilder, text: str) -> ir.Value:
-    module, content = builder.module, cgutils.make_bytearray(text.encode() + b"\0")
-    name = module.get_unique_name("devkit_text")
-    variable = cgutils.add_global_variable(module, content.type, name, _GLOBAL_SPACE)
-    variable.linkage, variable.global_constant, variable.initializer = "internal", True, content
-    return builder.addrspacecast(variable, I8.as_pointer())
-
-
-def require_block(site: Value, function: str, shape: tuple[int, int, int], reason: str) -> None:
-    """Emit a check that stops the kernel, with `reason`, unless its block has this shape.
-
-    On a GPU it fails as a C assertion does, which prints the message.
-    """
-    builder, text = site.builder, f"{function} needs a block of {shape}, {reason}"
-    extents = [call(builder, f"llvm.nvvm.read.ptx.sreg.ntid.{axis}", I32) for axis in "xyz"]
-    differ = [builder.icmp_unsigned("!=", x, I32(n)) for x, n in zip(extents, shape, strict=True)]
-    with builder.if_then(functools.reduce(builder.or_, differ), likely=False):
-        with builder.if_then(is_at_least(builder, OLDEST_ARCHITECTURE)):
-            message, name = _text(builder, text), _text(builder, function)
-            call(builder, "__assertfail", ir.VoidType(), message, name, I32(0), name, I64(1))
-            emit_ptx(builder, "trap;", "", [], False)
-            builder.unreachable()
-        for axis, extent, differs in zip("xyz", extents, differ, strict=True):
-            with builder.if_then(differs):
-                fault = f"// refuse has blockDim.{axis} = $0, and {text}"
-                emit_ptx(builder, fault, "", [builder.zext(extent, I64)], False)
-        builder.unreachable()

@@ -60,7 +60,9 @@ def test_numbas_random_states(devkit_emulator):
 def numbas_state():
     driver = cuda.driver.driver
     owners = type(double), cuda.dispatcher, cuda.dispatcher._Kernel, type(cuda.gpus)
-    return [dict(vars(owner)) for owner in owners], id(vars(driver)), dict(os.environ)
+    # Python adds this name to a module when it first warns.
+    attributes = [{**vars(owner), "__warningregistry__": None} for owner in owners]
+    return attributes, id(vars(driver)), dict(os.environ)
 
 
 def test_faults_are_raised_and_numba_is_put_back():

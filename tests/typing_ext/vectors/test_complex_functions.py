@@ -93,7 +93,7 @@ def test_ufuncs_and_real_vectors(rng):
     expected |= {
         "cmath.polar(x)[0]": abs(x),
         "cmath.polar(x)[1]": np.angle(x),
-        "cmath.sqrt(x.real)": np.sqrt(x.real + 0j),
+        "cmath.sqrt(dk.concat(x.real, y.real))[:2]": np.sqrt(x.real + 0j),  # A pair is one number.
         "cmath.rect(2, x.real)": 2 * np.exp(1j * x.real),
         "complex(x.imag, 1)": x.imag + 1j,
         "dk.log2(x) + dk.sin(y)": np.log2(x) + np.sin(y),

@@ -30,7 +30,7 @@ class Element:
     dtype: np.dtype[Any]
 
     @cached_property
-    def limits(self) -> np.finfo[Any]:
+    def limits(self) -> "np.finfo[np.floating]":
         return ml_dtypes.finfo(self.dtype)
 
     @cached_property

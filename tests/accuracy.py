@@ -14,7 +14,7 @@ from numba import cuda
 
 import devkit as dk
 from tests.lanewise import every_value, rounded
-from tests.libdevice import libdevice_itself
+from tests.libdevice import IS_CUDA_12, libdevice_itself
 
 
 class _LongDouble(ctypes.c_longdouble):
@@ -38,11 +38,16 @@ def numpys(name):
     return getattr(np, re.sub("^a(?=sin|cos|tan)", "arc", name))
 
 
+def spelled_here(text):
+    """Name NumPy's function where `math` lacks one, as Python 3.10 does exp2 and cbrt."""
+    return re.sub(r"\bmath\.(\w+)", lambda m: m[0] if hasattr(math, m[1]) else f"np.{m[1]}", text)
+
+
 # Each expression of the vectors x and y, with its value in long double.
 _UNARY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan asin acos atan sinh cosh tanh "
 _UNARY += "asinh acosh atanh degrees radians"
 REAL = {
-    **{f"{'math' if hasattr(math, n) else 'np'}.{n}(x)": numpys(n) for n in _UNARY.split()},
+    **{spelled_here(f"math.{name}(x)"): numpys(name) for name in _UNARY.split()},
     **{f"math.{name}(x)": from_libm(name) for name in ("erf", "erfc", "lgamma")},
     "math.gamma(x)": from_libm("tgamma"),
     "dk.rsqrt(x)": lambda x: 1 / np.sqrt(x),
@@ -188,18 +193,19 @@ def documented(page, dtype):
     head, _, *rows = (
         [cell.strip(" `") for cell in row.split("|")] for row in table.strip().split("\n")
     )
-    return {row[1]: float(row[head.index(dtype)]) for row in rows}
+    return {spelled_here(row[1]): float(row[head.index(dtype)]) for row in rows}
 
 
 def exceeding(errors, figures):
     """Return the errors that are beyond the manual's figures, which are the emulator's.
 
-    A GPU's approximate instructions, on which libdevice builds, are a little less accurate.
+    A GPU's approximate instructions, on which libdevice builds, are a little less accurate, and
+    CUDA 12 has another libdevice.
     """
     assert errors.keys() == figures.keys()
+    more = 4 if dk.uses_gpu() else 0.5 * IS_CUDA_12
     slack = {
-        text: 0.01 if figure <= 0.5 else 0.1 * figure + 4 * dk.uses_gpu()
-        for text, figure in figures.items()
+        text: 0.01 if figure <= 0.5 else 0.1 * figure + more for text, figure in figures.items()
     }
     return {text: error for text, error in errors.items() if error > figures[text] + slack[text]}
 

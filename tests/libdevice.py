@@ -4,11 +4,14 @@ import contextlib
 from unittest import mock
 
 from llvmlite import ir
+from numba.cuda.cudadrv import nvrtc
 
 from devkit.emulator import definitions
 from typing_ext.codegen.models import struct_of
 from typing_ext.codegen.registers import join, split
 from typing_ext.codegen.softfloat import I32, I64
+
+IS_CUDA_12 = nvrtc._get_nvrtc_version()[0] == 12
 
 
 def _multiply_add(builder, *words):
@@ -32,6 +35,8 @@ def libdevice_itself():
     usual = definitions.lookup
 
     def lookup(name):
+        if IS_CUDA_12 and name == "__nv_pow":  # It shifts by 64 or more, which only PTX defines.
+            return usual(name)
         for piece, (word, arity, emit) in _DOUBLE_WORDS.items():
             if piece in name:
                 return definitions.Definition(

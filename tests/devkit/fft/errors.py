@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import scipy.fft
 from numba import cuda
 
 import devkit as dk
@@ -32,7 +33,7 @@ def errors_of(dtype, size, lanes, transforms=1, blocks=2):
     """
     part, found = PARTS[dtype], []
     x = np.random.default_rng(0).standard_normal((blocks * transforms, 2 * size)).astype(part)
-    for inverse, reference in enumerate((np.fft.fft, np.fft.ifft)):
+    for inverse, reference in enumerate((scipy.fft.fft, scipy.fft.ifft)):
         out = np.full_like(x, np.nan)
         arrays = (dk.view(a, dtype) if dtype is dk.complex32 else a.view(dtype) for a in (x, out))
         block = size // lanes, transforms

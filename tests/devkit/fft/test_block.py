@@ -1,4 +1,4 @@
-"""`block_fft` against NumPy's transform in extended precision."""
+"""`block_fft` against SciPy's transform in extended precision."""
 
 import numpy as np
 import pytest

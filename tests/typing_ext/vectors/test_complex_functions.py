@@ -53,7 +53,7 @@ def test_special_values_of_the_other_functions():
         "x ** 0": [1] * 5,
         "x ** 0.0": [1] * 5,
         "x ** dk.complex64(0, 0)": [1] * 5,
-        "np.sign(x)": [0, 1, -1, 1j, np.sign(x[4])],
+        "np.sign(x)": [0, 1, -1, 1j, x[4] / abs(x[4])],
         "cmath.rect(x.real, x.imag)": [0, inf, complex(inf, -inf), 0, cmath.rect(1, 1)],
         "np.expm1(x)": [0, inf, -1, complex(nan, nan), np.expm1(x[4])],
     }

@@ -14,7 +14,7 @@ from numba import cuda
 
 import devkit as dk
 from tests.lanewise import every_value, rounded
-from tests.libdevice import IS_CUDA_12, libdevice_itself
+from tests.libdevice import libdevice_itself
 
 
 class _LongDouble(ctypes.c_longdouble):
@@ -39,7 +39,7 @@ def numpys(name):
 
 
 def spelled_here(text):
-    """Name NumPy's function where `math` lacks one, as Python 3.10 does exp2 and cbrt."""
+    """Name NumPy's function where `math` lacks one, as it lacks exp2 and cbrt in Python 3.10."""
     return re.sub(r"\bmath\.(\w+)", lambda m: m[0] if hasattr(math, m[1]) else f"np.{m[1]}", text)
 
 
@@ -199,13 +199,12 @@ def documented(page, dtype):
 def exceeding(errors, figures):
     """Return the errors that are beyond the manual's figures, which are the emulator's.
 
-    A GPU's approximate instructions, on which libdevice builds, are a little less accurate, and
-    CUDA 12 has another libdevice.
+    A GPU's approximate instructions, on which libdevice builds, are a little less accurate.
     """
     assert errors.keys() == figures.keys()
-    more = 4 if dk.uses_gpu() else 0.5 * IS_CUDA_12
     slack = {
-        text: 0.01 if figure <= 0.5 else 0.1 * figure + more for text, figure in figures.items()
+        text: 0.01 if figure <= 0.5 else 0.1 * figure + 4 * dk.uses_gpu()
+        for text, figure in figures.items()
     }
     return {text: error for text, error in errors.items() if error > figures[text] + slack[text]}
 

@@ -7,15 +7,16 @@ import devkit as dk
 
 from .course import fetched, normal, placed, report, size
 
-SIZE, BITS, LANES, TAPS = 1024, 10, 8, 129
+SIZE, BITS, LANES, TAPS = 1024, 10, 16, 129
 THREADS, SAMPLES = SIZE // LANES, SIZE - TAPS + 1
+STRIPES = dk.int32x16(*range(0, SIZE, THREADS))  # Neighbouring threads hold neighbouring samples.
 
 
 @cuda.jit
 def matched_filter(x, response, out):
-    row, column = cuda.blockIdx.x, cuda.threadIdx.x * LANES
-    spectrum = dk.block_fft(dk.load(x, (row, column), LANES), SIZE)  # zeros past the row's end
-    z = dk.block_fft(spectrum * dk.load(response, column, LANES), SIZE, inverse=True)
+    row, column = cuda.blockIdx.x, STRIPES + cuda.threadIdx.x
+    spectrum = dk.block_fft(dk.load(x, (row, column)), SIZE, layout="striped")  # padded with zeros
+    z = dk.block_fft(spectrum * dk.load(response, column), SIZE, inverse=True, layout="striped")
     dk.store(out, (row, column), z.real * z.real + z.imag * z.imag)
 
 

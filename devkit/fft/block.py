@@ -15,7 +15,7 @@ from typing_ext.compat import types
 from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import Format
-from typing_ext.core.types import Vector, constant, count_of, describe, format_of, shaped_like
+from typing_ext.core.types import Vector, constant, count_of, describe, format_of, option, shaped_like
 from typing_ext.threads.common_slots import common_slots
 from typing_ext.threads.faults import require_block
 from typing_ext.vectors.arithmetic import fma
@@ -47,7 +47,9 @@ def _positive(name: str, given: types.Type) -> int:
     return int(value)
 
 
-def _checked_schedule(format: Format, lanes: int, size: int, transforms: int) -> Schedule:
+def _checked_schedule(
+    format: Format, lanes: int, size: int, transforms: int, is_striped: bool
+) -> Schedule:
     if size & size - 1:
         raise refuse(f"the size of block_fft() must be a power of two, not {size}")
     if size % lanes:
@@ -57,7 +59,13 @@ def _checked_schedule(format: Format, lanes: int, size: int, transforms: int) ->
             f"block_fft() of size {size} with {lanes} lanes and transforms={transforms} needs "
             f"{threads} threads, and a block has at most {_MOST_THREADS}"
         )
-    schedule = schedule_for(size, lanes, transforms, format.widened.dtype.itemsize)
+    schedule = schedule_for(size, lanes, transforms, format.widened.dtype.itemsize, is_striped)
+    if schedule is None and is_striped:
+        raise refuse(
+            f"a striped block_fft() of size {size} in {format} with transforms={transforms} does "
+            f"not fit in {MOST_BYTES} bytes of shared memory; use fewer transforms, or the "
+            "blocked layout"
+        )
     if schedule is None:
         raise refuse(
             f"block_fft() of size {size} in {format} with transforms={transforms} needs too much "
@@ -69,7 +77,11 @@ def _checked_schedule(format: Format, lanes: int, size: int, transforms: int) ->
 
 @device_function
 def block_fft(
-    v: types.Type, size: types.Type, inverse: types.Type = False, transforms: types.Type = 1
+    v: types.Type,
+    size: types.Type,
+    inverse: types.Type = False,
+    transforms: types.Type = 1,
+    layout: types.Type = "blocked",
 ) -> Plan:
     """Take the Fourier transform of the lanes of a block's threads. All must make the call.
 
@@ -83,6 +95,8 @@ def block_fft(
         inverse: Whether to take the inverse transform, which divides by `size` as NumPy's does.
             It may vary at run time, but not among the threads of one transform.
         transforms: The block's extent along y, a constant. Each `threadIdx.y` has its own.
+        layout: "blocked" is as above. With "striped", lane k is element `threadIdx.x + k * size //
+            len(v)`, which is faster.
 
     Returns:
         The same elements of the result, in the type of `v`. complex32 is computed in complex64.
@@ -102,16 +116,16 @@ def block_fft(
         )
     if not isinstance(inverse, (types.Boolean, types.Integer)):
         raise refuse(f"inverse must be True or False, not {describe(inverse)}")
-    schedule = _checked_schedule(
-        format, lanes, _positive("size", size), _positive("number of transforms", transforms)
-    )
+    extents = _positive("size", size), _positive("number of transforms", transforms)
+    is_striped = option("layout", layout, ("blocked", "striped")) == "striped"
+    schedule = _checked_schedule(format, lanes, *extents, is_striped)
     wide = Vector(format.widened, max(lanes, 2))
     needs = wide.lane_type, types.literal(schedule.slots), types.literal("fft")
     allocate = plan_call(common_slots, *needs)
     call = plan_call(_either_way(schedule, wide.format), wide, types.boolean, allocate.result)
     shape = schedule.threads, schedule.transforms, 1
 
-    def emit(v: Value, _: Value, inverse: Value, __: Value) -> Registers:
+    def emit(v: Value, _: Value, inverse: Value, *__: Value) -> Registers:
         require_block(v, "block_fft", shape, "which is (size / lanes, transforms, 1)")
         # The buffer is made in the caller's function, so that its other transforms share it.
         slots = v.beside(allocate.result, allocate.emit(site=v))

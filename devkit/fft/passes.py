@@ -100,6 +100,18 @@ def _in_order(first: DeviceFunction, second: DeviceFunction) -> DeviceFunction:
     return inlined(both)
 
 
+def _all_passes(schedule: Schedule) -> DeviceFunction:
+    steps = [_pass(step, schedule) for step in schedule.passes]
+    return functools.reduce(_in_order, steps) if steps else inlined(lambda slots, row, thread: None)
+
+
+@inlined
+def _own_place(pitch: int, threads: int) -> tuple[int, int]:
+    """Return the first slot of this thread's transform, and the thread's number in it."""
+    # The masks show the compiler that no index is negative, which saves it a test of each.
+    return pitch * (cuda.threadIdx.y & 1023), _opaque(cuda.threadIdx.x) & threads - 1
+
+
 def _one_slice(schedule: Schedule) -> DeviceFunction:
     """Make the transform of a slice, which returns it repeated to the length of the whole."""
     threads, slices, period = schedule.threads, schedule.slices, schedule.period
@@ -107,11 +119,10 @@ def _one_slice(schedule: Schedule) -> DeviceFunction:
     lanes, bits = schedule.size // threads, log2(schedule.size // slices)
     given, inputs = lanes // slices, _offsets(range(lanes // slices), schedule)
     outputs = _offsets((bit_reversed(k, bits) for k in range(lanes)), schedule)
-    passes = functools.reduce(_in_order, (_pass(step, schedule) for step in schedule.passes))
+    passes = _all_passes(schedule)
 
     def transform(v: Vector, part: int, slots: DeviceArray) -> Vector:
-        # The masks show the compiler that no index is negative, which saves it a test of each.
-        row, thread = pitch * (cuda.threadIdx.y & 1023), _opaque(cuda.threadIdx.x) & threads - 1
+        row, thread = _own_place(pitch, threads)
         cuda.syncthreads()  # Any warp may still be reading an earlier transform's results.
         start = row + padded(thread * given, period)
         for k in unroll(given):
@@ -124,10 +135,39 @@ def _one_slice(schedule: Schedule) -> DeviceFunction:
     return inlined(transform)
 
 
+def _striped(schedule: Schedule) -> DeviceFunction:
+    """Make the transform whose first and last pass work on the caller's own registers."""
+    threads, period, passes = schedule.threads, schedule.period, _all_passes(schedule)
+    pitch = schedule.pitch if schedule.transforms > 1 else 0
+    lanes, bits, unit = schedule.size // threads, log2(schedule.size), TURN // schedule.size
+    radix = 1 << schedule.last_bits
+    turns, inputs = lanes // radix, _offsets(range(radix), schedule)
+    outputs = _offsets((bit_reversed(k, log2(lanes)) * threads for k in range(lanes)), schedule)
+    starts = _offsets((bit_reversed(turn * threads, bits) for turn in range(turns)), schedule)
+
+    def transform(v: Vector, slots: DeviceArray) -> Vector:
+        row, thread = _own_place(pitch, threads)
+        v = twiddled(dft(v), 0, thread * unit, True)
+        cuda.syncthreads()  # Any warp may still be reading an earlier transform's results.
+        map_lanes(_write, v, outputs, slots, row + padded(thread, period))
+        passes(slots, row, thread)
+        _meet(threads)
+        own = row + padded(cuda.brev(np.uint32(thread)) >> 32 - bits, period)
+        for turn in unroll(turns):
+            results = dft(map_lanes(_read, inputs, slots, own + starts[turn]))
+            for k in unroll(radix):
+                v = v.replace(k * turns + turn, results[k])
+        return v
+
+    return inlined(transform)
+
+
 def forward_transform(schedule: Schedule) -> DeviceFunction:
     """Make the forward transform of a vector from each thread. One lane comes repeated."""
     if schedule.threads == 1:
         return inlined((lambda v, slots: dft(v)) if schedule.size > 1 else lambda v, slots: v)
+    if schedule.is_striped:
+        return _striped(schedule)
     one_slice, slices, unit = _one_slice(schedule), schedule.slices, TURN // schedule.size
 
     def from_slices(v: Vector, slots: DeviceArray) -> Vector:

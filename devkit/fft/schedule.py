@@ -70,6 +70,9 @@ class Schedule:
 
     What does not fit in shared memory goes through it in `slices` interleaved slices, and the
     `passes` transform one slice. Each transform has `pitch` slots, padded by `period`.
+
+    If it `is_striped`, a thread's lanes lie `threads` apart. The highest digit is then done in
+    registers before the passes, and the lowest, of `last_bits`, in registers after them.
     """
 
     size: int
@@ -79,6 +82,8 @@ class Schedule:
     period: int
     pitch: int
     passes: tuple[Pass, ...]
+    is_striped: bool = False
+    last_bits: int = 0
 
     @property
     def slots(self) -> int:
@@ -98,12 +103,12 @@ def _places(spare: list[int], period: int, last_colour: int) -> tuple[int, ...]:
     return *first, *(place for place in spare if place not in first)
 
 
-def _passes(size: int, threads: int, widest: int, period: int) -> tuple[Pass, ...]:
-    """Plan a transform in as few passes as threads that hold `widest` elements allow."""
-    lanes, low, passes = size // threads, log2(size), []
+def _passes(size: int, threads: int, widest: int, period: int, span: range) -> tuple[Pass, ...]:
+    """Plan the `span` of an index's bits in as few passes as `widest` elements a thread allow."""
+    lanes, low, passes = size // threads, span.stop, []
     # Wide butterflies leave threads idle. That is free only where whole warps are idle.
     width = max(lanes, min(widest, lanes * (4 if threads > WARP else 2)))
-    for number, bits in enumerate(_digits(log2(size), log2(width) + 1)):
+    for number, bits in enumerate(_digits(len(span), log2(width) + 1)):
         low -= bits
         spare, radix = [*range(low), *range(low + bits, log2(size))], 1 << bits
         # A pair's results differ in the digit's top bit, whose colour its neighbours must avoid.
@@ -121,7 +126,9 @@ def _passes(size: int, threads: int, widest: int, period: int) -> tuple[Pass, ..
     return tuple(passes)
 
 
-def schedule_for(size: int, lanes: int, transforms: int, itemsize: int) -> Schedule | None:
+def schedule_for(
+    size: int, lanes: int, transforms: int, itemsize: int, is_striped: bool = False
+) -> Schedule | None:
     """Return the schedule for elements of `itemsize` bytes, or None if they are too many."""
     threads, bank_bits = size // lanes, log2(_BYTES_IN_ALL_BANKS // itemsize)
     if threads == 1:
@@ -129,15 +136,19 @@ def schedule_for(size: int, lanes: int, transforms: int, itemsize: int) -> Sched
     # Where a transform has few threads, the next transforms supply the higher colours. That takes
     # more padding, so the full period, with some bank conflicts, is the second choice.
     periods = min(bank_bits, log2(threads)), bank_bits
-    counts = [1 << i for i in range(log2(min(MOST_SLICES, lanes, threads)) + 1)]
+    is_striped = is_striped and lanes > 1  # With one lane the layouts are the same.
+    counts = [1 << i for i in range(log2(1 if is_striped else min(MOST_SLICES, lanes, threads)) + 1)]
+    last_bits = log2(min(lanes, threads)) if is_striped else 0
     for period, slices in itertools.product(periods, counts):
         pitch = padded(size // slices - 1, period) + 1
         if period < bank_bits:
             pitch += (threads - pitch) % (2 * threads)
         if transforms * pitch * itemsize <= MOST_BYTES:
-            widest = (
-                128 // itemsize // min(slices, 2)
-            )  # That is 32 registers, or 16 beside a slice.
-            passes = _passes(size // slices, threads, widest, period)
-            return Schedule(size, threads, transforms, slices, period, pitch, passes)
+            # A butterfly takes at most 32 registers, or 16 beside a slice.
+            widest = 128 // itemsize // min(slices, 2)
+            span = range(last_bits, log2(threads if is_striped else size // slices))
+            passes = _passes(size // slices, threads, widest, period, span)
+            return Schedule(
+                size, threads, transforms, slices, period, pitch, passes, is_striped, last_bits
+            )
     return None

@@ -13,21 +13,22 @@ from samples.timing import median_seconds
 from .registry import Measurement, benchmark
 
 ELEMENTS, SIZES, LEAST_THREADS = 1 << 26, [64, 128, 256, 512, 1024, 2048, 4096], 128
-PLAIN = "with plain loads and stores"
+PLAIN = "with plain blocked loads and stores"
 
 
 @dataclass(frozen=True)
 class Variant:
-    """If `is_coalesced`, neighbouring threads access neighbouring pairs, and then trade them."""
+    """With "traded" accesses, threads load neighbouring pairs, and shuffle them into blocks."""
 
     lanes: int
-    is_coalesced: bool
+    accesses: str
 
     def __str__(self):
-        return f"{self.lanes} lanes" + ", coalesced" * self.is_coalesced
+        return f"{self.lanes} lanes, {self.accesses}"
 
 
-VARIANTS = [*(Variant(lanes, False) for lanes in (4, 8, 16)), Variant(8, True), Variant(16, True)]
+LANES = {"blocked": (4, 8), "traded": (8, 16), "striped": (16, 32)}
+VARIANTS = [Variant(lanes, accesses) for accesses, counts in LANES.items() for lanes in counts]
 device = cuda.jit(device=True, forceinline=True)
 
 
@@ -53,7 +54,24 @@ def plain_accesses(lanes):
     return load, device(lambda x, rank, v: dk.store(x, rank * lanes, v))
 
 
-def coalesced_accesses(lanes):
+def striped_accesses(lanes, threads):
+    steps = steps_of(threads, lanes)
+
+    @device
+    def first_of(rank):
+        return (rank & -threads) * lanes + (rank & threads - 1)
+
+    @device
+    def put(z, offset, array, first):
+        array[first + offset] = z
+        return z
+
+    get = device(lambda offset, array, first: array[first + offset])
+    load = device(lambda x, rank: dk.map_lanes(get, steps, x, first_of(rank)))
+    return load, device(lambda x, rank, v: dk.map_lanes(put, v, steps, x, first_of(rank)))
+
+
+def traded_accesses(lanes):
     """Return the same for arrays that are viewed as pairs."""
     pairs = lanes // 2
     offsets, bits = steps_of(pairs, pairs), pairs.bit_length() - 1
@@ -86,8 +104,12 @@ def coalesced_accesses(lanes):
 @functools.cache
 def kernels(size, variant):
     """Return the block, the kernel that transforms rows, and the one that convolves them."""
-    load, store = (coalesced_accesses if variant.is_coalesced else plain_accesses)(variant.lanes)
-    threads = size // variant.lanes
+    threads, layout = size // variant.lanes, "blocked"
+    if variant.accesses == "striped":
+        (load, store), layout = striped_accesses(variant.lanes, threads), "striped"
+    else:
+        make = traded_accesses if variant.accesses == "traded" else plain_accesses
+        load, store = make(variant.lanes)
     transforms, offsets = max(1, LEAST_THREADS // threads), steps_of(threads, variant.lanes // 2)
 
     @device
@@ -97,13 +119,13 @@ def kernels(size, variant):
 
     @cuda.jit
     def transform(x, out):
-        store(out, own_rank(), dk.block_fft(load(x, own_rank()), size, transforms=transforms))
+        store(out, own_rank(), dk.block_fft(load(x, own_rank()), size, False, transforms, layout))
 
     @cuda.jit
     def convolve(x, out, response):
-        spectrum = dk.block_fft(load(x, own_rank()), size, transforms=transforms)
+        spectrum = dk.block_fft(load(x, own_rank()), size, False, transforms, layout)
         spectrum *= dk.map_lanes(read, offsets, response, own_rank() % threads).view(np.complex64)
-        store(out, own_rank(), dk.block_fft(spectrum, size, inverse=True, transforms=transforms))
+        store(out, own_rank(), dk.block_fft(spectrum, size, True, transforms, layout))
 
     return (threads, transforms), transform, convolve
 
@@ -112,10 +134,11 @@ def call_of(variant, x, out, response=None):
     """Return a call that transforms the rows of `x`, or convolves them if there is a response."""
     block, transform, convolve = kernels(x.shape[1], variant)
     kernel, grid, arrays = transform, len(x) // block[1], [x.reshape(-1), out.reshape(-1)]
-    if variant.is_coalesced:
+    if variant.accesses == "traded":
         arrays = [dk.view(array, dk.complex64x2) for array in arrays]
     if response is not None:  # It is reordered once, so that a warp reads consecutive pairs.
-        by_thread = response.reshape(block[0], -1, 2).swapaxes(0, 1).reshape(-1)
+        held = response.reshape(-1, block[0]).T if variant.accesses == "striped" else response
+        by_thread = held.reshape(block[0], -1, 2).swapaxes(0, 1).reshape(-1)
         kernel, arrays = convolve, [*arrays, dk.view(by_thread, dk.complex64x2)]
     return lambda: dk.launch(kernel, grid, block, *arrays)
 
@@ -130,7 +153,7 @@ def fastest_calls(x, expected, response=None):
         assert (out - expected).abs().max() < 1e-5 * expected.std(), variant
     seconds = median_seconds(calls, rounds=3, repeats=5)
     ranked = sorted(VARIANTS, key=seconds.get)
-    return ranked[0], calls[ranked[0]], next(calls[v] for v in ranked if not v.is_coalesced)
+    return ranked[0], calls[ranked[0]], next(calls[v] for v in ranked if v.accesses == "blocked")
 
 
 def normal(*shape):

@@ -59,11 +59,13 @@ def accelerate(bodies, out):
     for first in range(0, len(bodies), THREADS):
         tile[cuda.threadIdx.x] = dk.load(bodies, (first + cuda.threadIdx.x, 0), 4)
         cuda.syncthreads()
-        for j in range(THREADS):
-            d = tile[j].xyz - own
-            softened = dk.concat(RADIUS, d)  # The sum then starts from the softening.
-            inverse = dk.rsqrt(dk.dot(softened, softened))
-            total += d * (tile[j].w * inverse * inverse * inverse)
+        for group in range(0, THREADS, 16):
+            for j in dk.unroll(16):
+                other = tile[group + j]
+                d = other.xyz - own
+                softened = dk.concat(RADIUS, d)  # The sum then starts from the softening.
+                inverse = dk.rsqrt(dk.dot(softened, softened))
+                total += d * (other.w * inverse * inverse * inverse)
         cuda.syncthreads()
     dk.store(out, (cuda.grid(1), 0), total)
 

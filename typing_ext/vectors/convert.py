@@ -3,10 +3,19 @@
 from llvmlite import ir
 
 from ..codegen import softfloat
+from ..codegen.asm import OLDEST_ARCHITECTURE, Instruction
 from ..codegen.instructions import INSTRUCTIONS, round_to_even, widen_pair
 from ..codegen.registers import Registers, batched, each, make_complex
 from ..core.errors import refuse
 from ..core.formats import BFLOAT16, BOOL, FLOAT32, FLOAT64, Format
+
+# LLVM would convert from the short integer itself, which Hopper does at a quarter of this rate.
+_WORD_TO_FLOAT = Instruction(
+    "word_to_float",
+    "f",
+    {OLDEST_ARCHITECTURE: "cvt.rn.f32.s32 $0, $1;"},
+    lambda builder, word: builder.sitofp(word, softfloat.F32),
+)
 
 
 def convert(source: Registers, format: Format, saturate: bool = False) -> Registers:
@@ -66,6 +75,9 @@ def _is_nonzero(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 def _to_float(builder: ir.IRBuilder, value: ir.Value, source: Format, format: Format) -> ir.Value:
     if source.is_float:
         return (builder.fpext if format is FLOAT64 else builder.fptrunc)(value, format.llvm)
+    if format is FLOAT32 and source.is_integer and source.bits < 32:
+        word = softfloat.resize(builder, value, softfloat.I32, source.kind == "int")
+        return _WORD_TO_FLOAT(builder, word)
     return (builder.sitofp if source.kind == "int" else builder.uitofp)(value, format.llvm)
 
 

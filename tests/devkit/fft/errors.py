@@ -17,16 +17,20 @@ def normal(rng, *shape):
 
 
 @functools.cache
-def transforming(size, lanes, transforms):
+def transforming(size, lanes, transforms, layout="blocked"):
+    stripes = dk.vector(np.int32, lanes)(*range(0, size, size // lanes))
+    apart, start = (1, stripes) if layout == "striped" else (lanes, 0)
+
     @cuda.jit
     def transform(x, out, inverse):
-        index = cuda.blockIdx.x * transforms + cuda.threadIdx.y, cuda.threadIdx.x * lanes
-        dk.store(out, index, dk.block_fft(dk.load(x, index, lanes), size, inverse, transforms))
+        index = cuda.blockIdx.x * transforms + cuda.threadIdx.y, start + cuda.threadIdx.x * apart
+        v = dk.block_fft(dk.load(x, index, lanes), size, inverse, transforms, layout)
+        dk.store(out, index, v)
 
     return transform
 
 
-def errors_of(dtype, size, lanes, transforms=1, blocks=2):
+def errors_of(dtype, size, lanes, transforms=1, blocks=2, layout="blocked"):
     """Return the root-mean-square error and the largest, on normal data, in either direction.
 
     Both are over the exact result's root mean square, in units of the parts' epsilon.
@@ -36,8 +40,8 @@ def errors_of(dtype, size, lanes, transforms=1, blocks=2):
     for inverse, reference in enumerate((scipy.fft.fft, scipy.fft.ifft)):
         out = np.full_like(x, np.nan)
         arrays = (dk.view(a, dtype) if dtype is dk.complex32 else a.view(dtype) for a in (x, out))
-        block = size // lanes, transforms
-        dk.launch(transforming(size, lanes, transforms), blocks, block, *arrays, bool(inverse))
+        kernel, block = transforming(size, lanes, transforms, layout), (size // lanes, transforms)
+        dk.launch(kernel, blocks, block, *arrays, bool(inverse))
         given, result = (a.astype(np.longdouble).view(np.clongdouble) for a in (x, out))
         exact = reference(given)
         error = abs(result - exact) / np.sqrt(np.mean(abs(exact) ** 2)) / np.finfo(part).eps

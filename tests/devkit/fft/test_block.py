@@ -32,6 +32,36 @@ def test_both_directions_are_as_accurate_as_the_manual_says(dtype, size, lanes, 
     assert typical < BOUNDS[dtype][0] and worst < BOUNDS[dtype][1]
 
 
+@pytest.mark.parametrize(
+    "dtype, size, lanes, transforms",
+    [
+        (np.complex64, 64, 4, 3),  # One pass lies between the first and the last.
+        (np.complex64, 1024, 32, 2),  # None does.
+        (np.complex64, 32, 16, 5),  # A thread takes several of the last butterflies.
+        (np.complex64, 16, 16, 3),
+        (np.complex64, 4096, 4, 1),
+        (np.complex128, 2048, 8, 1),
+        (dk.complex32, 128, 2, 2),
+    ],
+    ids=str,
+)
+def test_the_striped_layout_is_as_accurate(dtype, size, lanes, transforms):
+    typical, worst = errors_of(dtype, size, lanes, transforms, layout="striped")
+    assert typical < BOUNDS[dtype][0] and worst < BOUNDS[dtype][1]
+
+
+@pytest.mark.parametrize(
+    "size, layout, message", [(8192, "striped", "or the blocked layout"), (64, "rows", "layout")]
+)
+def test_a_layout_that_does_not_fit_or_exist_is_refused(size, layout, message):
+    @cuda.jit
+    def kernel():
+        dk.block_fft(dk.complex64x8(0), size, layout=layout)
+
+    with pytest.raises(dk.KernelTypeError, match=message):
+        dk.launch(kernel, 1, 1)
+
+
 @pytest.mark.slow
 def test_a_scalar_counts_as_one_lane(rng):
     @cuda.jit

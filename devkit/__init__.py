@@ -22,6 +22,7 @@ from .epilogs.apply import apply
 from .epilogs.bias import bias
 from .epilogs.chain import Epilog, epilog, identity
 from .epilogs.dropout import dropout
+from .epilogs.reductions import reduce_into
 from .fft.block import block_fft
 from .gemm.matmul import matmul
 from .geometry import cross, norm
@@ -93,6 +94,7 @@ __all__ = [
     "norm",
     "ptx",
     "random",
+    "reduce_into",
     "relu",
     "relu6",
     "rms_norm",

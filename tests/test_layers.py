@@ -9,7 +9,7 @@ TYPING_EXT = "compat core codegen vectors memory threads tensor_cores language"
 DEVKIT = """
     environment
     memory cache runtime.device runtime.arrays emulator runtime.launch runtime.operations
-    runtime.native runtime approx random rounding vectors views epilogs reduce fft tile cpp tools
+    runtime.native runtime approx random rounding vectors views reduce epilogs fft tile cpp tools
     geometry halo mx rows gemm sparse nvmath_api distributed testing
 """
 LAYERS = [f"typing_ext.{name}" for name in TYPING_EXT.split()]

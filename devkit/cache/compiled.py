@@ -108,3 +108,15 @@ def result_format(chain: epilog.EpilogType, format: Format, count: int, rank: in
         lambda result, _: Entry({"kind": "epilog", "result": str(result)}),
         lambda entry: _FORMATS[entry.facts["result"]],
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def runs_flat(chain: epilog.EpilogType, format: Format, count: int) -> bool:
+    """Return whether the stages, with their operands made flat, can run at a flat position."""
+    return not chain.stages or through_cache(
+        str(chain),
+        ("flat", chain, format, count),
+        lambda: epilog.runs_flat(chain, format, count),
+        lambda result, _: Entry({"kind": "epilog", "is_flat": result}),
+        lambda entry: bool(entry.facts["is_flat"]),
+    )

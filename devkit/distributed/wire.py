@@ -88,9 +88,13 @@ def pack(flat: Array, packets: Blocks, first: int = 0, count: int = 1, size: int
 
 
 @inlined
-def _add_packet(total: Vector, packets: DeviceMXArray, rank: int, column: int) -> Vector:
-    scale = decode_scale(packets.scales[np.uint32(rank), np.uint64(column >> 5)])  # type: ignore[index]
-    return fma(load(packets.data, (rank, column), len(total)).astype(np.float32), scale, total)
+def _total(packets: DeviceMXArray, column: int) -> Vector:
+    """Return the sum of a block over the packets, in the order of the ranks."""
+    total = _SUMS(0)
+    for rank in range(packets.shape[0]):
+        scale = decode_scale(packets.scales[np.uint32(rank), np.uint64(column >> 5)])  # type: ignore[index]
+        total = fma(load(packets.data, (rank, column), BLOCK).astype(np.float32), scale, total)
+    return total
 
 
 @inlined
@@ -125,30 +129,24 @@ def unpack(packets: Blocks, size: int, epilog: Epilog, out: Array) -> None:
 
 @cuda.jit
 def _sum(packets: DeviceMXArray, epilog: DeviceEpilog, out: DeviceArray) -> None:
-    totals, last = cuda.local.array(_TURNS, _VALUES), packets.shape[1] - LANES
-    for turn in unroll(_TURNS):
-        totals[turn] = _VALUES(0)
-    for rank in range(packets.shape[0]):
-        for turn in unroll(_TURNS):
-            totals[turn] = _add_packet(totals[turn], packets, rank, min(_column(turn), last))
-    for turn in unroll(_TURNS):
-        _write(out, _column(turn), epilog, totals[turn])
+    column = cuda.grid(1) * BLOCK
+    if column < packets.shape[1]:
+        total = _total(packets, column)
+        for first in unroll(0, BLOCK, LANES):
+            _write(out, column + first, epilog, total[first : first + LANES])
 
 
 def add_up(packets: Blocks, epilog: Epilog, out: Array) -> None:
     """Sum the packets in the order of the ranks, into an `out` such as `unpack` takes."""
     args = _argument(packets), epilog, Use(out, 1, is_written=True).argument("A")
-    _start(_sum, _grid(packets, LANES * _TURNS), *args)
+    _start(_sum, _grid(packets, BLOCK), *args)
 
 
 @cuda.jit
 def _sum_and_pack(packets: DeviceMXArray, packet: DeviceMXArray) -> None:
     column = cuda.grid(1) * BLOCK
     if column < packets.shape[1]:
-        total = _SUMS(0)
-        for rank in range(packets.shape[0]):
-            total = _add_packet(total, packets, rank, column)
-        store(packet, (0, column), total)
+        store(packet, (0, column), _total(packets, column))
 
 
 def add_up_into(packets: Blocks, packet: Blocks) -> None:

@@ -1,6 +1,7 @@
 """Running a grid: one block after another, or all at once if they synchronise with each other."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -55,7 +56,10 @@ class Grid:
         # The order of accesses is kept in 32 bits, so each launch starts its clock again.
         launch[["parameters", "clock"]] = self._parameters.ctypes.data, 0
         if self._program.is_cooperative:
-            self._run_together()
+            self._run_together(list(self._indices()))
+        elif geometry.team:
+            for _, team in itertools.groupby(self._indices(), lambda index: index[1:]):
+                self._run_together(list(team))
         else:
             self._run_in_turn()
 
@@ -111,8 +115,8 @@ class Grid:
                 yield from self._give_way()
         ended.append(index)
 
-    def _run_together(self) -> None:
-        count, threads = math.prod(self._geometry.grid), math.prod(self._geometry.block)
+    def _run_together(self, indices: list[Dim3]) -> None:
+        count, threads = len(indices), math.prod(self._geometry.block)
         most = min(_MOST_RESIDENT_BLOCKS, _MOST_RESIDENT_THREADS // (threads + -threads % 32))
         if count > most:
             raise ValueError(
@@ -121,7 +125,7 @@ class Grid:
             )
         waiting: set[Dim3] = set()
         ended: list[Dim3] = []
-        blocks = [self._turns(index, waiting, ended) for index in self._indices()]
+        blocks = [self._turns(index, waiting, ended) for index in indices]
         while len(ended) < count:
             for turns in blocks:
                 next(turns, None)

@@ -43,7 +43,7 @@ def _step(axis: int) -> Step:
                 f"of shape {shape}, has {shape[axis]}"
             )
 
-    return Step(1, choose, check)
+    return Step(1, choose, check, axis)
 
 
 def bias(b: ArrayLike, axis: SupportsIndex = -1) -> Epilog:

@@ -33,12 +33,14 @@ class Step:
     """A stage as the host sees it. Arrays can change in place, so each call asks it again.
 
     `choose(*operands)` refuses unsuitable operands, and returns the stage that suits them.
-    `check(shape, *operands)` refuses those that do not fit a result of that shape.
+    `check(shape, *operands)` refuses those that do not fit a result of that shape. An operand
+    that the stage reads with `load_along` lies along `axis`.
     """
 
     arity: int
     choose: Callable[..., Stage]
     check: Callable[..., None] | None = None
+    axis: int = -1
 
     @classmethod
     def of(cls, stage: Stage) -> "Step":

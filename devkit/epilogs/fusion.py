@@ -1,19 +1,27 @@
 """Fitting an epilog into the plan of a host operation."""
 
 import functools
+from dataclasses import dataclass, replace
 
+from typing_ext.compat import types
 from typing_ext.core.formats import FLOAT32, Format, format_of_dtype
 from typing_ext.core.promotion import promote
-from typing_ext.language.epilog import at_least
-from typing_ext.memory.operands import Slot
+from typing_ext.language.epilog import EpilogType, at_least
+from typing_ext.language.totals import reductions_of
+from typing_ext.memory.operands import OperandArray, Slot
+from typing_ext.memory.regular import Fit
 
 from ..cache.compiled import result_format
-from ..runtime.arrays import Array, checks
+from ..runtime.arrays import Array, checks, require
 from ..runtime.arrays.array import Shape
+from ..runtime.arrays.trees import Composite
 from ..runtime.operations.overlaps import Role
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use
 from .chain import Epilog, Step
+from .reductions import shape_of_totals
+
+AT_POSITION = {"read", "along", "written"}
 
 
 def _role(slot: Slot) -> Role:
@@ -37,25 +45,80 @@ def declare_epilog(
             raise ValueError(f"{slot} has shape {array.shape}, which does not broadcast to {shape}")
         if "written" in slot.uses:
             checks.require_output(str(slot), array, shape)
+        for reduction in reductions_of(slot):
+            if array.shape != (expected := shape_of_totals(shape, reduction.axis)):
+                raise ValueError(
+                    f"{slot} has shape {array.shape}; a result of shape {shape} needs {expected}"
+                )
     return result
 
 
-def has_regular_operands(stages: tuple[Epilog, ...], shape: Shape, lanes: int) -> bool:
-    """Return whether no stage writes, and each run loaded at a position is whole and aligned."""
+def is_builtin(epilog: Epilog) -> bool:
+    return all(stage.is_builtin or stage.is_pointwise for stage in epilog._numba_type_.stages)
 
-    def is_regular(slot: Slot, array: Array) -> bool:
-        uses = slot.uses - {"addressed", "near"}
-        if slot.is_written or ("read" in uses and array.shape[-1:] != shape[-1:]):
-            return False
-        is_one_at_a_time = uses == {"along"} and array.shape != shape[-1:]
-        return not uses or Use(array, 1 if is_one_at_a_time else lanes).is_regular()
 
-    return all(is_regular(slot, array) for chain in stages for slot, array in chain._arrays())
+def takes_lanes(epilog: Epilog, x: Array, lanes: int) -> bool:
+    """Return whether the stages compile for so many lanes, as a user's might not."""
+    if is_builtin(epilog):
+        return True
+    try:
+        result_format(epilog._numba_type_, format_of_dtype(x.dtype), lanes, len(x.shape) or 1)
+    except Exception:  # Numba has several families of errors, and overloads raise their own.
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Fitted(Composite):
+    """An epilog as one kernel takes it, whose type says what the host knows of its operands."""
+
+    numba_type: EpilogType
+    operands: tuple[object, ...]
+
+    @property
+    def _numba_type_(self) -> EpilogType:
+        return self.numba_type
+
+    def _members(self) -> tuple[object, ...]:
+        return self.operands
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether no stage writes, and each run loaded at a position is whole and aligned."""
+        return all(
+            t.fit == "regular" or not (t.slot.is_written or t.slot.uses & AT_POSITION)
+            for t in self.numba_type
+            if isinstance(t, OperandArray)
+        )
+
+
+def fitted(epilog: Epilog, shape: Shape, lanes: int) -> Fitted:
+    """Return the epilog for a kernel that gives it runs of `lanes`, starting inside `shape`."""
+    chain, operands = epilog._numba_type_, epilog._parts[1:]
+    # A side output may be the same view as an operand that another stage reads.
+    is_constant = not any("written" in slot.uses for slot, _ in epilog._arrays())
+
+    def fit_of(slot: Slot, array: Array) -> Fit:
+        uses, spans_rows = slot.uses & AT_POSITION, array.shape[-1:] == shape[-1:]
+        if not uses or (uses != {"along"} and not spans_rows):
+            return "any"
+        use = Use(array, lanes if spans_rows else 1)
+        if is_constant and not slot.is_written and use.is_regular():
+            return "regular"
+        return "ragged" if use.is_ragged() else "any"
+
+    def typed(t: types.Type, operand: object) -> types.Type:
+        if not isinstance(t, OperandArray):
+            return t
+        fit = fit_of(t.slot, require("", operand))
+        return OperandArray(t.dtype, t.ndim, t.slot, fit)
+
+    return Fitted(EpilogType(chain.stages, tuple(map(typed, chain, operands))), operands)
 
 
 @functools.cache
 def _raised(step: Step, floor: Format) -> Step:
-    return Step(step.arity, lambda *operands: at_least(step.choose(*operands), floor), step.check)
+    return replace(step, choose=lambda *operands: at_least(step.choose(*operands), floor))
 
 
 def widened(epilog: Epilog, computed: Format, out: object) -> Epilog:

@@ -21,7 +21,7 @@ from typing_ext.core.types import require_format, require_power_of_two
 from typing_ext.language.epilog import Stage, at_least, stage_of
 from typing_ext.language.widening import plus, precise, times
 from typing_ext.memory.access import load, load_along, store
-from typing_ext.memory.atomics import atomic_add, raise_bits
+from typing_ext.memory.atomics import atomic_add
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.functions import FUNCTIONS
@@ -34,6 +34,7 @@ from ..runtime.arrays import Array, ArrayLike
 from ..runtime.arrays.array import Scalar
 from .activations import CUBIC, LINEAR, sigmoid
 from .chain import Epilog, Operand, Step, UnboundStage, bind, builtin
+from .reductions import reduce_into, shape_of_totals
 
 __all__ = [
     "add",
@@ -95,7 +96,7 @@ def _by_array(axis: int) -> Step:
                 f"factor has shape {factor.shape}; a result of shape {shape} needs {expected}"
             )
 
-    return Step(1, choose, check)
+    return Step(1, choose, check, axis)
 
 
 def scale(factor: Operand, axis: SupportsIndex = -1) -> Epilog:
@@ -200,10 +201,7 @@ def _as_held_by(array: types.Type, v: types.Type) -> DeviceFunction:
 @builtin
 def _amax(v: Vector, at: Position, amax: DeviceArray) -> Vector:
     magnitudes = abs(_as_held_by(amax, v))  # The least integer has none in its own type.
-    # Magnitudes order as their bits do, with NaN on top. Most runs need no atomic.
-    bits = bitcast(np.float32(where(at.inside, magnitudes, 0).max()), np.int32) & 0x7FFFFFFF
-    if bits > bitcast(amax[0], np.int32):
-        raise_bits(amax, np.int32(bits))
+    reduce_into(amax, at, magnitudes, "max")
     return v
 
 
@@ -227,20 +225,19 @@ def amax(array: ArrayLike) -> Epilog:
 
 @builtin
 def _row_sums(v: Vector, at: Position, sums: DeviceArray) -> Vector:
-    total = where(at.inside, _as_held_by(sums, v), 0).sum()
-    atomic_add(sums, at.batch + (at.row,), total)  # noqa: RUF005
+    reduce_into(sums, at, v, "sum", -1)
     return v
 
 
 @builtin
 def _column_sums(v: Vector, at: Position, sums: DeviceArray) -> Vector:
-    atomic_add(sums, at.batch + (at.column,), v)  # noqa: RUF005
+    reduce_into(sums, at, v, "sum", -2)
     return v
 
 
 _SUMMED = np.float32, np.float64, np.complex64, np.complex128
-_ROW_SUMS = _checked(_row_sums, "the row sums", lambda shape: shape[:-1] or (1,), *_SUMMED)
-_COLUMN_SUMS = _checked(_column_sums, "the column sums", lambda s: s[:-2] + s[-1:], *_SUMMED)
+_ROW_SUMS = _checked(_row_sums, "the row sums", lambda s: shape_of_totals(s, -1), *_SUMMED)
+_COLUMN_SUMS = _checked(_column_sums, "the column sums", lambda s: shape_of_totals(s, -2), *_SUMMED)
 
 
 def row_sums(array: ArrayLike) -> Epilog:

@@ -15,7 +15,15 @@ from typing_ext.compat import types
 from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import Format
-from typing_ext.core.types import Vector, constant, count_of, describe, format_of, option, shaped_like
+from typing_ext.core.types import (
+    Vector,
+    constant,
+    count_of,
+    describe,
+    format_of,
+    option,
+    shaped_like,
+)
 from typing_ext.threads.common_slots import common_slots
 from typing_ext.threads.faults import require_block
 from typing_ext.vectors.arithmetic import fma

@@ -137,7 +137,9 @@ def schedule_for(
     # more padding, so the full period, with some bank conflicts, is the second choice.
     periods = min(bank_bits, log2(threads)), bank_bits
     is_striped = is_striped and lanes > 1  # With one lane the layouts are the same.
-    counts = [1 << i for i in range(log2(1 if is_striped else min(MOST_SLICES, lanes, threads)) + 1)]
+    counts = [
+        1 << i for i in range(log2(1 if is_striped else min(MOST_SLICES, lanes, threads)) + 1)
+    ]
     last_bits = log2(min(lanes, threads)) if is_striped else 0
     for period, slices in itertools.product(periods, counts):
         pitch = padded(size // slices - 1, period) + 1

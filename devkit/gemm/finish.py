@@ -1,12 +1,20 @@
 """Takes sums to the result, through the gate, the epilog and the store."""
 
-import functools
+from llvmlite import ir
 
-from typing_ext.codegen.define import DeviceFunction, inlined, specialised
+from typing_ext.codegen.define import (
+    DeviceFunction,
+    Plan,
+    Value,
+    device_function,
+    plan_call,
+    specialised,
+)
 from typing_ext.compat import types
 from typing_ext.core.hints import Index, Position, Shape, Vector
+from typing_ext.language.totals import collecting
 from typing_ext.memory.access import store
-from typing_ext.memory.position import contains, regular_position
+from typing_ext.memory.position import contains, position
 from typing_ext.memory.regular import RegularArray
 
 from .hints import Matrix, Stages
@@ -32,26 +40,32 @@ def finished(
     return gated
 
 
-@functools.cache
-def run_writer(trusts: bool) -> DeviceFunction:
-    """Return `write(out, index, stages, v, w)`, which finishes a run and stores what is inside."""
+@device_function
+def with_totals(stages: types.Type, lanes: types.Type, columns: types.Type = True) -> Plan:
+    """Return the stages with the last chain `collecting`, which is the one that the user gave."""
+    call = plan_call(collecting, stages[-1], lanes, columns)
+    result = types.BaseTuple.from_types([*list(stages)[:-1], call.result])
 
-    @specialised
-    def write(
-        out: types.Type, index: types.Type, stages: types.Type, v: types.Type, w: types.Type
-    ) -> DeviceFunction:
-        def anywhere(out: Matrix, index: Index, stages: Stages, v: Vector, w: Vector) -> None:
-            store(out, index, finished(stages, v, w, index, out.shape))
+    def emit(stages: Value, *options: Value) -> ir.Value:
+        *others, last = stages.items()
+        chains = [*(chain.llvm for chain in others), call.emit(last, *options)]
+        return stages.context.make_tuple(stages.builder, result, chains)
 
-        def whole_runs(out: Matrix, index: Index, stages: Stages, v: Vector, w: Vector) -> None:
-            if contains(out.shape, index):
-                store(out, index, finished(stages, v, w, locate(index, len(v), out.shape[-1])))
-
-        is_regular = isinstance(out if isinstance(out, types.Array) else out[0], RegularArray)
-        return whole_runs if is_regular else anywhere
-
-    locate = regular_position if trusts else _index_alone
-    return write
+    return Plan(result, emit)
 
 
-_index_alone = inlined(lambda index, lanes, length: index)
+@specialised
+def write_run(
+    out: types.Type, index: types.Type, stages: types.Type, v: types.Type, w: types.Type
+) -> DeviceFunction:
+    """Finish a run of sums, and store what is inside the result."""
+
+    def anywhere(out: Matrix, index: Index, stages: Stages, v: Vector, w: Vector) -> None:
+        store(out, index, finished(stages, v, w, index, out.shape))
+
+    def whole_runs(out: Matrix, index: Index, stages: Stages, v: Vector, w: Vector) -> None:
+        if contains(out.shape, index):
+            store(out, index, finished(stages, v, w, position(index, len(v), out.shape[-1])))
+
+    is_regular = isinstance(out if isinstance(out, types.Array) else out[0], RegularArray)
+    return whole_runs if is_regular else anywhere

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from typing_ext.core.formats import Format
 
 from ..epilogs.chain import Epilog, identity
-from ..epilogs.fusion import has_regular_operands
+from ..epilogs.fusion import Fitted, fitted
 from ..memory.sizes import ceil_div, round_up
 from ..mx.argument import Blocks
 from ..mx.formats import BLOCK
@@ -91,12 +91,14 @@ class Job:
             return multiply(self, False)
         sums = self.plan.workspace((parts, *self.out.shape), format)
         multiply(replace(self, stages=(identity,), out=sums), True)
-        passes.add_parts(self.plan, sums, self.stages, self.out, self.lanes)
+        passes.add_parts(self.plan, sums, self.fitted_stages(self.lanes), self.out, self.lanes)
 
     def variant(self, formats: tuple[Format, Format], is_split: bool, lanes: int) -> Variant:
-        trusts = has_regular_operands(self.stages, self.out.shape, lanes)
         majors = self.a.is_k_major, self.b.is_k_major
-        return Variant(formats, majors, len(self.sides) > 1, is_split, lanes, trusts)
+        return Variant(formats, majors, len(self.sides) > 1, is_split, lanes)
+
+    def fitted_stages(self, lanes: int) -> tuple[Fitted, ...]:
+        return tuple(fitted(chain, self.out.shape, lanes) for chain in self.stages)
 
     def result_argument(self, lanes: int) -> Array | Blocks:
         """Return the result as a kernel's argument, with the regular layout if it can have that.

@@ -11,7 +11,6 @@ from typing_ext.compat import CUDADispatcher
 from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
-from ..epilogs.fusion import has_regular_operands
 from ..memory.sizes import ceil_div
 from ..mx.argument import Blocks
 from ..runtime.arrays.array import Array, Layout
@@ -41,7 +40,7 @@ def _add_tiles(
         lanes = config.lanes if isinstance(config, PlainConfig) else job.lanes
         kernel = kernel_for(job.variant((format, format), is_split, lanes))
         operands = (operand.use(1).argument(layout) for operand in (job.a, job.b, job.sides[-1]))
-        args = *operands, job.stages, job.result_argument(lanes), np.int64(steps)
+        args = *operands, job.fitted_stages(lanes), job.result_argument(lanes), np.int64(steps)
         blocks = math.prod(job.tiles(config.rows, config.columns))
         job.plan.launch(kernel, blocks, config.threads, args, config.shared_bytes)
 
@@ -58,7 +57,7 @@ def _halves(job: Job) -> Format:
 
 def _add_plain(job: Job, config: PlainConfig) -> None:
     def kernel_for(variant: Variant) -> CUDADispatcher:
-        return plain.kernel(replace(variant, trusts=False), config)
+        return plain.kernel(variant, config)
 
     _add_tiles(job, config, kernel_for, sums_format(job.a, job.b), config.depth)
 
@@ -110,14 +109,14 @@ def _store_strategy(job: Job, variant: Variant, config: HopperConfig) -> InPairs
             s.is_pointwise for chain in job.stages for s in chain._numba_type_.stages
         )
         suits_pairs = is_pointwise or (
-            columns % 64 == 0 and has_regular_operands(job.stages, out.shape, 2)
+            columns % 64 == 0 and all(chain.is_regular for chain in job.fitted_stages(2))
         )
         ends_on_a_unit = columns * out.dtype.itemsize % WIDEST_ACCESS == 0  # TMA writes whole ones.
         if format in (FLOAT16, BFLOAT16) and suits_pairs and ends_on_a_unit:
             is_ragged = rows % (config.rows * config.cluster) or columns % variant.result_columns(
                 config.columns
             )
-            in_pairs = replace(variant, lanes=2, trusts=True)
+            in_pairs = replace(variant, lanes=2)
             return InPairs(in_pairs, config.columns, format, is_pointwise or not is_ragged)
     return InRuns(variant, config.columns)
 
@@ -154,7 +153,12 @@ def _add_hopper(job: Job, config: HopperConfig) -> None:
         if isinstance(way, InPairs):
             assert isinstance(out, Array)
             out = TensorMap(replace(out, layout="A"), 16)
-        args = *maps, job.stages, out, tuple(map(np.int32, (works, down, across, steps)))
+        args = (
+            *maps,
+            job.fitted_stages(way.variant.lanes),
+            out,
+            tuple(map(np.int32, (works, down, across, steps))),
+        )
         job.plan.launch(
             kernel, clusters * config.cluster, config.threads, args, config.shared_bytes
         )

@@ -15,9 +15,10 @@ from typing_ext.vectors.classes import vector
 from typing_ext.vectors.complex_math import multiply_add
 from typing_ext.vectors.rearrange import concat
 
+from ..epilogs.reductions import flush_warp
 from ..runtime.arrays import DTypeLike
 from .configs import PlainConfig
-from .finish import run_writer
+from .finish import with_totals, write_run
 from .hints import Matrix, Stages
 from .variant import Variant, corner_finder, step_finder, tile_of_block
 
@@ -56,11 +57,11 @@ def kernel(variant: Variant, config: PlainConfig) -> CUDADispatcher:
     )
     half, row_of_sums = COLUMNS // 2, vector(dtype, 2 * LANES)
     beside, a_width, b_width = half * (not is_gated), rows + _PADDING, COLUMNS + _PADDING
-    find_steps, write = step_finder(variant.is_split), run_writer(False)
+    find_steps = step_finder(variant.is_split)
 
     @cuda.jit(launch_bounds=(config.threads, 2))
     def matmul_plain(
-        a: Matrix, b: Matrix, second: Matrix, stages: Stages, out: Matrix, steps: int
+        a: Matrix, b: Matrix, second: Matrix, chains: Stages, out: Matrix, steps: int
     ) -> None:
         a_tile = as_regular(cuda.shared.array((DEPTH, a_width), dtype))
         b_tile = as_regular(cuda.shared.array((DEPTH, b_width), dtype))
@@ -82,6 +83,7 @@ def kernel(variant: Variant, config: PlainConfig) -> CUDADispatcher:
                 for i in unroll(own):
                     sums[i] = multiply_add(row_of_sums(x[i]), y, sums[i])
             cuda.syncthreads()
+        stages = with_totals(chains, LANES)
         for turn in range(own if is_gated else 2 * own):  # One copy of the epilog serves them all.
             both = sums[0]
             for i in unroll(1, own):
@@ -90,6 +92,7 @@ def kernel(variant: Variant, config: PlainConfig) -> CUDADispatcher:
                 both[:LANES] if turn < own else both[LANES:],
                 moved_by(index, row + turn % own, column + turn // own * half),
             )
-            write(out, at, stages, v, both[LANES:])
+            write_run(out, at, stages, v, both[LANES:])
+            flush_warp(stages[-1], at, _SIDE, 2, turn % own == own - 1)
 
     return matmul_plain

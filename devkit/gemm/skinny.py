@@ -114,7 +114,7 @@ def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> 
     warps, stages = config.warps, config.stages
     dtype, columns = variant.formats[0].dtype, variant.result_columns(COLUMNS)
     beside, find_steps = COLUMNS // 2 * (not variant.is_gated), step_finder(variant.is_split)
-    write = scratch_writer(variant.lanes, variant.is_gated, variant.trusts)
+    write = scratch_writer(variant.lanes, variant.is_gated)
 
     @inlined
     def line_at(b: Matrix, index: Index, j: int, k: int) -> Index:

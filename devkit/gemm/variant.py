@@ -26,7 +26,6 @@ class Variant:
         is_gated: Whether the two halves of a tile's columns meet in a gate.
         is_split: Whether this is split-K, in which the first axis of `out` counts the parts.
         lanes: How many lanes go through the epilog at once.
-        trusts: Whether the epilog may load its operands with no check of bounds or alignment.
     """
 
     formats: tuple[Format, Format]
@@ -34,7 +33,6 @@ class Variant:
     is_gated: bool
     is_split: bool
     lanes: int
-    trusts: bool
 
     def result_columns(self, tile_columns: int) -> int:
         return tile_columns // 2 if self.is_gated else tile_columns

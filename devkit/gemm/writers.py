@@ -14,12 +14,13 @@ from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.formats import Format
 from typing_ext.core.hints import Index
 from typing_ext.language.unroll import unroll
-from typing_ext.memory.position import contains, moved_by, regular_position
+from typing_ext.memory.position import contains, moved_by, position
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
 from .. import tile
-from .finish import finished, run_writer
+from ..epilogs.reductions import flush_warp
+from .finish import finished, with_totals, write_run
 from .hints import Accumulator, DeviceTensorMap, Matrix, Stages, Tile
 from .variant import Variant
 
@@ -49,20 +50,23 @@ def _put(offset: int, sums: Accumulator, i: int, left: int, right: int) -> None:
 
 
 @functools.cache
-def scratch_writer(lanes: int, is_gated: bool, trusts: bool) -> DeviceFunction:
+def scratch_writer(lanes: int, is_gated: bool) -> DeviceFunction:
     """Return `write(offset, out, index, stages)`, which writes the scratch's 16 x 64 sums."""
-    write, threads = run_writer(trusts), 32 // lanes  # So many share half a row.
-    runs = 16 * threads * (1 if is_gated else 2)
+    threads = 32 // lanes  # So many share half a row.
+    half, height = 16 * threads, min(16, 32 // threads)
+    runs = half if is_gated else 2 * half
 
     @inlined
-    def write_scratch(offset: int, out: Matrix, index: Index, stages: Stages) -> None:
-        scratch, run = scratch_at(offset), cuda.laneid
-        while run < runs:
-            place, column = run // threads & 15, run % threads * lanes + run // (16 * threads) * 32
-            row = place & 8 | (place & 1) << 2 | place >> 1 & 3
-            v, w = scratch.load(place, column, lanes), scratch.load(place, column | 32, lanes)
-            write(out, moved_by(index, row, column), stages, v, w)
+    def write_scratch(offset: int, out: Matrix, index: Index, chains: Stages) -> None:
+        scratch, stages, run = scratch_at(offset), with_totals(chains, lanes), cuda.laneid
+        while run - cuda.laneid < runs:
+            place, column = run // threads & 15, run % threads * lanes + run // half * 32
+            at = moved_by(index, place & 8 | (place & 1) << 2 | place >> 1 & 3, column)
+            if runs >= 32 or run < runs:
+                v, w = scratch.load(place, column, lanes), scratch.load(place, column | 32, lanes)
+                write_run(out, at, stages, v, w)
             run += 32
+            flush_warp(stages[-1], at, threads, height, (run - cuda.laneid) % half == 0)
 
     return write_scratch
 
@@ -81,7 +85,7 @@ class InRuns:
     def writer(self, first: int, last: int) -> DeviceFunction:
         variant, width = self.variant, self.variant.result_columns(64)
         step, distance = width // 8, self.columns // 16 if variant.is_gated else 4
-        write_scratch = scratch_writer(variant.lanes, variant.is_gated, variant.trusts)
+        write_scratch = scratch_writer(variant.lanes, variant.is_gated)
 
         @inlined
         def write(
@@ -159,7 +163,7 @@ def _pair_writer(way: InPairs) -> DeviceFunction:
             if is_inside:
                 for j in unroll(8):
                     v, w = sums[i, 8 * chunk + j], sums[i, 8 * chunk + j + distance]
-                    at = regular_position(moved_by(start, 0, 8 * j), 2, shape[-1])
+                    at = position(moved_by(start, 0, 8 * j), 2, shape[-1])
                     result = finished(
                         stages, v[2:] if half else v[:2], w[2:] if half else w[:2], at
                     )

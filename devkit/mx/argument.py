@@ -70,6 +70,9 @@ class Blocks(Composite):
         items = BLOCK // self.element.packing
         return Use(self.data, items, self.is_written), Use(self.scales, 1, self.is_written)
 
+    def is_ragged(self) -> bool:
+        return is_small(self.shape) and all(map(Use.is_ragged, self._uses()))
+
     def is_regular(self) -> bool:
         return is_small(self.shape) and all(map(Use.is_regular, self._uses()))
 

@@ -19,7 +19,7 @@ from typing_ext.threads.shuffles import shuffle_xor
 from typing_ext.vectors.rearrange import bitcast
 
 from ..random import uniform
-from .elements import decoder, encoder, stochastic_rounder
+from .elements import decoder, encoder, fp4_of_halves, stochastic_rounder
 from .formats import BLOCK, ELEMENTS, ROUNDINGS, Element
 from .overflow import HALVES, finite_product
 from .scales import NAN_BYTE, decode_scale, encode_scale, reciprocal_scale
@@ -107,14 +107,19 @@ def quantize_block(
     is_stochastic, has_no_nan = rule == "stochastic", element.is_coded
     if is_stochastic and types.none in (seed, index):
         raise refuse('quantize_block() needs a seed and an index when rounding is "stochastic"')
-    encode, round_by_chance = encoder(element), stochastic_rounder(element)
+    stays_packed = element.packing == 2 and v.format in HALVES and not is_stochastic
+    encode = fp4_of_halves(v.format, lanes) if stays_packed else encoder(element)
+    round_by_chance = stochastic_rounder(element)
 
     def quantize(v: hints.Vector, seed: int, index: hints.Index) -> tuple[hints.Vector, np.uint8]:
         byte = encode_scale(block_amax(v, distance), name, rule)
-        scaled = v.astype(np.float32) * reciprocal_scale(byte)
-        if is_stochastic:
-            scaled = round_by_chance(scaled, uniform(seed, index, lanes))
-        elements = encode(scaled)
+        if stays_packed:
+            elements = encode(v, reciprocal_scale(byte))
+        else:
+            scaled = v.astype(np.float32) * reciprocal_scale(byte)
+            if is_stochastic:
+                scaled = round_by_chance(scaled, uniform(seed, index, lanes))
+            elements = encode(scaled)
         if has_no_nan:  # noqa: SIM102  (Numba prunes only a plain test)
             if byte == NAN_BYTE:
                 elements = elements.dtype(0)

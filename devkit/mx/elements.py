@@ -5,8 +5,10 @@ import functools
 import numpy as np
 
 from typing_ext.codegen.define import DeviceFunction, inlined
+from typing_ext.core.formats import FLOAT16, Format
 from typing_ext.core.hints import Vector
-from typing_ext.vectors.arithmetic import maximum, minimum
+from typing_ext.vectors.arithmetic import fma, maximum, minimum
+from typing_ext.vectors.classes import vector
 from typing_ext.vectors.functions import FUNCTIONS
 
 from .formats import Element
@@ -48,6 +50,36 @@ def encoder(element: Element) -> DeviceFunction:
         if is_packed:
             return ((codes[::2] & 15) + codes[1::2] * 16).astype(np.uint8)
         return codes.astype(np.uint8)
+
+    return encode
+
+
+@functools.cache
+def fp4_of_halves(format: Format, count: int) -> DeviceFunction:
+    """Make `encode(v, factor)`, which gives FP4 for 16-bit lanes times a power of two, packed.
+
+    A code is the least of 2m, m + 2, m / 2 + 4 and 7, rounded, for the magnitude m. Adding a number
+    whose last place is 1 does that rounding, and leaves the code in the low bits.
+    """
+    rounder, is_short_range = 2.0 ** int(format.limits.nmant), format is FLOAT16
+    halves, step, one = vector(format.dtype, count), np.float32(2**14), np.float32(1)
+    two, half, plus_0, plus_2, plus_4, plus_7 = map(
+        halves, (2, 0.5, *rounder + np.array([0, 2, 4, 7]))
+    )
+    surplus = np.uint32(int(format.dtype.type(rounder).view(np.uint16)) * 0x10001 * 257 % 2**32)
+
+    @inlined
+    def encode(v: Vector, factor: np.float32) -> Vector:
+        m, signs = abs(v), v.view(np.uint32)
+        if is_short_range:  # No float16 holds the largest factors, so they come in two steps.
+            m, factor = m * halves(min(factor, step)), min(max(factor / step, one), step)
+        m *= halves(factor)
+        low = minimum(fma(m, two, plus_0), m + plus_2)
+        codes = minimum(minimum(low, fma(m, half, plus_4)), plus_7).view(np.uint32)
+        # The bytes of each word get the lanes 0, 2, 1 and 3 of four.
+        fours = codes[1::2] * 256 + codes[::2] - surplus
+        fours = fours | signs[::2] >> 12 & 0x00080008 | signs[1::2] >> 4 & 0x08000800
+        return (fours + (fours >> 12)).astype(np.uint16).view(np.uint8)
 
     return encode
 

@@ -1,4 +1,4 @@
-"""The two kernels that quantise: along rows, and down columns."""
+"""The device code that quantises an array: along rows, and down columns."""
 
 import functools
 
@@ -16,7 +16,8 @@ from typing_ext.memory.position import as_tuple, grid_index
 from typing_ext.memory.regular import as_regular, edges_of, index_into
 from typing_ext.vectors.classes import vector
 
-from ..runtime.operations.tiling import is_inside, locate
+from ..epilogs.kernels import Sink
+from ..runtime.operations.tiling import locate
 from .access import clear_padding, store
 from .formats import BLOCK
 
@@ -27,22 +28,12 @@ _BANDS = PANEL_ROWS // _HEIGHT
 _WIDTH = PANEL_COLUMNS * _BANDS // PANEL_THREADS
 
 
-@functools.cache
-def along_rows(lanes: int) -> CUDADispatcher:
-    """Make the kernel that quantises along the last axis, with `lanes` to a thread."""
-
-    @cuda.jit
-    def quantize(
-        x: DeviceArray, epilog: DeviceEpilog, seed: int, q: DeviceMXArray, extents: Index
-    ) -> None:
-        matrix, row, column = place = locate(x, extents, lanes)
-        if is_inside(x, extents, matrix, row, column & -BLOCK):
-            index = grid_index(x.shape, *place)
-            store(q, index, epilog(load(x, index, lanes), index, edges_of(x)), seed=seed)
-        elif matrix < extents[2]:
-            clear_padding(q, *place)
-
-    return quantize
+# Along rows, quantising is an epilog's pass. Its `out` is the MX array and the seed.
+INTO_BLOCKS = Sink(
+    inlined(lambda out, index, v: store(out[0], index, v, seed=out[1])),
+    inlined(lambda out, matrix, row, column: clear_padding(out[0], matrix, row, column)),
+    together=BLOCK,
+)
 
 
 @functools.cache

@@ -9,23 +9,21 @@ import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, specialised
-from typing_ext.compat import CUDADispatcher, types
+from typing_ext.compat import types
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import FLOAT32, Format, format_of_dtype
-from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index, Position, Vector
+from typing_ext.core.hints import DeviceArray, Position, Vector
+from typing_ext.language.unroll import unroll
 from typing_ext.language.widening import times
-from typing_ext.memory.access import load, store
-from typing_ext.memory.position import grid_index
-from typing_ext.memory.regular import edges_of
 from typing_ext.threads.combining import cast_like
-from typing_ext.vectors.classes import vector
+from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.functions import FUNCTIONS
-from typing_ext.vectors.rearrange import bitcast
 
+from ..cache.compiled import result_format
 from ..epilogs.apply import apply, plan_apply
 from ..epilogs.chain import Epilog, EpilogLike, UnboundStage, builtin, identity, optional_epilog
-from ..reduce.block import block_reduce
-from ..reduce.warp import thread_rank
+from ..epilogs.passes import add_epilog_pass, usual_lanes
+from ..epilogs.reductions import reduce_into
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks
 from ..runtime.arrays.array import Scalar
@@ -34,15 +32,16 @@ from ..runtime.arrays.trees import Composite
 from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
-from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
+from ..runtime.operations.tiling import Use
 from .formats import ELEMENTS, Element, LibraryArray
 from .overflow import HALVES, finite_product
 from .quantize import declare_floats
 
 _FORMATS = [name for name, element in ELEMENTS.items() if not element.is_coded]
-_LANES = 32
 isfinite = FUNCTIONS["isfinite"]
-_VALUES = vector(np.float32, _LANES)
+_TAME = np.float32(
+    2.0**60
+)  # Within this, no step of a division overflows or loses a bit that counts.
 _SMALLEST, _NAN = np.finfo(np.float32).smallest_normal, np.float32("nan")
 
 
@@ -124,46 +123,45 @@ def _scale(
     def from_numbers(number: np.float32, amax: DeviceArray, largest: np.float32) -> np.float32:
         if number:
             return number
-        top = bitcast(amax[0], np.float32)
-        if not isfinite(top):
+        if not isfinite(amax[0]):
             return _NAN
-        return max(top / largest, _SMALLEST) if top else np.float32(1)
+        return max(amax[0] / largest, _SMALLEST) if amax[0] else np.float32(1)
 
     return from_numbers
 
 
-@functools.cache
-def _kernel(format: str, measures: bool, writes: bool) -> CUDADispatcher:
-    largest = np.float32(ELEMENTS[format].limits.max)
+@cuda.jit
+def settle_scale(
+    given: DeviceArray | tuple[()],
+    number: np.float32,
+    amax: DeviceArray,
+    largest: np.float32,
+    scale: DeviceArray,
+) -> None:
+    scale[0] = _scale(given, number, amax, largest)
 
-    @cuda.jit
-    def per_tensor(
-        x: DeviceArray,
-        given: DeviceArray | tuple[()],
-        epilog: DeviceEpilog,
-        number: np.float32,
-        data: DeviceArray,
-        scale: DeviceArray,
-        amax: DeviceArray,
-        extents: Index,
-    ) -> None:
-        matrix, row, column = place = locate(x, extents, _LANES)
-        index, v = grid_index(x.shape, *place), _VALUES(0)
-        has_values = is_inside(x, extents, *place)
-        if has_values:
-            v = _VALUES(epilog(load(x, index, _LANES), index, edges_of(x)))
-        if writes:
-            divisor = _scale(given, number, amax, largest)
-            if has_values:
-                store(data, index, v / divisor)
-            if matrix | row | column == 0:
-                scale[0] = divisor
-        if measures:  # Magnitudes order as their bits do, with NaN on top.
-            bits = block_reduce(bitcast(abs(v).max(), np.int32), max)
-            if thread_rank() == 0:
-                cuda.atomic.max(amax, 0, bits)
 
-    return per_tensor
+@builtin
+def _divided(v: Vector, at: Position, scale: DeviceArray) -> Vector:
+    """Return v / scale in float32, or for a tiny quotient something that FP8 rounds alike.
+
+    A division would find the reciprocal anew for each lane. From the correctly rounded reciprocal,
+    one step brings the quotient within a unit in the last place, and the next rounds it correctly.
+    """
+    x, divisor = v.astype(np.float32), scale[0]
+    if not (1 / _TAME < divisor < _TAME and abs(x).max() < _TAME):
+        return x / divisor
+    reciprocal = np.float32(1) / divisor
+    quotient = x * reciprocal
+    for _ in unroll(2):
+        quotient = fma(fma(quotient, divisor, -x), -reciprocal, quotient)
+    return quotient
+
+
+@builtin
+def _largest(v: Vector, at: Position, amax: DeviceArray) -> Vector:
+    reduce_into(amax, at, abs(v.astype(np.float32)), "max")
+    return v
 
 
 def _plan_quantize(
@@ -176,26 +174,23 @@ def _plan_quantize(
     is_given: bool,
 ) -> LaunchPlan:
     plan = LaunchPlan(target, finish=functools.partial(FP8Array, format=format))
-    stages = declare_floats(plan, x, stages, _LANES)
-    given: Use | tuple[()] = ()
+    stages = declare_floats(plan, x, stages, usual_lanes(x))
+    given: Array | tuple[()] = ()
     if scale is not None:
         if plan.declare("scale", scale).dtype != np.float32 or scale.size != 1:
             raise ValueError(f"scale must hold one float32, not {scale.size} of {scale.dtype}")
-        given = Use(replace(scale, shape=(1,), strides=(4,)), 1)
-    data = plan.result(Allocation(x.shape, ELEMENTS[format].stored_in(x.kind)))
+        given = Use(replace(scale, shape=(1,), strides=(4,)), 1).argument("A")
+    element = ELEMENTS[format]
+    data = replace(plan.result(Allocation(x.shape, element.stored_in(x.kind))), dtype=element.dtype)
     divisor, amax = (plan.result(Allocation((1,), FLOAT32)) for _ in range(2))
+    measure, divide = _largest(amax), _divided(divisor)
+    for chain in measure, divide:
+        result_format(chain._numba_type_, FLOAT32, 2, 1)  # This finds how each uses its array.
     plan.zero(amax)
-    data, amax = (
-        replace(data, dtype=ELEMENTS[format].dtype),
-        replace(amax, dtype=np.dtype(np.int32)),
-    )
-    outputs = Use(data, _LANES, True), Use(divisor, 1, True), Use(amax, 1, True)
-    args = Use(x, _LANES), given, stages, number, *outputs
-    # An empty array still takes one thread, which writes the scale.
-    threads = runs_of(matrices_of(x.shape), _LANES) if x.size else (1, 1, 1)
     if not is_given:
-        cover(plan, _kernel(format, True, False), args, threads)
-    cover(plan, _kernel(format, is_given, True), args, threads)
+        add_epilog_pass(plan, x, measure, None)
+    plan.launch(settle_scale, 1, 1, (given, number, amax, np.float32(element.limits.max), divisor))
+    add_epilog_pass(plan, x, stages | measure | divide if is_given else divide, data)
     return plan
 
 

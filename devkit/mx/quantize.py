@@ -9,14 +9,15 @@ from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import format_of_dtype
 
 from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
-from ..epilogs.fusion import declare_epilog, widened
+from ..epilogs.fusion import declare_epilog, fitted, widened
+from ..epilogs.passes import Pass
 from ..memory.sizes import ceil_div
 from ..runtime.arrays import Array, ArrayLike, checks
 from ..runtime.arrays.array import Scalar
 from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
-from ..runtime.operations.tiling import Use, cover, runs_of
+from ..runtime.operations.tiling import Use, cover
 from . import kernels
 from .argument import Blocks
 from .array import MXArray
@@ -27,7 +28,6 @@ from .target import mx_output
 # Sixteen lanes make one 128-bit store, which suits memory best. With an epilog or a narrow format
 # the kernel is short of instruction slots instead, and a whole block halves what indexing takes.
 _LANES, _LANES_WHEN_BUSY = 16, BLOCK
-_LANES_A_BLOCK = 2048  # of threads
 _NO_SEED = np.uint64(0)
 
 
@@ -58,7 +58,10 @@ def _down_columns(
     )
     count, columns, rows = covered(down.shape, down.layout)
     panels = ceil_div(rows, kernels.PANEL_ROWS), ceil_div(columns, kernels.PANEL_COLUMNS)
-    args, threads = (Use(x, lanes), epilog, seed, down, across or ()), kernels.PANEL_THREADS
+    args, threads = (
+        (Use(x, lanes), fitted(epilog, x.shape, lanes), seed, down, across or ()),
+        kernels.PANEL_THREADS,
+    )
     cover(plan, kernel, args, (count, panels[0], panels[1] * threads), (threads, 1, 1))
 
 
@@ -86,8 +89,8 @@ def plan_quantize(
         if x.shape[-2:-1] > (1,) and 0 < abs(x.strides[-2]) < abs(x.strides[-1]):
             x, axis = x.moveaxis(-1, -2), -2
     if axis == -1:
-        args, threads = (Use(x, lanes), epilog, seed, q), runs_of(covered(q.shape, q.layout), lanes)
-        cover(plan, kernels.along_rows(lanes), args, threads, _LANES_A_BLOCK // lanes)
+        reach = covered(q.shape, q.layout)
+        Pass(plan, x, epilog, (q, seed), lanes, kernels.INTO_BLOCKS, reach).add()
     else:
         _down_columns(plan, x, epilog, seed, axis, q)
     return plan

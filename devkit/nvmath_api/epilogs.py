@@ -11,9 +11,9 @@ from typing_ext.core.formats import FLOAT32, UINT8, Format
 
 from ..epilogs import stages
 from ..epilogs.activations import gelu_tanh, relu
-from ..epilogs.apply import add_epilog_pass
 from ..epilogs.bias import bias
 from ..epilogs.chain import Epilog, identity
+from ..epilogs.passes import add_epilog_pass
 from ..memory.sizes import round_up
 from ..runtime.arrays import Array
 from ..runtime.arrays.results import Allocation

@@ -18,9 +18,9 @@ from typing_ext.core.formats import (
 from typing_ext.core.hints import Position, Vector
 
 from ..epilogs import stages
-from ..epilogs.apply import add_epilog_pass
 from ..epilogs.chain import Epilog, epilog, identity
 from ..epilogs.fusion import declare_epilog
+from ..epilogs.passes import add_epilog_pass
 from ..gemm.configs import Config
 from ..gemm.job import Job
 from ..gemm.planning import Product, checked_job

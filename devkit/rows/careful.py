@@ -18,7 +18,9 @@ from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.functions import FUNCTIONS
 from typing_ext.vectors.rearrange import bitcast
 
-from .runs import OptionalArray, across_row, reader
+from ..runtime.device.geometry import Team
+from .runs import OptionalArray, reader
+from .teams import across_row
 
 clamp, dot, isfinite, rsqrt, sqrt = (
     FUNCTIONS[name] for name in ("clamp", "dot", "isfinite", "rsqrt", "sqrt")
@@ -59,12 +61,8 @@ def _zoom_finder(precision: Format) -> DeviceFunction:
     return zoom_for
 
 
-def _wider(a: tuple[float, float], b: tuple[float, float]) -> tuple[float, float]:
-    return min(a[0], b[0]), max(a[1], b[1])
-
-
 @functools.cache
-def measurer(precision: Format, lanes: int, is_centred: bool) -> DeviceFunction:
+def measurer(precision: Format, lanes: int, is_centred: bool, team: Team | None) -> DeviceFunction:
     """Make the function that returns a row's (zoom, pivot, mean, factor).
 
     The norm of h is then ((h * zoom - pivot) - mean) * factor. The zoom keeps the squares in
@@ -72,7 +70,7 @@ def measurer(precision: Format, lanes: int, is_centred: bool) -> DeviceFunction:
     constant row it is exact, and `mean` is what the estimate lacks.
     """
     real, read, zoom_for = precision.dtype.type, reader(precision, lanes), _zoom_finder(precision)
-    zero, smallest = real(0), real(precision.limits.smallest_normal)
+    zero, smallest, of_row = real(0), real(precision.limits.smallest_normal), across_row(team)
 
     @inlined
     def measure(
@@ -82,6 +80,7 @@ def measurer(precision: Format, lanes: int, is_centred: bool) -> DeviceFunction:
         columns: tuple[int, int, int],
         estimate: float,
         eps: float,
+        posts: int,
     ) -> Statistics:
         first, length, step = columns
         low, high, column = real(math.inf), real(-math.inf), first
@@ -90,7 +89,7 @@ def measurer(precision: Format, lanes: int, is_centred: bool) -> DeviceFunction:
             low = min(low, trimmed(h, x, column, length, math.inf).min())
             high = max(high, trimmed(h, x, column, length, -math.inf).max())
             column = cast_like(column + step, first)
-        low, high = across_row((low, high), _wider)
+        low, high = of_row(low, min, posts, 2), of_row(high, max, posts, 3)
         zoom, pivot, mean = zoom_for(max(-low, high, sqrt(eps))), zero, zero
 
         if is_centred:
@@ -100,7 +99,7 @@ def measurer(precision: Format, lanes: int, is_centred: bool) -> DeviceFunction:
                 v = fma(read(x, residual, index, column), zoom, -pivot)
                 mean += trimmed(v, x, column, length).sum()
                 column = cast_like(column + step, first)
-            mean = across_row(mean, operator.add) / real(length)
+            mean = of_row(mean, operator.add, posts, 4) / real(length)
 
         total, column = zero, first
         while column < length:
@@ -110,6 +109,7 @@ def measurer(precision: Format, lanes: int, is_centred: bool) -> DeviceFunction:
             column = cast_like(column + step, first)
         # A positive eps must stay so, for a row with no deviations.
         zoomed_eps = max(eps * zoom * zoom, smallest) if eps else zero
-        return zoom, pivot, mean, rsqrt(across_row(total, operator.add) / real(length) + zoomed_eps)
+        variance = of_row(total, operator.add, posts, 5) / real(length)
+        return zoom, pivot, mean, rsqrt(variance + zoomed_eps)
 
     return measure

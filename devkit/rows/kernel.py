@@ -3,23 +3,25 @@
 import functools
 import operator
 
-import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import inlined
 from typing_ext.compat import CUDADispatcher
 from typing_ext.core.formats import Format
 from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index
+from typing_ext.language.totals import collecting
 from typing_ext.language.unroll import unroll
-from typing_ext.memory.edges import misalignment, trimmed
+from typing_ext.memory.edges import trimmed
 from typing_ext.memory.position import grid_index
 from typing_ext.memory.regular import index_into
+from typing_ext.memory.shared_memory import element_address
 from typing_ext.threads.combining import cast_like
 from typing_ext.threads.shuffles import WHOLE_WARP
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.functions import FUNCTIONS
 
+from ..epilogs.reductions import flush_row
 from ..mx.access import clear_padding, with_column
 from ..mx.formats import BLOCK
 from ..mx.layout import TILE_COLUMNS
@@ -32,11 +34,12 @@ from .runs import (
     OptionalArray,
     Result,
     Sharing,
-    across_row,
+    holder,
     reader,
     store_optional,
-    writer,
+    write,
 )
+from .teams import across_row, announce_start, await_starts
 
 rsqrt = FUNCTIONS["rsqrt"]
 
@@ -55,15 +58,16 @@ def row_kernel(
     recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: bool, keeps_sums: bool
 ) -> CUDADispatcher:
     """Make the kernel for a recipe. With `keeps_sums` it writes x + residual to `sums`."""
-    lanes, turns, is_long, is_skewed = sharing
+    lanes, turns, is_long, team = sharing
     real, values = precision.dtype.type, vector(precision.dtype, lanes)
     shift, weigh, is_norm = recipe.shift, recipe.weigh, recipe.is_norm
     is_centred, has_mean = bool(recipe.centre), recipe.centre is MEAN
     of_lanes, operation, neutral = recipe.centre or MEAN
-    read, write = reader(precision, lanes), writer(is_skewed)
+    read, hold, of_row = reader(precision, lanes), holder(precision, lanes, turns), across_row(team)
+    is_cluster, meets_in_memory = team == "cluster", team == "memory"
     is_trusted, measure = (
         careful.trust_test(precision),
-        careful.measurer(precision, lanes, has_mean),
+        careful.measurer(precision, lanes, has_mean, team),
     )
     together = BLOCK if ends_in_mx else lanes  # Threads that share a block leave together.
     # `sums` may be an input, which a careful row reads again, so it is written last. Until then
@@ -76,14 +80,16 @@ def row_kernel(
         residual: OptionalArray,
         weight: OptionalArray,
         bias: OptionalArray,
-        epilog: DeviceEpilog,
+        stages: DeviceEpilog,
         sums: OptionalArray,
         out: Result,
         eps: float,
+        workspace: OptionalArray,
+        ahead: int,
         extents: Index,
     ) -> None:
         matrix, row, first = locate(x, extents, lanes)
-        length, step = index_into(x, extents[4]), index_into(x, cuda.blockDim.x * lanes)
+        length, step = index_into(x, extents[4]), index_into(x, cuda.gridsize(1) * lanes)
         if row == 0:  # With few rows, waiting for these would take half the time.
             for column in range(first, length, step):
                 prefetch(weight, column)
@@ -96,12 +102,20 @@ def row_kernel(
             return
 
         index = grid_index(x.shape, matrix, row, 0)
-        if is_skewed:
-            first = np.int64(first) - misalignment(x, index, lanes)
+        epilog, posts = collecting(stages, lanes, False), 0
+        if meets_in_memory:
+            posts = element_address(workspace, (matrix, row, 0))
+        if is_cluster:
+            announce_start()
         rest, end = first + turns * step, (length + together - 1) & -together
         held = cuda.local.array(turns, values)
-        for turn in unroll(turns):
-            held[turn] = read(x, residual, index, first + turn * step)
+        hold(held, x, residual, with_column(index, first), step)
+        if ahead and cuda.threadIdx.x & 3 == 0 and row + ahead < extents[3]:
+            for turn in unroll(turns):
+                if first + turn * step < length:
+                    prefetch(x, grid_index(x.shape, matrix, row + ahead, first + turn * step))
+        if is_cluster:
+            await_starts()
 
         centre = real(neutral)
         if is_centred:
@@ -114,7 +128,7 @@ def row_kernel(
                 for column in range(rest, length, step):
                     v = trimmed(read(x, residual, index, column), x, column, length, neutral)
                     centre = operation(centre, of_lanes(v))
-            centre = across_row(centre, operation)
+            centre = of_row(centre, operation, posts, 0)
             if has_mean:
                 centre /= real(length)
 
@@ -129,14 +143,14 @@ def row_kernel(
             for column in range(rest, length, step):
                 v = shift(read(x, residual, index, column), centre)
                 total += weigh(trimmed(v, x, column, length))
-        total = across_row(total, operator.add)
+        total = of_row(total, operator.add, posts, 1)
         factor = rsqrt(total / real(length) + eps) if is_norm else real(1) / total
 
         if is_norm:
             # Rows that share a warp shuffle together, so they take one way, each with its own bits.
             is_usual = is_trusted(centre, total / real(length), eps)
             if not cuda.all_sync(WHOLE_WARP, is_usual):
-                measured = measure(x, residual, index, (first, length, step), centre, eps)
+                measured = measure(x, residual, index, (first, length, step), centre, eps, posts)
                 zoom, pivot, mean, gain = (
                     (real(1), real(0), centre, factor) if is_usual else measured
                 )
@@ -145,8 +159,9 @@ def row_kernel(
                     v, place = read(x, residual, index, column), with_column(index, column)
                     store_optional(sums, place, v)
                     v = (fma(v, zoom, -pivot) - mean) * gain
-                    write(v, x, weight, bias, epilog, out, place)
+                    write(v, weight, bias, epilog, out, place)
                     column = cast_like(column + step, first)
+                flush_row(epilog, index, True)
                 return
 
         for turn in unroll(turns):
@@ -156,15 +171,16 @@ def row_kernel(
         for turn in unroll(turns):
             column, v = first + turn * step, held[turn]
             if column & -together >= length:
-                return
+                break
             if shifts_late:  # As `v - centre`, the earlier results would be kept for this.
                 v = fma(v, real(1), -centre)
-            write(v * factor, x, weight, bias, epilog, out, with_column(index, column))
+            write(v * factor, weight, bias, epilog, out, with_column(index, column))
         if is_long:
             for column in range(rest, end, step):
                 v, place = read(x, residual, index, column), with_column(index, column)
                 store_optional(sums, place, v)
-                write(shift(v, centre) * factor, x, weight, bias, epilog, out, place)
+                write(shift(v, centre) * factor, weight, bias, epilog, out, place)
+        flush_row(epilog, index, True)
 
-    normalize.starts_early = True
+    normalize.starts_early, normalize.team = True, team
     return normalize

@@ -2,15 +2,18 @@
 
 import math
 
-from typing_ext.core.errors import DTypeError
-from typing_ext.core.formats import Format, format_of_dtype
+import numpy as np
 
+from typing_ext.core.errors import DTypeError
+from typing_ext.core.formats import UINT8, format_of_dtype
+from typing_ext.language.totals import reductions_of
+
+from ..cache.compiled import result_format
 from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
-from ..epilogs.fusion import declare_epilog, widened
-from ..memory.sizes import ceil_div, round_up
+from ..epilogs.fusion import declare_epilog, fitted, takes_lanes, widened
 from ..mx.argument import Blocks
 from ..mx.array import MXArray
-from ..mx.formats import LibraryArray
+from ..mx.formats import BLOCK, LibraryArray
 from ..mx.layout import covered
 from ..mx.target import ResultType, any_output, mx_dtype
 from ..runtime.arrays import Array, ArrayLike, checks
@@ -19,13 +22,13 @@ from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.overlaps import Role
 from ..runtime.operations.plan import LaunchPlan
-from ..runtime.operations.tiling import THREADS, Use, cover, matrices_of
+from ..runtime.operations.tiling import Use, cover, matrices_of
 from .kernel import row_kernel
 from .recipes import LAYER_NORM, RMS_NORM, SOFTMAX, Recipe
-from .runs import MOST_THREADS, WARP, Sharing
+from .sharing import share_rows
+from .teams import POST_BYTES, ROUNDS
 
-_BYTES_HELD = 256  # by a thread: half the registers that the largest block allows it
-_FEWEST_THREADS = 4  # a row: they hold an MX block, or fill two sectors
+AHEAD = 0
 
 
 def _require_floats(name: str, array: Array) -> None:
@@ -33,20 +36,13 @@ def _require_floats(name: str, array: Array) -> None:
         raise DTypeError(f"{name} must hold floats, not {array.dtype}")
 
 
-def _share_rows(
-    x: Array, lanes: int, precision: Format, may_skew: bool
-) -> tuple[Sharing, tuple[int, int, int]]:
-    """Return how threads share a row, and the shape of their block."""
-    is_skewed = may_skew and not Use(x, lanes).is_regular()
-    runs = max(ceil_div(x.shape[-1], lanes) + is_skewed, _FEWEST_THREADS)
-    most_turns = _BYTES_HELD // (lanes * precision.dtype.itemsize)
-    turns = min(most_turns, 1 << (runs // _FEWEST_THREADS).bit_length() - 1)
-    threads = ceil_div(runs, turns)
-    sharing = Sharing(lanes, turns, threads > MOST_THREADS, is_skewed)
-    if threads > WARP:
-        return sharing, (min(round_up(threads, WARP), MOST_THREADS), 1, 1)
-    width = 1 << (threads - 1).bit_length()
-    return sharing, (width, THREADS // width, 1)
+def _lanes(x: Array, epilog: Epilog, is_mx: bool) -> int:
+    """Return enough lanes for 128-bit stores, or twice that where realigning each run costs."""
+    if is_mx:  # Threads that share a block must not meet at the shuffles of a reduction instead.
+        result_format(epilog._numba_type_, format_of_dtype(x.dtype), 16, len(x.shape))
+        return BLOCK if any(reductions_of(slot) for slot, _ in epilog._arrays()) else 16
+    is_ragged = x.dtype.itemsize < 4 and not Use(x, 8).is_regular()
+    return 16 if is_ragged and takes_lanes(epilog, x, 16) else 8
 
 
 def plan_rows(
@@ -69,7 +65,7 @@ def plan_rows(
     if residual is None and residual_out is not None:
         raise ValueError("residual_out needs a residual")
     given = format_of_dtype(x.dtype)
-    precision, lanes = given.widened, 16 if is_mx else 8  # Both make 128-bit stores.
+    precision, lanes = given.widened, _lanes(x, epilog, is_mx)
     eps = float(precision.limits.eps) if eps is None else eps
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps must be finite and not negative, not {eps}")
@@ -102,11 +98,16 @@ def plan_rows(
         if out is not None:
             _require_floats("out", result)
         result = Use(result, lanes, is_written=True)
-    # Blocks and stages both need columns that are multiples of the lanes.
-    sharing, block = _share_rows(x, lanes, precision, not (is_mx or epilog._steps))
-    args = Use(x, lanes), *inputs, epilog, sums, result, precision.dtype.type(eps)
+    sharing, block, blocks = share_rows(target, shape, lanes, precision)
+    workspace: Array | tuple[()] = ()
+    if sharing.team == "memory":
+        workspace = plan.workspace((*matrices_of(shape)[:2], ROUNDS * blocks * POST_BYTES), UINT8)
+        plan.zero(workspace)
+    stages, rounded_eps = fitted(epilog, shape, lanes), precision.dtype.type(eps)
+    ahead = np.uint32(-(-AHEAD // (shape[-1] * x.dtype.itemsize or 1)))
+    args = Use(x, lanes), *inputs, stages, sums, result, rounded_eps, workspace, ahead
     kernel = row_kernel(recipe, precision, sharing, is_mx, residual_out is not None)
-    cover(plan, kernel, args, (count, rows, min(columns, 1)), block)
+    cover(plan, kernel, args, (count, rows, blocks * block[0] if columns else 0), block)
     return plan
 
 

@@ -4,31 +4,27 @@ import functools
 import operator
 from typing import NamedTuple
 
-from numba import cuda
-
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.formats import Format
 from typing_ext.core.hints import (
     Combiner,
-    Data,
     DeviceArray,
     DeviceEpilog,
     DeviceMXArray,
     Index,
     Vector,
 )
+from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load, store
-from typing_ext.memory.edges import readable_column
-from typing_ext.memory.regular import edges_of
-from typing_ext.threads.combining import combine
-from typing_ext.threads.shuffles import shuffle_xor
+from typing_ext.memory.edges import load_runs, readable_column
+from typing_ext.memory.position import position
 from typing_ext.vectors.classes import vector
 
 from ..mx.access import with_column
-from ..reduce.block import block_reduce
+from ..runtime.device.geometry import Team
 
-MOST_THREADS, WARP = 512, 32
+MOST_THREADS = 512
 OptionalArray = DeviceArray | tuple[()]  # An array that was not given comes as an empty tuple.
 Result = DeviceArray | DeviceMXArray
 
@@ -36,13 +32,13 @@ Result = DeviceArray | DeviceMXArray
 class Sharing(NamedTuple):
     """A thread holds `turns` runs of `lanes`. The rest of a long row is read again at each pass.
 
-    Skewed runs start where memory is aligned, and so before the row does.
+    With a `team`, several blocks share each row.
     """
 
     lanes: int
     turns: int
     is_long: bool
-    is_skewed: bool
+    team: Team | None
 
 
 def _with_optional(operation: Combiner[Vector]) -> DeviceFunction:
@@ -67,18 +63,6 @@ def store_optional(array: types.Type, index: types.Type, v: types.Type) -> Devic
     return lambda array, index, v: store(array, index, v)
 
 
-@inlined
-def across_row(value: Data, operation: Combiner[Data]) -> Data:
-    """Combine the values of a row's threads. Short rows share a warp, with a power of two each."""
-    if cuda.blockDim.x > WARP:
-        return block_reduce(value, operation)
-    distance = 1
-    while distance < cuda.blockDim.x:
-        value = combine(operation, value, shuffle_xor(value, distance))
-        distance *= 2
-    return value
-
-
 @functools.cache
 def reader(precision: Format, lanes: int) -> DeviceFunction:
     """Make the function that returns x + residual at a column of the row of `index`."""
@@ -93,23 +77,41 @@ def reader(precision: Format, lanes: int) -> DeviceFunction:
 
 
 @functools.cache
-def writer(is_skewed: bool) -> DeviceFunction:
-    """Make the function that takes a normalised run through the weight, bias and epilog."""
+def holder(precision: Format, lanes: int, turns: int) -> DeviceFunction:
+    """Make the function that fills `held` with as many runs as `read` would give, `step` apart."""
+    values = vector(precision.dtype, lanes)
 
-    @inlined
-    def write(
-        v: Vector,
-        x: DeviceArray,
-        weight: OptionalArray,
-        bias: OptionalArray,
-        epilog: DeviceEpilog,
-        out: Result,
-        index: Index,
-    ) -> None:
-        v = _plus(_times(v, weight, index[-1]), bias, index[-1])
-        if is_skewed:  # Then there are no stages.
-            store(out, index, v)
-        else:
-            store(out, index, epilog(v, index, edges_of(x)))
+    @specialised
+    def hold(
+        held: types.Type, x: types.Type, residual: types.Type, index: types.Type, step: types.Type
+    ) -> DeviceFunction:
+        has_residual = isinstance(residual, types.Array)
 
-    return write
+        def fill(
+            held: DeviceArray, x: DeviceArray, residual: OptionalArray, index: Index, step: int
+        ) -> None:
+            runs = load_runs(x, index, lanes, step, turns)
+            if has_residual:
+                others = load_runs(residual, index, lanes, step, turns)
+            for turn in unroll(turns):
+                held[turn] = values(runs[turn])
+                if has_residual:
+                    held[turn] += values(others[turn])
+
+        return fill
+
+    return hold
+
+
+@inlined
+def write(
+    v: Vector,
+    weight: OptionalArray,
+    bias: OptionalArray,
+    epilog: DeviceEpilog,
+    out: Result,
+    index: Index,
+) -> None:
+    """Take a normalised run through the weight, bias and epilog."""
+    v = _plus(_times(v, weight, index[-1]), bias, index[-1])
+    store(out, index, epilog(v, position(index, len(v), out.shape[-1])))

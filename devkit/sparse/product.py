@@ -7,9 +7,9 @@ from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import COMPLEX, FLOAT16, FLOAT32, Format, format_of_dtype
 from typing_ext.core.promotion import promote
 
-from ..epilogs.apply import add_epilog_pass
 from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
 from ..epilogs.fusion import declare_epilog
+from ..epilogs.passes import add_epilog_pass
 from ..memory.sizes import ceil_div
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayT, DTypeLike

@@ -96,7 +96,7 @@ def _plan_stage(stage: Stage, v: Vector, at: Position, bound: Iterable[types.Typ
     precision = types.float32 if holds(FLOAT32, floor or FLOAT32) else types.float64
     operands = [precision if t == PYTHON_FLOAT else t for t in bound]
     if stage.is_builtin:
-        at = Position(at.rank, at.count, at.is_regular, floor)
+        at = Position(at.rank, at.count, at.is_flat, floor)
     return _Call(stage.rule(v, at, *operands), v, at, operands)
 
 
@@ -217,6 +217,26 @@ def result_format(epilog: EpilogType, format: Format, count: int, rank: int) -> 
     """
     with compiling():
         return _plan_chain(epilog, Vector(format, count), Position(rank, count)).result.format
+
+
+def runs_flat(epilog: EpilogType, format: Format, count: int) -> bool:
+    """Return whether no stage asks where it is, or combines lanes. Compiling them finds that out.
+
+    A flat position has no coordinates, and a stage that also compiles for a scalar treats each lane
+    alone. One that swaps pairs would go wrong where a run crosses the end of an odd row.
+    """
+    v, remaining = Vector(format.widened, count), iter(epilog)
+    try:
+        with compiling():
+            for stage in epilog.stages:
+                bound = list(itertools.islice(remaining, len(stage.slots)))
+                call = _plan_stage(stage, v, Position(1, count, is_flat=True), bound)
+                if not (stage.is_builtin or stage.is_pointwise):
+                    stage.rule(v.lane_type, Position(1, 1, is_flat=True), *call.operands)
+                v = Vector(call.plan.result.format.widened, count)
+    except Exception:  # Numba has several families of errors, and overloads raise their own.
+        return False
+    return True
 
 
 @register_model(EpilogType)

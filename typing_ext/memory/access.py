@@ -1,6 +1,7 @@
 """`load` and `store`."""
 
 from dataclasses import replace
+from typing import Any
 
 from llvmlite import ir
 
@@ -26,9 +27,10 @@ from .boundaries import MODES
 from .bundle import Bundle
 from .moved import Moved
 from .neighbours import load_moved, load_padded
-from .operands import OperandArray, note_use
+from .operands import OperandArray, fit_of, note_use
 from .places import check_mask, element_format, index_vectors, mask_lanes, run_at, scattered_runs
 from .position import Position, coordinates, row_length
+from .regular import with_fit
 from .transfer import Run, branch
 
 
@@ -37,17 +39,12 @@ def to_memory(value: Value, format: Format, count: int) -> Registers:
     return convert(stored, UINT8 if format is BOOL else format).repeated(count)
 
 
-def _unwatched(array: Value, index: Value) -> Value:
-    """Return the array under a type that reports no access, if this one is at a position."""
+def _run_for(array: Value, index: Value, place: list[ir.Value], count: int, **options: Any) -> Run:
+    """Do as `run_at` does. At a position, an operand has its fit and reports no access."""
     if not (isinstance(array.type, OperandArray) and isinstance(index.type, Position)):
-        return array
-    return array.beside(types.Array(array.type.dtype, array.type.ndim, "A"), array.llvm)
-
-
-def _trusted(run: Run, array: Value, at: Value) -> Run:
-    """Drop the run's checks if the host has already made them for this operand and position."""
-    is_checked = isinstance(array.type, OperandArray) and getattr(at.type, "is_regular", False)
-    return replace(run, is_regular=True, is_invariant=True) if is_checked else run
+        return run_at(array, place, count, **options)
+    run = run_at(with_fit(array, array.type.fit), place, count, **options)
+    return replace(run, is_invariant=run.is_regular)
 
 
 def _load_splat(run: Run, fill: Registers) -> Registers:
@@ -55,9 +52,8 @@ def _load_splat(run: Run, fill: Registers) -> Registers:
 
 
 def _load_at_position(array: Value, at: Value, fill: Registers, mask: list[ir.Value]) -> Registers:
-    run = run_at(_unwatched(array, at), coordinates(at), fill.count, broadcasts=True)
-    run = _trusted(run, array, at)
-    if run.is_invariant:
+    run = _run_for(array, at, coordinates(at), fill.count, broadcasts=True)
+    if fit_of(array.type) != "any":
         loaded = run.load(fill)
     else:
         words = branch(
@@ -98,11 +94,11 @@ def _require_plain_run(what: str, array: Bundle, index: types.Type) -> None:
 def _load_bundle(array: Bundle, index: types.Type, lanes: types.Type, mask: types.Type) -> Plan:
     _require_plain_run("load() from", array, index)
     call = plan_call(array.loader, array, index, lanes)
-    check_mask("load()", mask, call.result.count)
+    check_mask("load()", mask, count := count_of(call.result))
 
     def emit(*values: Value) -> ir.Value | Registers:
         loaded = values[0].beside(call.result, call.emit(*values[:3]))
-        if not (chosen := mask_lanes(values[-1], call.result.count)):
+        if not (chosen := mask_lanes(values[-1], count)):
             return loaded.llvm
         v = loaded.registers()
         return select(v.holding(chosen, BOOL), v, Registers.zeros(v.builder, v.format, v.count))
@@ -177,6 +173,9 @@ def load(
 @device_function
 def load_along(array: types.Type, at: Position, axis: types.Type) -> Plan:
     """Read the elements of a 1-D array that match the lanes at `at`, if it lies along `axis`."""
+    if isinstance(array, Bundle):
+        call = plan_call(load, array, at)
+        return Plan(call.result, lambda array, at, _: call.emit(array, at))
     format, along = element_format("load()", array, at), constant("axis", axis)
     if not -at.rank <= along < at.rank:
         raise refuse(f"axis {along} does not exist in a {at.rank}-D result", KernelShapeError)
@@ -184,8 +183,7 @@ def load_along(array: types.Type, at: Position, axis: types.Type) -> Plan:
     note_use(array, "along")
 
     def emit(array: Value, at: Value, _: Value) -> Registers:
-        run = run_at(_unwatched(array, at), [coordinates(at)[along]], at.type.count)
-        run = _trusted(run, array, at)
+        run = _run_for(array, at, [coordinates(at)[along]], at.type.count)
         zeros = Registers.zeros(run.builder, run.format, run.count)
         is_last = along % at.type.rank == at.type.rank - 1
         loaded = run.load(zeros) if is_last else _load_splat(run, zeros)
@@ -242,7 +240,7 @@ def store(array: types.Type, index: types.Type, v: types.Type, mask: types.Type 
                 run.store_lane(0, lane)
             return
         chosen = mask_lanes(mask, count)
-        run = run_at(_unwatched(array, index), coordinates(index), count, mask=chosen)
+        run = _run_for(array, index, coordinates(index), count, mask=chosen)
         if isinstance(index.type, Position):
             limit = row_length(index)
             is_shorter = run.builder.icmp_unsigned("<", limit, run.length)

@@ -26,6 +26,7 @@ from ..core.types import (
     Vector,
     common_count,
     format_of,
+    option,
     require_format,
     shaped_like,
 )
@@ -36,6 +37,8 @@ from .operands import note_use
 from .places import check_mask, element_format, index_vectors, mask_lanes, run_at, scattered_runs
 from .position import Position, coordinates
 from .transfer import Run, branch
+
+_OPPOSITES = {"max": "min", "min": "max"}
 
 
 def _pointer(builder: ir.IRBuilder, address: ir.Value, to: ir.Type) -> ir.Value:
@@ -252,13 +255,34 @@ def atomic_add(
 
 
 @device_function
-def raise_bits(array: types.Array, bits: types.Integer) -> Plan:
-    """Apply an atomic max to the bits of a float32 array's first element, as int32."""
+def atomic_extreme(array: types.Array, index: types.Type, x: types.Type, kind: types.Type) -> Plan:
+    """Make an element the "max" or "min" of itself and `x`, unless it is outside. NaN wins."""
+    format, name = element_format("a reduction", array, index), option("kind", kind, _OPPOSITES)
+    word = I32 if format.bits == 32 else I64
     note_use(array, "assigned")
 
-    def emit(array: Value, bits: Value) -> None:
-        pointer = array.builder.bitcast(run_at(array, [I64(0)], 1).row, I32.as_pointer())
-        array.builder.atomic_rmw("max", pointer, bits.llvm, "monotonic")
+    def emit(array: Value, index: Value, x: Value, _: Value) -> None:
+        builder, (value,) = array.builder, to_memory(x, format, 1).lanes()
+        is_inside, pointer = run_at(array, coordinates(index), 1).element(0)
+        pointer, bits = builder.bitcast(pointer, word.as_pointer()), builder.bitcast(value, word)
+
+        def update(kind: str, is_signed: bool) -> list[ir.Value]:
+            compare = builder.icmp_signed if is_signed else builder.icmp_unsigned
+            seen = builder.load(pointer)  # A stale value costs only a needless atomic.
+            with builder.if_then(compare(">" if kind == "max" else "<", bits, seen)):
+                builder.atomic_rmw("u" * (not is_signed) + kind, pointer, bits, "monotonic")
+            return []
+
+        with builder.if_then(is_inside):
+            if not format.is_float:
+                update(name, format.kind == "int")
+                return
+            # Positive floats order as their bits do, and negative ones in reverse.
+            winner = word(2 ** (format.bits - 1) - 1 if name == "max" else -1)
+            bits = builder.select(builder.fcmp_unordered("uno", value, value), winner, bits)
+            is_positive = builder.icmp_signed(">=", bits, word(0))
+            opposite = partial(update, _OPPOSITES[name], False)
+            branch(builder, is_positive, partial(update, name, True), opposite)
 
     return Plan(types.none, emit)
 

@@ -5,14 +5,14 @@ from llvmlite import ir
 
 from ..codegen.define import DeviceFunction, Plan, Value, device_function, specialised
 from ..codegen.registers import Registers
-from ..codegen.softfloat import I64
+from ..codegen.softfloat import I32, I64
 from ..compat import types
-from ..core.types import Vector
+from ..core.types import Vector, constant, lane_count
 from ..vectors.arithmetic import operand
 from ..vectors.masks import select
-from .places import run_at
-from .position import coordinates, inside, make_position
-from .regular import RegularArray
+from .places import element_format, geometry, run_at
+from .position import Position, coordinates, inside, make_position
+from .regular import CheckedArray, RegularArray
 from .transfer import branch
 
 
@@ -30,6 +30,52 @@ def readable_column(
 
 
 @device_function
+def load_runs(
+    array: types.Array, index: types.Type, lanes: types.Type, step: types.Integer, count: types.Type
+) -> Plan:
+    """Return `count` runs of a row, `step` columns apart, whose loads are all in flight at once.
+
+    A run that starts past the end holds nothing of use.
+    """
+    run_type = Vector(element_format("load()", array, index), lane_count(lanes))
+    result = types.UniTuple(run_type, constant("count", count))
+
+    def emit(array: Value, index: Value, _: Value, step: Value, __: Value) -> ir.Value:
+        builder, (*leading, column), loads = array.builder, coordinates(index), []
+        width = I32 if isinstance(array.type, CheckedArray) else I64
+        column, distance, length = (
+            builder.trunc(n, width)
+            for n in (column, step.cast(types.int64), geometry(array)[1][-1])
+        )
+        last = builder.and_(builder.sub(length, width(1)), width(-run_type.count))
+        for _turn in range(len(result)):
+            safe = builder.select(builder.icmp_unsigned("<", column, last), column, last)
+            run = run_at(array, [*leading, builder.zext(safe, I64)], run_type.count)
+            loads.append(run.start_load(Registers.zeros(builder, run.format, run.count)))
+            column = builder.add(column, distance)
+        runs = [array.beside(run_type, finish()).llvm for finish in loads]
+        return array.context.make_tuple(builder, result, runs)
+
+    return Plan(result, emit)
+
+
+def _cut(v: Value, at: Value, fill: Value) -> Registers:
+    builder, lanes, is_inside = v.builder, v.registers(), inside(at)
+
+    def cut() -> list[ir.Value]:
+        return select(is_inside, lanes, operand(fill, lanes.format, lanes.count)).words()
+
+    first, last = (is_inside.lanes()[i] for i in (0, -1))
+    return lanes.holding(branch(builder, builder.and_(first, last), lanes.words, cut))
+
+
+@device_function
+def within(v: Vector, at: Position, fill: types.Type) -> Plan:
+    """Return `where(at.inside, v, fill)`, which costs a whole run one test."""
+    return Plan(v, _cut)
+
+
+@device_function
 def trimmed(
     v: Vector,
     array: types.Array,
@@ -44,25 +90,6 @@ def trimmed(
     ) -> ir.Value | Registers:
         if isinstance(array.type, RegularArray):
             return v.llvm
-        builder, lanes = v.builder, v.registers()
-        is_inside = inside(make_position(column, lanes.count, length.cast(types.int64)))
-
-        def cut() -> list[ir.Value]:
-            return select(is_inside, lanes, operand(fill, lanes.format, lanes.count)).words()
-
-        first, *_, last = is_inside.lanes()
-        return lanes.holding(branch(builder, builder.and_(first, last), lanes.words, cut))
+        return _cut(v, make_position(column, v.type.count, length.cast(types.int64)), fill)
 
     return Plan(v, emit)
-
-
-@device_function
-def misalignment(array: types.Array, index: types.Type, lanes: types.Integer) -> Plan:
-    """Return by how many elements the row of `index` starts past a multiple of `lanes` of them."""
-
-    def emit(array: Value, index: Value, lanes: Value) -> ir.Value:
-        builder, run = array.builder, run_at(array, coordinates(index), 1)
-        elements = builder.udiv(builder.ptrtoint(run.row, I64), I64(run.format.dtype.itemsize))
-        return builder.urem(elements, lanes.cast(types.int64))
-
-    return Plan(types.int64, emit)

@@ -10,12 +10,13 @@ from ..codegen.define import Value
 from ..codegen.models import Chunk, members, struct_of
 from ..codegen.registers import Registers
 from ..codegen.softfloat import I1, I64
-from ..compat import types
 from .moved import origin_and_steps
-from .operands import OperandArray, note_use
+from .operands import fit_of, note_use
 from .places import geometry, lane_runs, run_at
 from .position import coordinates
-from .shifted import can_shift, is_in_shared_memory, load_window
+from .ragged import can_shift
+from .regular import with_fit
+from .shifted import is_in_shared_memory, load_window
 from .transfer import Run, align_shared_arrays, branch
 
 Words = list[ir.Value]
@@ -27,17 +28,19 @@ def _once_a_module(
     name: str, body: Body, array: Value, place: Words, step: ir.Value, fill: Registers, mask: Words
 ) -> Registers:
     """Call `body` as a function, since a stencil has many loads of one kind."""
-    note_use(array.type, "addressed")
     align_shared_arrays(array.builder.module)
-    plain, words = types.Array(array.type.dtype, array.type.ndim, "A"), fill.words()
+    words = fill.words()
 
     def emit(builder: ir.IRBuilder, struct: ir.Value, step: ir.Value, *rest: ir.Value) -> ir.Value:
         ends = len(place), len(place) + len(words)
         filler = Registers(builder, fill.format, fill.count, rest[ends[0] : ends[1]])
-        inner = Value(array.context, builder, plain, struct)
+        inner = Value(array.context, builder, array.type, struct)
         return struct_of(builder, body(inner, [*rest[: ends[0]]], step, filler, [*rest[ends[1] :]]))
 
-    name += f"_{plain.ndim}d_{fill.format}x{fill.count}" + "_masked" * bool(mask)
+    name += (
+        f"_{type(array.type).__name__}_{array.type.ndim}d_{fill.format}x{fill.count}"
+        + "_masked" * bool(mask)
+    )
     result = ir.LiteralStructType([word.type for word in words])
     args = [array.llvm, step, *place, *words, *mask]
     return fill.holding(
@@ -82,19 +85,22 @@ def load_padded(array: Value, place: Words, fill: Registers, mode: str, mask: Wo
 
         return _aligned_or(run, shifted if can_shift(run.format, run.count) else lanes)
 
-    return _once_a_module(f"load_{mode}", body, array, place, I64(0), fill, mask)
+    note_use(array.type, "addressed")
+    return _once_a_module(f"load_{mode}", body, with_fit(array, "any"), place, I64(0), fill, mask)
 
 
 def load_moved(array: Value, at: Value, fill: Registers, mode: str, mask: Words) -> Registers:
     """Read the run at a moved position. The array is broadcast to the position first."""
-    builder, (origin, steps) = array.builder, origin_and_steps(at)
+    note_use(array.type, "addressed")
+    builder, (origin, steps), fit = array.builder, origin_and_steps(at), fit_of(array.type)
+    array = with_fit(array, fit)
     _, shape, _ = geometry(array)
     rank = len(shape)
     steps = [I64(0)] * rank + steps
     # The mask is 0 for an axis that broadcasts. A select would merge with the step, and hide from
     # NVVM which loads are the same.
     masks = [builder.ashr(builder.sub(I64(1), extent), I64(63)) for extent in shape]
-    is_checked = isinstance(array.type, OperandArray) and origin.type.is_regular
+    is_checked = fit != "any"
     if is_checked:
         masks[-1] = I64(-1)
     broadcast = map(builder.and_, coordinates(origin)[-rank:], masks)
@@ -115,9 +121,12 @@ def load_moved(array: Value, at: Value, fill: Registers, mode: str, mask: Words)
                 runs = [replace(r, column=builder.select(is_splat, step, r.column)) for r in runs]
             return _one_by_one(runs, fill)
 
-        if can_shift(run.format, run.count):
-            return _shifted_or(replace(run, is_regular=is_checked), step, lanes)
-        return _aligned_or(run, lanes)
+        if not can_shift(run.format, run.count):
+            return _aligned_or(replace(run, is_regular=False), lanes)
+        if fit == "ragged":
+            (starts_inside, _), (ends_inside, _) = run.element(0), run.element(run.count - 1)
+            is_inside = builder.and_(starts_inside, ends_inside)
+            return branch(builder, is_inside, lambda: run.load(fill).words(), lanes)
+        return _shifted_or(run, step, lanes)
 
-    name = f"load_moved_{mode}" + "_regular" * is_checked
-    return _once_a_module(name, body, array, place, steps[-1], fill, mask)
+    return _once_a_module(f"load_moved_{mode}", body, array, place, steps[-1], fill, mask)

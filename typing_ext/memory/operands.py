@@ -9,13 +9,15 @@ from llvmlite import ir
 from ..codegen.define import extend
 from ..compat import BaseContext, lowering_registry, models, register_model, types
 from ..compat.extensions import when_an_atomic_is_typed
+from .regular import Fit
 
 serial_numbers = itertools.count()  # These keep the names of compiled functions apart.
 
 # "read" and "written" mean at the stage's own position, and "along" means a 1-D array that lies
 # along one of the result's axes. "addressed" is any other access, and "assigned" any other write.
 # "near" is a read at a moved position, which is also "read" and "addressed".
-Use = Literal["read", "along", "written", "addressed", "assigned", "near"]
+# A reduction is named by its operation and axis, such as "sum over -1".
+Use = Literal["read", "along", "written", "addressed", "assigned", "near"] | str
 
 
 class Slot:
@@ -64,10 +66,23 @@ class OperandArray(OperandView):
 
     It has any layout and is never read-only, because a new array must not mean a new type. A 0-d
     array counts as contiguous, since Numba's `.flat` faults on one that does not.
+
+    A host operation may know the `fit` of the runs at the stage's position. A regular operand is
+    also never written while the kernel runs.
     """
 
-    def __init__(self, dtype: types.Type, ndim: int, slot: Slot) -> None:
+    def __init__(self, dtype: types.Type, ndim: int, slot: Slot, fit: Fit = "any") -> None:
+        self.fit = fit
         super().__init__(slot, dtype, ndim, "A" if ndim else "C", readonly=False)
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return *super().key, self.fit
+
+    @property
+    def mangling_args(self) -> tuple[str, list[object]]:
+        name, fields = super().mangling_args
+        return f"{name}_{self.fit}", fields
 
 
 class OperandModel(models.ArrayModel):
@@ -85,6 +100,10 @@ register_model(OperandArray)(OperandModel)
 # A Python float goes in both precisions, and a stage takes the one that its value has. The
 # float64 goes as bits, so that a float32 kernel holds no float64 at all.
 PYTHON_FLOAT = types.Tuple((types.float32, types.uint64))
+
+
+def fit_of(array: types.Type) -> Fit:
+    return array.fit if isinstance(array, OperandArray) else "any"
 
 
 def note_use(array: types.Type, use: Use) -> None:

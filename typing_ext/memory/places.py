@@ -1,5 +1,6 @@
 """From an array, an index and a mask to the runs that an access touches."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,8 @@ from .boundaries import folded
 from .moved import Moved
 from .operands import OperandArray
 from .position import Position, rank_of
-from .regular import RegularArray
+from .ragged import RaggedRun
+from .regular import RaggedArray, RegularArray
 from .transfer import Run
 
 
@@ -97,7 +99,13 @@ def run_at(
     row = builder.gep(builder.bitcast(fields.data, I8.as_pointer()), [offset])
     format = require_format("", array.type.dtype)
     stored, is_regular = UINT8 if format is BOOL else format, isinstance(array.type, RegularArray)
-    return Run(builder, stored, count, row, strides[-1], column, length, is_regular, mask=mask)
+    place_in_row = builder, stored, count, row, strides[-1], column, length, is_regular
+    if not isinstance(array.type, RaggedArray):
+        return Run(*place_in_row, mask=mask)
+    start = builder.ptrtoint(fields.data, I64)
+    reaches = (builder.mul(builder.sub(n, I64(1)), s) for n, s in zip(shape, strides, strict=True))
+    end = functools.reduce(builder.add, reaches, builder.add(start, I64(stored.dtype.itemsize)))
+    return RaggedRun(*place_in_row, mask=mask, span=(start, end))
 
 
 def scattered_runs(array: Value, index: Value, mask: Value, mode: str = "constant") -> list[Run]:

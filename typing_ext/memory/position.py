@@ -12,23 +12,23 @@ from ..codegen.softfloat import I1, I64
 from ..compat import DataModelManager, models, register_model, types
 from ..core.errors import refuse
 from ..core.formats import BOOL, INT64, INTEGERS, Format
-from ..core.types import Vector, describe, lane_count
+from ..core.types import Vector, constant, describe, lane_count
 
 
 class Position(types.Type):
     """The type of `at`. It holds the first lane's index on `rank` axes, then the row's length.
 
-    With `is_regular`, the host has checked that operands' runs are inside, aligned and never
-    written. `floor` is the least format that a built-in stage computes in.
+    `floor` is the least format that a built-in stage computes in. A position that `is_flat` counts
+    along the whole result, so its lanes may lie in several rows, and a stage may not ask for them.
     """
 
     methods: ClassVar[dict[str, Operation]] = {}
 
     def __init__(
-        self, rank: int, count: int, is_regular: bool = False, floor: Format | None = None
+        self, rank: int, count: int, is_flat: bool = False, floor: Format | None = None
     ) -> None:
-        self.rank, self.count, self.is_regular, self.floor = rank, count, is_regular, floor
-        notes = ", regular" * is_regular + f", {floor}" * bool(floor)
+        self.rank, self.count, self.is_flat, self.floor = rank, count, is_flat, floor
+        notes = ", flat" * is_flat + f", {floor}" * bool(floor)
         super().__init__(f"position({rank}d, {count} lanes{notes})")
 
 
@@ -50,6 +50,8 @@ def rank_of(name: str, index: types.Type) -> int:
 def coordinates(index: Value) -> list[ir.Value]:
     """Return the int64 coordinates of an integer, a tuple or a position."""
     if isinstance(index.type, Position):
+        if index.type.is_flat:
+            raise refuse("a flat position has no coordinates")
         return members(index.builder, index.llvm)[:-1]
     items = index.items() if isinstance(index.type, types.BaseTuple) else [index]
     return [item.cast(types.int64) for item in items]
@@ -59,19 +61,23 @@ def row_length(at: Value) -> ir.Value:
     return members(at.builder, at.llvm)[-1]
 
 
+def first_column(at: Value) -> ir.Value:
+    return members(at.builder, at.llvm)[-2]
+
+
 def make_position(index: Value, count: int, length: ir.Value) -> Value:
     place = coordinates(index)
     return index.beside(Position(len(place), count), struct_of(index.builder, [*place, length]))
 
 
-def _columns(at: Value) -> Registers:
-    builder, first, count = at.builder, coordinates(at)[-1], at.type.count
+def _columns(at: Value, first: ir.Value) -> Registers:
+    builder, count = at.builder, at.type.count
     return Registers(builder, INT64, count, [builder.add(first, I64(i)) for i in range(count)])
 
 
 def inside(at: Value) -> Registers:
-    length = row_length(at)
-    return each(lambda b, column: b.icmp_unsigned("<", column, length), _columns(at), format=BOOL)
+    length, columns = row_length(at), _columns(at, first_column(at))
+    return each(lambda b, column: b.icmp_unsigned("<", column, length), columns, format=BOOL)
 
 
 def _indices(count: int) -> Plan:
@@ -88,7 +94,7 @@ def position_attribute(at: Position, name: str) -> Plan | Operation:
         "column": Plan(types.int64, lambda at: coordinates(at)[-1]),
         "batch": _indices(max(0, at.rank - 2)),
         "index": _indices(at.rank),
-        "columns": Plan(Vector(INT64, at.count), _columns),
+        "columns": Plan(Vector(INT64, at.count), lambda at: _columns(at, coordinates(at)[-1])),
         "inside": Plan(Vector(BOOL, at.count), inside),
         **at.methods,
     }
@@ -157,11 +163,22 @@ def grid_place(shape: types.Type, index: types.Type) -> Plan:
 
 
 @device_function
-def regular_position(index: types.Type, lanes: types.Type, length: types.Integer) -> Plan:
-    def emit(index: Value, _: Value, length: Value) -> ir.Value:
+def position(
+    index: types.Type, lanes: types.Type, length: types.Integer, is_flat: types.Type = False
+) -> Plan:
+    """Return the position of the run at `index`, whose first lane is inside a row of `length`."""
+
+    def emit(index: Value, _: Value, length: Value, __: Value) -> ir.Value:
         return make_position(index, lane_count(lanes), length.cast(types.int64)).llvm
 
-    return Plan(Position(rank_of("index", index), lane_count(lanes), is_regular=True), emit)
+    flat = bool(constant("is_flat", is_flat))
+    return Plan(Position(rank_of("index", index), lane_count(lanes), flat), emit)
+
+
+@device_function
+def in_one_row(at: Position) -> Plan:
+    """Return a flat position as an ordinary one, in the result seen as a single row."""
+    return Plan(Position(at.rank, at.count), lambda at: at.llvm)
 
 
 @device_function

@@ -1,7 +1,6 @@
 """A wide load from any element of a row: aligned loads around it, shifted into place."""
 
 import functools
-import itertools
 from dataclasses import replace
 
 from llvmlite import ir
@@ -14,36 +13,21 @@ from ..compat import cgutils, types
 from ..core.errors import refuse
 from ..core.formats import UINT32, Format
 from ..core.types import Vector, lane_count
-from ..vectors.rearrange import reinterpret
 from .places import element_format, run_at
 from .position import coordinates
+from .ragged import as_lanes, shifted_words
 from .transfer import Run
 
 _GLOBAL_SPACE = 1
-
-
-def _shifted(
-    builder: ir.IRBuilder, words: list[ir.Value], skip: ir.Value, spare: int
-) -> list[ir.Value]:
-    """Drop `spare` - 1 words, so that the rest start with the one that holds byte `skip`."""
-    while spare := spare // 2:
-        is_set = builder.icmp_unsigned("!=", builder.and_(skip, I32(4 * spare)), I32(0))
-        words = [builder.select(is_set, b, a) for a, b in zip(words, words[spare:], strict=False)]
-    return words
 
 
 def _lanes_from(
     builder: ir.IRBuilder, chunks: list[ir.Value], skip: ir.Value, format: Format, count: int
 ) -> Registers:
     """Return the `count` lanes that start `skip` bytes into the chunks."""
-    whole = count * format.dtype.itemsize // 4
-    chunk = Chunk(UINT32, whole)
-    words = _shifted(builder, chunk.scatter(builder, chunks), skip, chunk.words)
-    if format.real.dtype.itemsize < 4:
-        bits = builder.shl(skip, I32(3))
-        pairs = itertools.pairwise(words)
-        words = [call(builder, "llvm.fshr.i32", I32, high, low, bits) for low, high in pairs]
-    return reinterpret(Registers(builder, UINT32, whole, words[:whole]), format)
+    chunk, unit = Chunk(UINT32, count * format.dtype.itemsize // 4), format.real.dtype.itemsize
+    words = shifted_words(builder, chunk.scatter(builder, chunks), skip, chunk.words, unit)
+    return as_lanes(builder, words, format)
 
 
 def _spare_bytes(builder: ir.IRBuilder) -> ir.Value:
@@ -56,11 +40,6 @@ def _spare_bytes(builder: ir.IRBuilder) -> ir.Value:
         variable.initializer = content(None)
     first = builder.bitcast(module.globals[name], I8.as_pointer(_GLOBAL_SPACE))
     return builder.addrspacecast(first, I8.as_pointer())
-
-
-def can_shift(format: Format, count: int) -> bool:
-    """Return whether a run moves in chunks of whole words that hold several lanes."""
-    return Chunk(format, count).bytes >= max(4, 2 * format.dtype.itemsize)
 
 
 def is_in_shared_memory(run: Run) -> ir.Value:
@@ -116,10 +95,9 @@ def load_shifted(array: types.Type, index: types.Type, lanes: types.Type) -> Pla
         first = builder.gep(start, [builder.neg(builder.zext(skip, I64))])
         first = builder.bitcast(first, chunk.llvm.as_pointer())
         places = [I64(i) for i in range(chunk.repeats)]
-        if format.real.dtype.itemsize < WIDEST_ACCESS:
-            # An aligned run needs no more, so it reads its last chunk again.
-            is_aligned = builder.icmp_unsigned("==", skip, I32(0))
-            places.append(builder.select(is_aligned, places[-1], I64(chunk.repeats)))
+        # An aligned run needs no more, so it reads its last chunk again.
+        is_aligned = builder.icmp_unsigned("==", skip, I32(0))
+        places.append(builder.select(is_aligned, places[-1], I64(chunk.repeats)))
         chunks = [builder.load(builder.gep(first, [p]), align=chunk.bytes) for p in places]
         return _lanes_from(builder, chunks, skip, format, count)
 

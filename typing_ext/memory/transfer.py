@@ -52,8 +52,12 @@ class Run:
     mask: Sequence[ir.Value] = ()
 
     def load(self, fill: Registers) -> Registers:
+        return self.start_load(fill)()
+
+    def start_load(self, fill: Registers) -> Callable[[], Registers]:
+        """Emit the accesses, and return the function that emits what must wait for them."""
         words = self._call("load", fill, Run._load)
-        return fill.holding(members(self.builder, words))
+        return lambda: fill.holding(members(self.builder, words))
 
     def store(self, v: Registers) -> None:
         self._call("store", v, Run._store)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from typing_ext.compat import types
 
 Kind = Literal["numpy", "numba", "cupy", "torch"]
-Layout = Literal["A", "regular", "record"]
+Layout = Literal["A", "ragged", "regular", "record"]
 Shape = tuple[int, ...]
 HostArray = NDArray[Any]
 ALIGNMENT = 16  # A plan knows each address modulo this, which is the widest access.

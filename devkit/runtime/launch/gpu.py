@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,13 +18,21 @@ from ..arrays import staging
 from ..arrays.array import Array
 from ..arrays.results import Allocation, empty_beside
 from ..device import driver, graphs
-from ..device.geometry import Geometry
+from ..device.geometry import PORTABLE_CLUSTER, Geometry
 from ..device.target import Target
 from .parameters import Values
 from .steps import Arrays, ForeignKernel, Launch
 
-# This is a CUlaunchAttribute that switches on programmatic stream serialization, number 6.
-_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
+_CLUSTER_DIMENSION, _EARLY_START = 4, 6  # These number a CUlaunchAttribute.
+
+
+@functools.cache
+def _attributes(is_early: bool, cluster: int) -> ctypes.Array[ctypes.Array[ctypes.c_uint32]]:
+    """Return a launch's attributes. They stay alive, since recorded launches point to them."""
+    rows = [(_EARLY_START, 0, 1)] * is_early + [(_CLUSTER_DIMENSION, 0, cluster, 1, 1)] * bool(
+        cluster
+    )
+    return (ctypes.c_uint32 * 18 * len(rows))(*rows)
 
 
 class LaunchConfig(ctypes.Structure):
@@ -62,6 +71,9 @@ class GpuLauncher:
         )
         if not is_allowed and api.cuKernelSetAttribute(limit, shared, handle, device)[0]:
             raise ValueError(f"shared={shared} is more than this GPU gives a block of this kernel")
+        if launch.geometry.cluster > PORTABLE_CLUSTER:
+            large = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            checked(api.cuKernelSetAttribute, large, 1, handle, device)
         if not (loaded.debug or loaded.cooperative):
             return Loaded(loaded, int(checked(api.cuKernelGetFunction, handle)))
         if launch.parameters.has_descriptors:
@@ -105,8 +117,12 @@ class GpuLauncher:
 
     def config(self, geometry: Geometry) -> LaunchConfig:
         config = LaunchConfig((*geometry.grid, *geometry.block, geometry.shared), self.stream)
-        if geometry.is_early and self.target.capability >= (9, 0):
-            config.attributes, config.attribute_count = ctypes.addressof(_EARLY_START), 1
+        is_early = geometry.is_early and self.target.capability >= (9, 0)
+        if attributes := _attributes(is_early, geometry.cluster):
+            config.attributes, config.attribute_count = (
+                ctypes.addressof(attributes),
+                len(attributes),
+            )
         return config
 
     def start(self, launch: Launch, loaded: Any, values: Values) -> None:

@@ -9,7 +9,7 @@ from numba import cuda
 
 from typing_ext.compat import CUDADispatcher, NumbaError, from_dtype, kernels, types
 from typing_ext.core.errors import DTypeError
-from typing_ext.memory.regular import RegularArray
+from typing_ext.memory.regular import CHECKED_ARRAYS
 from typing_ext.vectors.classes import ELEMENT_TYPES
 
 from ..arrays import trees
@@ -44,8 +44,8 @@ def type_of(value: object) -> types.Type:
     dtype, rank, is_read_only = element_type(value.dtype), len(value.shape), not value.writable
     if value.layout == "record":
         return dtype
-    if value.layout == "regular":
-        return RegularArray(dtype, rank, is_read_only)
+    if value.layout in CHECKED_ARRAYS:
+        return CHECKED_ARRAYS[value.layout](dtype, rank, is_read_only)
     order = next(filter(value.is_contiguous, "CF"), "A")
     return types.Array(dtype, rank, value.layout or order, readonly=is_read_only)
 

@@ -102,7 +102,8 @@ class LaunchPlan:
         shared: int = 0,
         is_users: bool = False,
     ) -> None:
-        geometry = Geometry.checked(grid, block, shared, getattr(kernel, "starts_early", False))
+        needs = getattr(kernel, "starts_early", False), getattr(kernel, "team", None)
+        geometry = Geometry.checked(grid, block, shared, *needs)
         if isinstance(kernel, ForeignKernel):
             signature, parameters = (), kernel._parameters_for(args)
         else:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
@@ -14,12 +14,12 @@ from typing_ext.compat import CUDADispatcher
 from typing_ext.core.hints import DeviceArray, Index
 from typing_ext.memory.regular import LIMIT, index_into
 
-from ...memory.sizes import ceil_div
+from ...memory.sizes import ceil_div, round_up
 from ..arrays.array import Array, Layout, Shape
 from ..device.geometry import MAX_BLOCK, MAX_GRID, Dim3
 from .plan import LaunchPlan
 
-THREADS = 128
+THREADS, WARP = 128, 32
 Matrices = tuple[int, int, int]
 
 
@@ -40,12 +40,21 @@ def runs_of(matrices: Matrices, lanes: int) -> Matrices:
 
 
 def _block_for(threads: int, extents: Dim3) -> Dim3:
+    """Return a block of so many threads, with a power of two along each of x, y and z."""
     block, left = [], threads
     for extent, limit in zip(extents, MAX_BLOCK, strict=True):
         block.append(min(left, limit, 1 << (extent - 1).bit_length()))
         left //= block[-1]
     block[0] *= left  # Warps stay whole, for shuffles.
     return tuple(block)
+
+
+def snug_block(threads: Matrices, most: int) -> Dim3:
+    """Return a block of up to `most` threads that idles few, as its extents are any numbers."""
+    count, rows, runs = (max(n, 1) for n in threads)
+    across = runs if runs <= most else round_up(ceil_div(runs, ceil_div(runs, most)), WARP)
+    down = ceil_div(rows, ceil_div(rows, most // across))
+    return across, down, min(count, most // (across * down), MAX_BLOCK[2])
 
 
 def block_for_stencil(threads: Matrices) -> Dim3:
@@ -83,17 +92,24 @@ class Use:
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
 
-    def is_regular(self) -> bool:
-        array, itemsize = self.array, self.array.dtype.itemsize
-        alignment = min(WIDEST_ACCESS, self.lanes * itemsize)
+    def is_ragged(self) -> bool:
+        """Return whether the array can be a `RaggedArray`, as every regular one can."""
+        array = self.array
         return (
-            array.strides[-1:] == (itemsize,)
+            array.strides[-1:] == (array.dtype.itemsize,)
             and array.dtype.isnative
-            and not array.shape[-1] % self.lanes
-            and not math.gcd(array.address, *array.strides[:-1]) % alignment
             and min(array.strides) >= 0
             and max(array.strides) < LIMIT
             and is_small(array.shape)
+        )
+
+    def is_regular(self) -> bool:
+        array = self.array
+        alignment = min(WIDEST_ACCESS, self.lanes * array.dtype.itemsize)
+        return (
+            self.is_ragged()
+            and not array.shape[-1] % self.lanes
+            and not math.gcd(array.address, *array.strides[:-1]) % alignment
         )
 
     def argument(self, layout: Layout) -> Array:
@@ -108,8 +124,17 @@ class Covered(Protocol):
 
     @property
     def shape(self) -> Shape: ...
+    def is_ragged(self) -> bool: ...
     def is_regular(self) -> bool: ...
     def argument(self, layout: Layout) -> object: ...
+
+
+def _uses_in(args: Sequence[object]) -> Iterator[Covered]:
+    for arg in args:
+        if isinstance(arg, tuple):
+            yield from _uses_in(arg)
+        elif isinstance(arg, Covered):
+            yield arg
 
 
 def cover(
@@ -122,13 +147,19 @@ def cover(
     """Add launches of `kernel(*args, extents)` for so many matrices, rows and columns of threads.
 
     The kernel finds its place with `locate`, from the `extents` of the first `Covered` argument.
-    `block` is a shape, or a number of threads to arrange.
+    `block` is a shape, or a number of threads to arrange. The arrays are regular only if all are.
     """
     if not all(threads):
         return
-    uses = [arg for arg in args if isinstance(arg, Covered)]
-    layout: Layout = "regular" if all(use.is_regular() for use in uses) else "A"
-    given = [arg.argument(layout) if isinstance(arg, Covered) else arg for arg in args]
+    uses = list(_uses_in(args))
+    is_regular = all(use.is_regular() for use in uses)
+
+    def argument(arg: object) -> object:
+        if not isinstance(arg, Covered):
+            return tuple(map(argument, arg)) if isinstance(arg, tuple) else arg
+        return arg.argument("regular" if is_regular else "ragged" if arg.is_ragged() else "A")
+
+    given = list(map(argument, args))
     block, grids = _grids(block, threads[::-1])
     for grid, origin in grids:
         plan.launch(kernel, grid, block, (*given, origin + matrices_of(uses[0].shape)))

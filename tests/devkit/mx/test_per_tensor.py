@@ -34,6 +34,17 @@ def test_behind_an_epilog_that_sees_each_element_once(rng, scale):
     assert_is_fp8_of(q, values, abs(values).max() / np.float32(448) if scale is None else 0.0625)
 
 
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+def test_quotients_beside_every_tie_round_as_a_division_does(rng, format):
+    values = np.unique(np.arange(126, dtype=np.uint8).view(oracle.ELEMENTS[format]).astype(float))
+    ties = (values[:-3] + values[1:-2]) / 2
+    mantissas = [1, 1.0625, 2 - 2.0**-23, 1.5 + 2.0**-23, *rng.uniform(1, 2, 8)]
+    for scale in np.outer(mantissas, [1, 2.0**-59, 2.0**-90, 2.0**70]).astype(np.float32).flat:
+        near = np.float32(ties * scale).view(np.int32) + np.arange(-3, 4, dtype=np.int32)[:, None]
+        x = np.float32([*near.view(np.float32).flat, 0, -0.0, -1e-45]) * np.float32([[1], [-1]])
+        assert_is_fp8_of(dk.mx.quantize_per_tensor(x, format, float(scale)), x, scale)
+
+
 @pytest.mark.parametrize("x, scale", [([0, 0], 1), ([], 1), ([1e-44, 0], 2.0**-126)])
 def test_nothing_divides_by_zero(x, scale):
     assert_is_fp8_of(dk.mx.quantize_per_tensor(np.float32(x)), np.float32(x), scale)

@@ -284,3 +284,16 @@ def test_more_than_two_to_the_32_elements(torch, shape):
         assert down.dequantize(torch.bfloat16)[-2:, -1].tolist() == [0, 6]
         del across, down
         assert dk.softmax(x, out=x)[-1, -33:].float().sum() > 0.28 > x[-2, -33:].float().sum()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.parametrize("rounding", ["rceil", "floor"])
+def test_fp4_of_every_16_bit_value_is_that_of_its_float32(rng, dtype, rounding):
+    """Each value meets maxima near its own size, and any at all."""
+    bits = np.arange(2**16, dtype=np.uint16)
+    step = 2 ** (10 if dtype is np.float16 else 7)
+    nearby = [np.argsort(bits % 2**15 + rng.integers(0, n * step, 2**16)) for n in (1, 3, 6)]
+    x = np.stack([bits, *(bits[order] for order in nearby), rng.permutation(bits)]).view(dtype)
+    q, wanted = (dk.mx.quantize(y, "e2m1", rounding) for y in (x, x.astype(np.float32)))
+    assert_array_equal(q.scales, wanted.scales)
+    assert_array_equal(q.data, wanted.data)

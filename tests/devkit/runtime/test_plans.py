@@ -46,7 +46,8 @@ def names(plan):
 
 
 def test_a_plan_names_every_address_and_scalar():
-    x, b = on_card(4, 64, offset=2), on_card(64)
+    x, b = on_card(4, 72, offset=2), on_card(64)
+    x = replace(x, shape=(4, 64))
     plan = plan_of(plan_apply, (x, dk.bias(b) | dk.stages.scale(0.5), None), (None,), H100)
     (launch,) = plan.launches
     assert [(binding.source, binding.offset) for binding in launch.parameters.bindings] == [
@@ -58,7 +59,7 @@ def test_a_plan_names_every_address_and_scalar():
     ]
     sources = [Buffer("argument", i) for i in range(3)] + [Buffer("result")]
     packed = launch.parameters.bound(dict(zip(sources, (4096, 8192, 0.25, 12288), strict=True)))
-    assert struct.unpack_from("9q", packed) == (0, 0, 256, 2, 4098, 4, 64, 128, 2)
+    assert struct.unpack_from("9q", packed) == (0, 0, 256, 2, 4098, 4, 64, 144, 2)
     assert struct.unpack_from("fd", packed, 16 * 8) == (0.25, 0.25)
     assert [tuple(allocation.shape) for allocation in plan.results] == [(4, 64)]
 

@@ -1,6 +1,5 @@
 """Choosing how threads cover an array that goes through an epilog."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,11 +29,18 @@ from .flat import flattened
 from .fusion import Fitted, fitted, is_builtin, takes_lanes
 from .kernels import INTO_ARRAY, MOST_THREADS, NOWHERE, Panel, Sink
 
-_BYTES_A_THREAD = 32  # With more, each of a warp's stores would write too little of each line.
-_REGULAR_BYTES = 32
+_BUSY_BYTES = 32  # With more, each of a warp's stores would write too little of each line.
 _BLOCKS_A_MULTIPROCESSOR = 16  # with totals: fewer would balance badly, and more take more atomics
 _LEAST_TRANSPOSED = 8  # With a shorter axis, most of a panel would be empty.
 _PANEL_SIDES = {1: 128, 2: 64, 4: 64, 8: 32, 16: 32}  # by the bytes of an element
+
+
+def _reduced_axes(epilog: Epilog) -> set[int | None]:
+    return {found.axis for slot, _ in epilog._arrays() for found in reductions_of(slot)}
+
+
+def _is_stencil(epilog: Epilog) -> bool:
+    return any("near" in slot.uses for slot, _ in epilog._arrays())
 
 
 @dataclass(frozen=True)
@@ -57,10 +63,6 @@ class Pass:
     def _stages(self) -> Fitted:
         return self.flat or fitted(self.epilog, self.x.shape, self.lanes)
 
-    @property
-    def _reduced_axes(self) -> set[int | None]:
-        return {found.axis for slot, _ in self.epilog._arrays() for found in reductions_of(slot)}
-
     def add(self) -> None:
         """Add the launches of the kernel that suits the arrays and the stages."""
         reach = self.reach or matrices_of(self.x.shape)
@@ -70,18 +72,19 @@ class Pass:
         if axis is None and isinstance(self.out, Use):
             axis = contiguous_axis(self.out.array)
         # Totals of columns, and the padding beyond the result, lie along its own rows.
-        needs_rows = -2 in self._reduced_axes or self.reach
+        needs_rows = -2 in _reduced_axes(self.epilog) or self.reach
         if axis is not None and (axis == len(self.x.shape) - 2 or not needs_rows):
             return self._add_transposing(axis)
         threads = runs_of(reach, self.lanes)
         args = Use(self.x, self.lanes), self._stages, self.out
         variant = self.lanes, self.sink, bool(self.flat)
-        if self._reduced_axes:
+        if _reduced_axes(self.epilog):
             block, turns, threads = self._share_totals(threads)
             return cover(self.plan, kernels.with_totals(*variant), (*args, turns), threads, block)
-        is_stencil = any("near" in slot.uses for slot, _ in self.epilog._arrays())
         most = THREADS if threads[2] % WARP == 0 or threads[2] > 8 * THREADS else MOST_THREADS
-        block = block_for_stencil(threads) if is_stencil else snug_block(threads, most)
+        block = (
+            block_for_stencil(threads) if _is_stencil(self.epilog) else snug_block(threads, most)
+        )
         return cover(self.plan, kernels.straight(*variant), args, threads, block)
 
     def _share_totals(
@@ -89,7 +92,7 @@ class Pass:
     ) -> tuple[tuple[int, ...], tuple[np.int32, ...], Matrices]:
         """Return the block, each thread's turns down and across, and the threads then needed."""
         count, rows, width = runs
-        has_columns = -2 in self._reduced_axes
+        has_columns = -2 in _reduced_axes(self.epilog)
         widest = WARP if has_columns or rows >= MOST_THREADS // WARP else MOST_THREADS
         across = min(_power_above(width), widest)
         # A row belongs to part of a warp or to the whole block, and warps are whole.
@@ -97,6 +100,7 @@ class Pass:
         block = across, 1 if across > WARP else deep, 1
         down, along = ceil_div(rows, block[1]), ceil_div(width, block[0])
         wanted = _BLOCKS_A_MULTIPROCESSOR * self.plan.target.multiprocessors
+        wanted *= 4 if _reduced_axes(self.epilog) == {-1} else 1  # Each row has its own total.
         turns = ceil_div(count * down * along, wanted)
         sideways = 1 if has_columns else ceil_div(along, ceil_div(along, turns))
         downwards = max(min(down, turns // sideways), ceil_div(down, MAX_GRID[1]))
@@ -162,9 +166,7 @@ def add_epilog_pass(plan: LaunchPlan, x: Array, epilog: Epilog, out: Array | Non
     """Add the launches that write epilog(x) to `out`. With none, they only run the stages."""
     arrays, (fewest, most) = [x] if out is None else [x, out], _lane_limits(x, epilog)
     size = max(array.dtype.itemsize for array in arrays)
-    narrow, wide, regular = (
-        min(max(n // size, fewest), most) for n in (WIDEST_ACCESS, _BYTES_A_THREAD, _REGULAR_BYTES)
-    )
+    narrow, wide = (min(max(n // size, fewest), most) for n in (WIDEST_ACCESS, _BUSY_BYTES))
 
     def add(x: Array, out: Array | None, lanes: int, flat: Fitted | None = None) -> None:
         target, sink = ((), NOWHERE) if out is None else (Use(out, lanes, True), INTO_ARRAY)
@@ -173,11 +175,13 @@ def add_epilog_pass(plan: LaunchPlan, x: Array, epilog: Epilog, out: Array | Non
     def is_regular(lanes: int) -> bool:
         return all(Use(array, lanes).is_regular() for array in arrays)
 
-    # Finding a run's place among more than three axes takes divisions.
-    if is_regular(regular) and len(x.shape) <= 3:
-        return add(x, out, regular)
-    if x.size > 1 and (flat := flattened(x, epilog, out or x, wide)):
-        return add(flat[0], out and flat[2], wide, flat[1])
-    is_wide = is_regular(wide) or (Use(x, wide).is_ragged() and not is_regular(narrow))
-    lanes = min(wide if is_wide else narrow, _power_above(math.prod(x.shape[-1:])))
-    return add(x, out, max(lanes, fewest))
+    # One access a thread suits memory best, unless there is much to do for each run.
+    is_busy = bool(_reduced_axes(epilog)) or (_is_stencil(epilog) and len(x.shape) < 3)
+    lanes = wide if is_busy and is_regular(wide) else narrow
+    if is_regular(lanes) and len(x.shape) <= 3:  # With more axes, finding a run takes divisions.
+        return add(x, out, lanes)
+    if x.size > 1 and (flat := flattened(x, epilog, out or x, wide if is_busy else narrow)):
+        return add(flat[0], out and flat[2], wide if is_busy else narrow, flat[1])
+    if Use(x, wide).is_ragged() and not is_regular(narrow):
+        lanes = max(min(wide, _power_above(x.shape[-1])), fewest)
+    return add(x, out, lanes)

@@ -1,6 +1,7 @@
 """The device code that quantises an array: along rows, and down columns."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -23,9 +24,23 @@ from .formats import BLOCK
 
 # A block transposes a panel through shared memory. Its threads read runs of PANEL_LANES, and write
 # runs of _HEIGHT, so that both fill whole cache lines.
-PANEL_ROWS, PANEL_COLUMNS, PANEL_THREADS, PANEL_LANES, _HEIGHT = 128, 64, 256, 8, 16
+PANEL_ROWS, PANEL_LANES, _HEIGHT, _WIDTH = 128, 8, 16, 2
 _BANDS = PANEL_ROWS // _HEIGHT
-_WIDTH = PANEL_COLUMNS * _BANDS // PANEL_THREADS
+
+
+class Panel(NamedTuple):
+    """The format in which a panel lies in shared memory, and as many columns as fit there."""
+
+    held: Format
+    columns: int
+
+    @classmethod
+    def of(cls, given: Format, has_stages: bool) -> "Panel":
+        return cls(given, 128) if given.bits == 16 and not has_stages else cls(FLOAT32, 64)
+
+    @property
+    def threads(self) -> int:
+        return self.columns * _BANDS // _WIDTH
 
 
 # Along rows, quantising is an epilog's pass. Its `out` is the MX array and the seed.
@@ -38,30 +53,30 @@ INTO_BLOCKS = Sink(
 
 @functools.cache
 def down_columns(
-    lanes: int, axis: int, given: Format, has_stages: bool, both: bool
+    lanes: int, axis: int, given: Format, panel: Panel, has_stages: bool, both: bool
 ) -> CUDADispatcher:
     """Make the kernel that quantises along `axis`, which counts from the front.
 
     `down` is the result with that axis last. With `both`, `across` gets the result along x's last
     axis, and a run must be a whole block, since threads past the edge skip their store.
     """
-    runs_a_row = PANEL_COLUMNS // lanes
-    rows_a_turn = PANEL_THREADS // runs_a_row
+    width, held = panel.columns, panel.held.dtype
+    runs_a_row = width // lanes
+    rows_a_turn = panel.threads // runs_a_row
     turns = PANEL_ROWS // rows_a_turn
-    held = given.dtype if given.bits == 16 and not has_stages else FLOAT32.dtype
     run, kept, column_run = (
         vector(given.dtype, lanes),
         vector(held, lanes),
         vector(np.float32, _HEIGHT),
     )
     # The spare row and columns spread both phases over the banks.
-    staged_shape = _BANDS, _HEIGHT + 1, PANEL_COLUMNS + 16 // held.itemsize
+    staged_shape = _BANDS, _HEIGHT + 1, width + 16 // held.itemsize
 
     @inlined
     def in_x(batch: Index, row: int, column: int) -> Index:
         return batch[:axis] + as_tuple(row) + batch[axis:] + as_tuple(column)
 
-    @cuda.jit
+    @cuda.jit(launch_bounds=panel.threads)
     def quantize_columns(
         x: DeviceArray,
         epilog: DeviceEpilog,
@@ -71,7 +86,7 @@ def down_columns(
         extents: Index,
     ) -> None:
         matrix, panel_row, _ = locate(x, extents, 1)
-        top, left = panel_row * PANEL_ROWS, cuda.blockIdx.x * PANEL_COLUMNS
+        top, left = panel_row * PANEL_ROWS, cuda.blockIdx.x * width
         rows, columns = index_into(x, x.shape[axis]), index_into(x, x.shape[-1])
         batch, thread = grid_index(down.shape, matrix, 0, 0)[:-2], np.uint32(cuda.threadIdx.x)
         staged = as_regular(cuda.shared.array(staged_shape, held, alignment=16))

@@ -12,7 +12,7 @@ from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
 from ..epilogs.fusion import declare_epilog, fitted, widened
 from ..epilogs.passes import Pass
 from ..memory.sizes import ceil_div
-from ..runtime.arrays import Array, ArrayLike, checks
+from ..runtime.arrays import Array, ArrayLike, checks, require
 from ..runtime.arrays.array import Scalar
 from ..runtime.calls import run
 from ..runtime.device.target import Target
@@ -25,8 +25,8 @@ from .formats import BLOCK, ELEMENTS, ROUNDINGS, DType, FormatName, LayoutName, 
 from .layout import axis_from_the_end, covered
 from .target import mx_output
 
-# Sixteen lanes make one 128-bit store, which suits memory best. With an epilog or a narrow format
-# the kernel is short of instruction slots instead, and a whole block halves what indexing takes.
+# Sixteen lanes make one 128-bit store, which suits memory best. With an epilog, a narrow format
+# or ragged rows the kernel is short of instructions instead, and a whole block halves indexing.
 _LANES, _LANES_WHEN_BUSY = 16, BLOCK
 _NO_SEED = np.uint64(0)
 
@@ -53,14 +53,15 @@ def _down_columns(
     across: Blocks | None = None,
 ) -> None:
     given, lanes = format_of_dtype(x.dtype), BLOCK if across else kernels.PANEL_LANES
+    panel = kernels.Panel.of(given, bool(epilog._steps))
     kernel = kernels.down_columns(
-        lanes, axis % len(x.shape), given, bool(epilog._steps), bool(across)
+        lanes, axis % len(x.shape), given, panel, bool(epilog._steps), bool(across)
     )
     count, columns, rows = covered(down.shape, down.layout)
-    panels = ceil_div(rows, kernels.PANEL_ROWS), ceil_div(columns, kernels.PANEL_COLUMNS)
+    panels = ceil_div(rows, kernels.PANEL_ROWS), ceil_div(columns, panel.columns)
     args, threads = (
         (Use(x, lanes), fitted(epilog, x.shape, lanes), seed, down, across or ()),
-        kernels.PANEL_THREADS,
+        panel.threads,
     )
     cover(plan, kernel, args, (count, panels[0], panels[1] * threads), (threads, 1, 1))
 
@@ -80,7 +81,9 @@ def plan_quantize(
         format = out.format if format == "e4m3" else format
         layout, axis = out.layout if layout == "rows" else layout, out.axis if axis == -1 else axis
     plan, dtype = LaunchPlan(target), DType(format, rounding, layout)
-    lanes = _LANES_WHEN_BUSY if epilog._steps or ELEMENTS[format].is_coded else _LANES
+    is_ragged = not Use(require("x", x), BLOCK).is_regular()
+    is_busy = epilog._steps or ELEMENTS[format].is_coded or is_ragged
+    lanes = _LANES_WHEN_BUSY if is_busy else _LANES
     epilog = declare_floats(plan, x, epilog, lanes)
     axis = axis_from_the_end("x", x.shape, axis)
     q = mx_output(plan, out, x.shape, dtype, axis)

@@ -3,6 +3,7 @@
 import functools
 import operator
 
+import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import inlined
@@ -27,13 +28,16 @@ from ..mx.formats import BLOCK
 from ..mx.layout import TILE_COLUMNS
 from ..runtime.operations.tiling import is_inside, locate
 from ..tile.early_start import follow_earlier_kernel, prefetch
-from . import careful
+from . import careful, runs
 from .recipes import MEAN, Recipe
 from .runs import (
     MOST_THREADS,
+    SHARED_THREADS,
     OptionalArray,
     Result,
     Sharing,
+    from_global,
+    from_shared,
     holder,
     reader,
     store_optional,
@@ -58,12 +62,17 @@ def row_kernel(
     recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: bool, keeps_sums: bool
 ) -> CUDADispatcher:
     """Make the kernel for a recipe. With `keeps_sums` it writes x + residual to `sums`."""
-    lanes, turns, is_long, team = sharing
+    lanes, turns, rest_from, team, kept = sharing
+    is_long, holds_some, room = bool(rest_from), turns > 0, max(turns, 1)
+    is_shared = rest_from == "shared"
+    start_rest, reread = (
+        from_shared(precision, kept, lanes) if is_shared else from_global(precision, lanes)
+    )
     real, values = precision.dtype.type, vector(precision.dtype, lanes)
     shift, weigh, is_norm = recipe.shift, recipe.weigh, recipe.is_norm
     is_centred, has_mean = bool(recipe.centre), recipe.centre is MEAN
     of_lanes, operation, neutral = recipe.centre or MEAN
-    read, hold, of_row = reader(precision, lanes), holder(precision, lanes, turns), across_row(team)
+    read, hold, of_row = reader(precision, lanes), holder(precision, lanes, room), across_row(team)
     is_cluster, meets_in_memory = team == "cluster", team == "memory"
     is_trusted, measure = (
         careful.trust_test(precision),
@@ -74,7 +83,7 @@ def row_kernel(
     # the registers must hold the row as it was read.
     shifts_late = keeps_sums and has_mean
 
-    @cuda.jit(launch_bounds=MOST_THREADS)
+    @cuda.jit(launch_bounds=(SHARED_THREADS, runs.RESIDENT) if is_shared else MOST_THREADS)
     def normalize(
         x: DeviceArray,
         residual: OptionalArray,
@@ -107,13 +116,19 @@ def row_kernel(
             posts = element_address(workspace, (matrix, row, 0))
         if is_cluster:
             announce_start()
-        rest, end = first + turns * step, (length + together - 1) & -together
-        held = cuda.local.array(turns, values)
-        hold(held, x, residual, with_column(index, first), step)
+        rest, end = (
+            index_into(x, first + turns * step),
+            index_into(x, length + together - 1 & -together),
+        )
+        held = cuda.local.array(room, values)
+        if holds_some:
+            hold(held, x, residual, with_column(index, first), step)
+        start_rest(x, residual, with_column(index, rest), step, end)
         if ahead and cuda.threadIdx.x & 3 == 0 and row + ahead < extents[3]:
-            for turn in unroll(turns):
-                if first + turn * step < length:
-                    prefetch(x, grid_index(x.shape, matrix, row + ahead, first + turn * step))
+            column = first
+            while column < length:
+                prefetch(x, grid_index(x.shape, matrix, row + ahead, column))
+                column = cast_like(column + step, first)
         if is_cluster:
             await_starts()
 
@@ -125,9 +140,11 @@ def row_kernel(
                     v = trimmed(held[turn], x, column, length, neutral)
                     centre = operation(centre, of_lanes(v))
             if is_long:
-                for column in range(rest, length, step):
-                    v = trimmed(read(x, residual, index, column), x, column, length, neutral)
-                    centre = operation(centre, of_lanes(v))
+                at, count = rest, np.int32(0)
+                while at < length:  # A range would divide.
+                    v = reread(x, residual, with_column(index, at), count)
+                    centre = operation(centre, of_lanes(trimmed(v, x, at, length, neutral)))
+                    at, count = index_into(x, at + step), np.int32(count + 1)
             centre = of_row(centre, operation, posts, 0)
             if has_mean:
                 centre /= real(length)
@@ -140,9 +157,11 @@ def row_kernel(
             if column < length:
                 total += weigh(trimmed(v, x, column, length))
         if is_long:
-            for column in range(rest, length, step):
-                v = shift(read(x, residual, index, column), centre)
-                total += weigh(trimmed(v, x, column, length))
+            at, count = rest, np.int32(0)
+            while at < length:
+                v = shift(reread(x, residual, with_column(index, at), count), centre)
+                total += weigh(trimmed(v, x, at, length))
+                at, count = index_into(x, at + step), np.int32(count + 1)
         total = of_row(total, operator.add, posts, 1)
         factor = rsqrt(total / real(length) + eps) if is_norm else real(1) / total
 
@@ -170,16 +189,19 @@ def row_kernel(
                 store_optional(sums, with_column(index, column), held[turn])
         for turn in unroll(turns):
             column, v = first + turn * step, held[turn]
-            if column & -together >= length:
-                break
             if shifts_late:  # As `v - centre`, the earlier results would be kept for this.
                 v = fma(v, real(1), -centre)
-            write(v * factor, weight, bias, epilog, out, with_column(index, column))
+            if column < end:
+                write(v * factor, weight, bias, epilog, out, with_column(index, column))
         if is_long:
-            for column in range(rest, end, step):
-                v, place = read(x, residual, index, column), with_column(index, column)
-                store_optional(sums, place, v)
+            at, count = rest, np.int32(0)
+            while at < end:
+                place = with_column(index, at)
+                v = reread(x, residual, place, count)
+                if at < length:
+                    store_optional(sums, place, v)
                 write(shift(v, centre) * factor, weight, bias, epilog, out, place)
+                at, count = index_into(x, at + step), np.int32(count + 1)
         flush_row(epilog, index, True)
 
     normalize.starts_early, normalize.team = True, team

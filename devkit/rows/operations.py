@@ -98,7 +98,8 @@ def plan_rows(
         if out is not None:
             _require_floats("out", result)
         result = Use(result, lanes, is_written=True)
-    sharing, block, blocks = share_rows(target, shape, lanes, precision)
+    held = given if residual is None else precision
+    sharing, block, blocks, shared = share_rows(target, shape, lanes, precision, held)
     workspace: Array | tuple[()] = ()
     if sharing.team == "memory":
         workspace = plan.workspace((*matrices_of(shape)[:2], ROUNDS * blocks * POST_BYTES), UINT8)
@@ -107,7 +108,7 @@ def plan_rows(
     ahead = np.uint32(-(-AHEAD // (shape[-1] * x.dtype.itemsize or 1)))
     args = Use(x, lanes), *inputs, stages, sums, result, rounded_eps, workspace, ahead
     kernel = row_kernel(recipe, precision, sharing, is_mx, residual_out is not None)
-    cover(plan, kernel, args, (count, rows, blocks * block[0] if columns else 0), block)
+    cover(plan, kernel, args, (count, rows, blocks * block[0] if columns else 0), block, shared)
     return plan
 
 

@@ -2,7 +2,10 @@
 
 import functools
 import operator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
@@ -19,26 +22,36 @@ from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load, store
 from typing_ext.memory.edges import load_runs, readable_column
 from typing_ext.memory.position import position
+from typing_ext.memory.regular import index_into
+from typing_ext.memory.shared_memory import load_shared, shared_address, store_shared
 from typing_ext.vectors.classes import vector
 
 from ..mx.access import with_column
+from ..reduce.warp import block_size, thread_rank
 from ..runtime.device.geometry import Team
 
-MOST_THREADS = 512
+MOST_THREADS, SHARED_THREADS = (
+    512,
+    256,
+)  # of a block that holds rows in registers, or in shared memory
+_BYTES_IN_FLIGHT = 128
+RESIDENT = 4
 OptionalArray = DeviceArray | tuple[()]  # An array that was not given comes as an empty tuple.
 Result = DeviceArray | DeviceMXArray
 
 
 class Sharing(NamedTuple):
-    """A thread holds `turns` runs of `lanes`. The rest of a long row is read again at each pass.
+    """A thread holds `turns` runs of `lanes` in registers.
 
-    With a `team`, several blocks share each row.
+    Each pass reads any `rest` of the row again, from the thread's slots in shared memory or from
+    global memory. With a `team`, several blocks share each row. The slots have the format `held`.
     """
 
     lanes: int
     turns: int
-    is_long: bool
+    rest: Literal["shared", "global"] | None
     team: Team | None
+    held: Format
 
 
 def _with_optional(operation: Combiner[Vector]) -> DeviceFunction:
@@ -77,30 +90,82 @@ def reader(precision: Format, lanes: int) -> DeviceFunction:
 
 
 @functools.cache
-def holder(precision: Format, lanes: int, turns: int) -> DeviceFunction:
-    """Make the function that fills `held` with as many runs as `read` would give, `step` apart."""
-    values = vector(precision.dtype, lanes)
+def holder(held: Format, lanes: int, turns: int) -> DeviceFunction:
+    """Make the function that fills a local array with runs of x + residual, `step` apart."""
+    values = vector(held.dtype, lanes)
 
     @specialised
     def hold(
-        held: types.Type, x: types.Type, residual: types.Type, index: types.Type, step: types.Type
+        runs: types.Type, x: types.Type, residual: types.Type, index: types.Type, step: types.Type
     ) -> DeviceFunction:
         has_residual = isinstance(residual, types.Array)
 
         def fill(
-            held: DeviceArray, x: DeviceArray, residual: OptionalArray, index: Index, step: int
+            runs: DeviceArray, x: DeviceArray, residual: OptionalArray, index: Index, step: int
         ) -> None:
-            runs = load_runs(x, index, lanes, step, turns)
+            own = load_runs(x, index, lanes, step, turns)
             if has_residual:
                 others = load_runs(residual, index, lanes, step, turns)
             for turn in unroll(turns):
-                held[turn] = values(runs[turn])
+                runs[turn] = values(own[turn])
                 if has_residual:
-                    held[turn] += values(others[turn])
+                    runs[turn] += values(others[turn])
 
         return fill
 
     return hold
+
+
+def turns_in_flight(held: Format, lanes: int) -> int:
+    """Return how many runs a thread loads at once on their way into shared memory."""
+    return max(1, _BYTES_IN_FLIGHT // (lanes * held.dtype.itemsize))
+
+
+class Rereading(NamedTuple):
+    """`start(x, residual, index, step, end)` comes first, and `read(x, residual, index, turn)` then
+    gives the run at `index`, which is the thread's `turn`-th of the row's rest."""
+
+    start: DeviceFunction
+    read: DeviceFunction
+
+
+@functools.cache
+def from_global(precision: Format, lanes: int) -> Rereading:
+    read = reader(precision, lanes)
+    return Rereading(
+        inlined(lambda x, residual, index, step, end: None),
+        inlined(lambda x, residual, index, turn: read(x, residual, index, index[-1])),
+    )
+
+
+@functools.cache
+def from_shared(precision: Format, held: Format, lanes: int) -> Rereading:
+    """Each thread has slots of its own in the dynamic shared memory, so it needs no barrier."""
+    values, kept, size = (
+        vector(precision.dtype, lanes),
+        vector(held.dtype, lanes),
+        held.dtype.itemsize,
+    )
+    batch = turns_in_flight(held, lanes)
+    hold = holder(held, lanes, batch)
+
+    @inlined
+    def slot(turn: int) -> int:
+        thread, threads = thread_rank(), block_size()
+        return shared_address(np.uint32(turn * threads + thread) * lanes * size)
+
+    @inlined
+    def start(x: DeviceArray, residual: OptionalArray, index: Index, step: int, end: int) -> None:
+        runs, column, first = cuda.local.array(batch, kept), index_into(x, index[-1]), np.int32(0)
+        while column < end:
+            hold(runs, x, residual, with_column(index, column), step)
+            for turn in unroll(batch):
+                store_shared(slot(first + turn), runs[turn])
+            column, first = index_into(x, column + batch * step), np.int32(first + batch)
+
+    return Rereading(
+        start, inlined(lambda x, residual, index, turn: values(load_shared(slot(turn), kept)))
+    )
 
 
 @inlined

@@ -1,21 +1,35 @@
 """Choosing how many threads and blocks share a row."""
 
+from typing import NamedTuple
+
 from typing_ext.core.formats import Format
 
 from ..memory.sizes import ceil_div, round_up
 from ..runtime.arrays.array import Shape
+from ..runtime.device.architecture import most_shared_bytes
 from ..runtime.device.geometry import Dim3, Team
 from ..runtime.device.target import Target
 from ..runtime.operations.tiling import THREADS, WARP, matrices_of
-from .runs import MOST_THREADS, Sharing
+from .runs import MOST_THREADS, SHARED_THREADS, Sharing, turns_in_flight
 from .teams import MOST_CLUSTERED
 
 _BYTES_HELD = 256  # by a thread: half the registers that the largest block allows it
 _FEWEST_THREADS = 4  # a row: they hold an MX block, or fill two sectors
-_TEAM_THREADS = 256  # With two such blocks on a multiprocessor, one loads while the other computes.
-_LONGEST_ALONE = 512
-_BUSY_THREADS = 256  # a multiprocessor: with fewer, rows are better shared among more threads
+_LONGEST_IN_REGISTERS = 256  # threads: with more, a multiprocessor would hold only one row
+_SHARED_BYTES = 32 * 1024  # of a block, so that some blocks load while others wait for their team
+_STATIC_BYTES = 8 * 1024  # This much shared memory is left for the reductions.
+_BUSY_THREADS = 128  # a multiprocessor: with fewer, rows are better shared among more threads
 _LEAST_SPREAD = 8192  # One block is done with a shorter row before a team would have met.
+_THREADS = SHARED_THREADS
+
+
+class Choice(NamedTuple):
+    """A kernel's variant, its block, the blocks of one row, and their dynamic shared memory."""
+
+    sharing: Sharing
+    block: Dim3
+    blocks: int = 1
+    shared: int = 0
 
 
 def _has_clusters(target: Target) -> bool:
@@ -23,10 +37,29 @@ def _has_clusters(target: Target) -> bool:
     return not target.is_emulated and target.capability[0] in (9, 10)
 
 
-def share_rows(
-    target: Target, shape: Shape, lanes: int, precision: Format
-) -> tuple[Sharing, Dim3, int]:
-    """Return how threads share a row, the shape of their block, and the blocks of one row."""
+def _team(target: Target, wanted: int) -> tuple[Team | None, int]:
+    """Return how about so many blocks meet, and how many they can be."""
+    is_cluster = _has_clusters(target) and wanted <= MOST_CLUSTERED
+    blocks = wanted if is_cluster else max(1, min(wanted, target.multiprocessors // 2))
+    return None if blocks == 1 else "cluster" if is_cluster else "memory", blocks
+
+
+def _in_shared_memory(target: Target, runs: int, lanes: int, held: Format) -> Choice | None:
+    run_bytes, batch = lanes * held.dtype.itemsize, turns_in_flight(held, lanes)
+    wanted = ceil_div(runs * run_bytes, _SHARED_BYTES)
+    team, blocks = _team(
+        target, wanted if wanted > 2 * MOST_CLUSTERED else min(wanted, MOST_CLUSTERED)
+    )
+    turns = round_up(ceil_div(runs, blocks * _THREADS), batch)
+    threads = round_up(ceil_div(runs, blocks * turns), WARP)
+    shared = threads * turns * run_bytes
+    if threads == WARP or shared + _STATIC_BYTES > most_shared_bytes(target.capability):
+        return None
+    return Choice(Sharing(lanes, 0, "shared", team, held), (threads, 1, 1), blocks, shared)
+
+
+def share_rows(target: Target, shape: Shape, lanes: int, precision: Format, held: Format) -> Choice:
+    """Choose for rows that are computed in `precision`, and whose values the format `held` has."""
     count, height, columns = matrices_of(shape)
     rows, runs = max(count * height, 1), max(ceil_div(columns, lanes), _FEWEST_THREADS)
     most_turns = max(1, _BYTES_HELD // (lanes * precision.dtype.itemsize))
@@ -40,20 +73,16 @@ def share_rows(
         and WARP * turns <= runs <= widest * turns // 2
     ):
         turns //= 2
-    threads, blocks = ceil_div(runs, turns), 1
+    threads = ceil_div(runs, turns)
     if threads <= WARP:
         width = 1 << (threads - 1).bit_length()
-        return Sharing(lanes, turns, False, None), (width, THREADS // width, 1), blocks
+        return Choice(Sharing(lanes, turns, None, None, precision), (width, THREADS // width, 1))
 
-    if threads > _LONGEST_ALONE or is_spread:
-        blocks = ceil_div(threads, _TEAM_THREADS)
-        if blocks > MOST_CLUSTERED:
-            blocks = max(MOST_CLUSTERED, ceil_div(threads, MOST_THREADS))
-    team: Team | None = (
-        "cluster" if _has_clusters(target) and blocks <= MOST_CLUSTERED else "memory"
-    )
-    if team == "memory":
-        blocks = max(1, min(blocks, target.multiprocessors // 2))
+    is_long = threads > (widest if spare else _LONGEST_IN_REGISTERS)
+    if is_long and (choice := _in_shared_memory(target, runs, lanes, held)):
+        return choice
+    spread = min(ceil_div(threads, MOST_THREADS // 2), MOST_CLUSTERED) if is_spread else 1
+    team, blocks = _team(target, max(spread, ceil_div(threads, MOST_THREADS)))
     width = min(round_up(ceil_div(threads, blocks), WARP), MOST_THREADS)
-    sharing = Sharing(lanes, turns, threads > blocks * width, team if blocks > 1 else None)
-    return sharing, (width, 1, 1), blocks
+    sharing = Sharing(lanes, turns, "global" if threads > blocks * width else None, team, precision)
+    return Choice(sharing, (width, 1, 1), blocks)

@@ -75,6 +75,21 @@ def mx_narrow(x, weight):
     return Job(2 + 17 / 32, {"devkit": ours}, {"torchao, compiled": peer})
 
 
+def fp8_per_tensor(x, weight):
+    """Both reads count."""
+    import torch
+
+    def peer(x):
+        return (x.float() / (x.abs().max().float() / 448)).to(torch.float8_e4m3fn)
+
+    ours = functools.partial(dk.mx.quantize_per_tensor, x)
+    assert torch.equal(
+        ours().data.view(torch.uint8),
+        (x.float() / ours().scale).to(torch.float8_e4m3fn).view(torch.uint8),
+    )
+    return Job(5, {"devkit": ours}, {"torch.compile": compiled(peer, x)})
+
+
 def rmsnorm_mx(x, weight):
     import torch
 
@@ -142,7 +157,7 @@ def against_a_copy(make_job):
     return Measurement.of_seconds(ratio, "bandwidth over a copy's", seconds)
 
 
-for _job in (*TARGETED, mx_narrow, layernorm_mx, swiglu_mx):
+for _job in (*TARGETED, mx_narrow, fp8_per_tensor, layernorm_mx, swiglu_mx):
     BENCHMARKS[_job.__name__] = functools.partial(against_a_copy, _job)
 
 

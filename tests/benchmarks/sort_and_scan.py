@@ -4,6 +4,7 @@ import ctypes
 import functools
 import operator
 import shutil
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -17,7 +18,7 @@ from samples.timing import median_seconds
 from .registry import Measurement, benchmark
 
 SORTED_KEYS, ROW_LENGTHS, SORT_LANES = 2**24, (1024, 4096), (16, 32)
-SCANNED, SCAN_THREADS = 2**28, 256
+SCANNED, SCAN_THREADS = 2**28, 512
 
 # A RADIX of 0 is the merge sort. An odd ITEMS, which spares it bank conflicts, pads each row.
 SORT_SOURCE = """
@@ -88,7 +89,7 @@ extern "C" int run(void* storage, size_t bytes, const float* x, float* out, int 
 def row_sort(size, lanes, has_values):
     """Return a kernel that sorts each row, and with values also writes where each key was."""
 
-    @cuda.jit(launch_bounds=size // lanes)
+    @cuda.jit(launch_bounds=(size // lanes, 16384 // size))
     def sort_rows(x, out, order):
         first = cuda.threadIdx.x * lanes
         index = cuda.blockIdx.x, first
@@ -162,14 +163,16 @@ def block_sort():
             ours, theirs = best.values()
             ratios.append(theirs / ours)
             seconds |= best
-    return Measurement.of_seconds(min(ratios), "speed over CUB's, the lowest of four", seconds)
+    microseconds = {name: time * 1e6 for name, time in seconds.items()}
+    mean, outcomes = statistics.geometric_mean(ratios), {"lowest ratio": round(min(ratios), 3)}
+    return Measurement(mean, "speed over CUB's, the mean of four", microseconds, outcomes)
 
 
 def running_totals(runs, lanes):
     """Return a kernel in which each warp takes `runs` consecutive runs of 32 vectors."""
     step = 32 * lanes
 
-    @cuda.jit(launch_bounds=(SCAN_THREADS, 4))
+    @cuda.jit(launch_bounds=(SCAN_THREADS, 16 // runs))
     def scan(x, workspace, out):
         lane = cuda.threadIdx.x & 31
         first = ((cuda.grid(1) - lane) * runs + lane) * lanes
@@ -217,7 +220,7 @@ def grid_scan():
         storage = torch.empty(2**24, device="cuda", dtype=torch.uint8)
         args = storage.data_ptr(), len(storage), x.data_ptr(), out.data_ptr(), SCANNED
         calls["CUB"] = functools.partial(build_cub_scan(), *args)
-    for runs, lanes in ((4, 4), (8, 4), (2, 8)):
+    for runs, lanes in ((8, 4), (16, 4)):
         blocks = SCANNED // (SCAN_THREADS * runs * lanes)
         workspace = cuda.to_device(np.zeros(3 + 2 * blocks, np.uint32))
         launch = running_totals(runs, lanes), blocks, SCAN_THREADS, x, workspace, out

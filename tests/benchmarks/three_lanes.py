@@ -24,15 +24,15 @@ def source_of(i, scale, extent):
 @cuda.jit(fastmath=True, forceinline=True)
 def pixel(image, rows, x, scale):
     (above, below, down), (left, right, across) = rows, source_of(x, scale, image.shape[1])
-    a = dk.float32x6(dk.load(image, (above, left, 0), 3), dk.load(image, (below, left, 0), 3))
-    b = dk.float32x6(dk.load(image, (above, right, 0), 3), dk.load(image, (below, right, 0), 3))
+    a = dk.float32x6(image[above, left], image[below, left])
+    b = dk.float32x6(image[above, right], image[below, right])
     both = a + (b - a) * across
     return both[:3] + (both[3:] - both[:3]) * down
 
 
 @cuda.jit(fastmath=True)
 def resize(image, out, scale):
-    """`out` has the channels in its rows, so that four pixels are stored as three words."""
+    """`image` holds pixels. `out` has rows of bytes, so that four pixels are three words."""
     x, y = cuda.grid(2)
     rows, x = source_of(y, scale, image.shape[0]), np.uint32(x * PIXELS)
     a, b = pixel(image, rows, x, scale), pixel(image, rows, np.uint32(x + 1), scale)
@@ -52,7 +52,7 @@ def plain_resize(image, out, scale):
         out[np.uint32(y), np.uint32(x), c] = np.uint8(a + (b - a) * down + HALF)
 
 
-@cuda.jit(fastmath=True)
+@cuda.jit(fastmath=True, launch_bounds=(THREADS, 4))
 def accelerate(bodies, out):
     tile, total = cuda.shared.array(THREADS, dk.float32x4), dk.float32x3(0)
     own = dk.load(bodies, (cuda.grid(1), 0), 4).xyz
@@ -70,7 +70,7 @@ def accelerate(bodies, out):
     dk.store(out, (cuda.grid(1), 0), total)
 
 
-@cuda.jit(fastmath=True)
+@cuda.jit(fastmath=True, launch_bounds=(THREADS, 4))
 def plain_accelerate(bodies, out):
     tile, i = cuda.shared.array((THREADS, 4), np.float32, alignment=16), cuda.grid(1)
     x, y, z = bodies[i, 0], bodies[i, 1], bodies[i, 2]
@@ -79,11 +79,13 @@ def plain_accelerate(bodies, out):
         for c in range(4):
             tile[cuda.threadIdx.x, c] = bodies[first + cuda.threadIdx.x, c]
         cuda.syncthreads()
-        for j in range(THREADS):
-            dx, dy, dz = tile[j, 0] - x, tile[j, 1] - y, tile[j, 2] - z
-            inverse = libdevice.rsqrtf(SOFTENING + dx * dx + dy * dy + dz * dz)
-            pull = tile[j, 3] * inverse * inverse * inverse
-            ax, ay, az = ax + dx * pull, ay + dy * pull, az + dz * pull
+        for group in range(0, THREADS, 16):
+            for step in range(16):
+                j = group + step
+                dx, dy, dz = tile[j, 0] - x, tile[j, 1] - y, tile[j, 2] - z
+                inverse = libdevice.rsqrtf(SOFTENING + dx * dx + dy * dy + dz * dz)
+                pull = tile[j, 3] * inverse * inverse * inverse
+                ax, ay, az = ax + dx * pull, ay + dy * pull, az + dz * pull
         cuda.syncthreads()
     out[i, 0], out[i, 1], out[i, 2] = ax, ay, az
 
@@ -111,13 +113,15 @@ def rgb_resize(side=6144):
     expected = torch.nn.functional.interpolate(planes, (side, side), mode="bilinear")[0]
     rows, grid = out.view(side, -1), (side // 32, side // 8)
 
+    pixels = dk.view(image.view(len(image), -1), dk.uint8x3)
+
     def check():
         assert (out - expected.permute(1, 2, 0)).abs().max() < 0.75
         out.zero_()
 
     calls = {
         "devkit": lambda: dk.launch(
-            resize, (grid[0] // PIXELS, grid[1]), (32, 8), image, rows, scale
+            resize, (grid[0] // PIXELS, grid[1]), (32, 8), pixels, rows, scale
         ),
         "plain Numba": lambda: dk.launch(plain_resize, grid, (32, 8), image, out, scale),
     }

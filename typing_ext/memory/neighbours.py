@@ -10,11 +10,12 @@ from ..codegen.define import Value
 from ..codegen.models import Chunk, members, struct_of
 from ..codegen.registers import Registers
 from ..codegen.softfloat import I1, I64
+from .boundaries import folded
 from .moved import origin_and_steps
 from .operands import fit_of, note_use
 from .places import geometry, lane_runs, run_at
 from .position import coordinates
-from .ragged import can_shift
+from .ragged import RaggedRun, can_shift
 from .regular import with_fit
 from .shifted import is_in_shared_memory, load_window
 from .transfer import Run, align_shared_arrays, branch
@@ -89,6 +90,19 @@ def load_padded(array: Value, place: Words, fill: Registers, mode: str, mask: Wo
     return _once_a_module(f"load_{mode}", body, with_fit(array, "any"), place, I64(0), fill, mask)
 
 
+def _moved_along_row(
+    run: Run, step: ir.Value, fill: Registers, lanes: Callable[[], Words]
+) -> Words:
+    builder = run.builder
+    if not can_shift(run.format, run.count):
+        return _aligned_or(replace(run, is_regular=False), lanes)
+    if isinstance(run, RaggedRun):
+        (starts_inside, _), (ends_inside, _) = run.element(0), run.element(run.count - 1)
+        is_inside = builder.and_(starts_inside, ends_inside)
+        return branch(builder, is_inside, lambda: run.load(fill).words(), lanes)
+    return _shifted_or(run, step, lanes)
+
+
 def load_moved(array: Value, at: Value, fill: Registers, mode: str, mask: Words) -> Registers:
     """Read the run at a moved position. The array is broadcast to the position first."""
     note_use(array.type, "addressed")
@@ -105,6 +119,12 @@ def load_moved(array: Value, at: Value, fill: Registers, mode: str, mask: Words)
         masks[-1] = I64(-1)
     broadcast = map(builder.and_, coordinates(origin)[-rank:], masks)
     place = list(map(builder.add, broadcast, steps[-rank:]))
+    if is_checked and mode != "constant":  # Then only the columns can still be outside.
+        for axis, (extent, step) in enumerate(zip(shape[:-1], steps[-rank:], strict=False)):
+            stays = builder.icmp_signed("==", step, I64(0))
+            place[axis] = builder.select(
+                stays, place[axis], *folded(builder, mode, place[axis], extent)
+            )
     # An axis that the array lacks has one element, so a step along it leaves the array.
     for step in steps[rank:-rank] if mode == "constant" else ():
         stays = builder.icmp_signed("==", step, I64(0))
@@ -121,12 +141,13 @@ def load_moved(array: Value, at: Value, fill: Registers, mode: str, mask: Words)
                 runs = [replace(r, column=builder.select(is_splat, step, r.column)) for r in runs]
             return _one_by_one(runs, fill)
 
-        if not can_shift(run.format, run.count):
-            return _aligned_or(replace(run, is_regular=False), lanes)
-        if fit == "ragged":
-            (starts_inside, _), (ends_inside, _) = run.element(0), run.element(run.count - 1)
-            is_inside = builder.and_(starts_inside, ends_inside)
-            return branch(builder, is_inside, lambda: run.load(fill).words(), lanes)
-        return _shifted_or(run, step, lanes)
+        def moved() -> Words:
+            return _moved_along_row(run, step, fill, lanes)
+
+        if is_checked and mode != "constant" and not mask:
+            run = replace(run, length=geometry(array)[1][-1])
+            stays = builder.icmp_signed("==", step, I64(0))
+            return branch(builder, stays, lambda: run.load(fill).words(), moved)
+        return moved()
 
     return _once_a_module(f"load_moved_{mode}", body, array, place, steps[-1], fill, mask)

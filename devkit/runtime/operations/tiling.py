@@ -60,9 +60,9 @@ def snug_block(threads: Matrices, most: int) -> Dim3:
 def block_for_stencil(threads: Matrices) -> Dim3:
     """Return a block that spans several rows and matrices, so that neighbours are in its L1."""
     count, rows, runs = threads
-    across, down = (16, 4) if count >= 4 else (32, 8)
+    across, down = (32, 2) if count >= 2 else (32, 4)
     return _block_for(
-        2 * THREADS, (min(runs, across), min(rows, down * across // min(runs, across)), count)
+        THREADS, (min(runs, across), min(rows, down * across // min(runs, across)), count)
     )
 
 
@@ -143,6 +143,7 @@ def cover(
     args: Sequence[object],
     threads: Matrices,
     block: int | Dim3 = THREADS,
+    shared: int = 0,
 ) -> None:
     """Add launches of `kernel(*args, extents)` for so many matrices, rows and columns of threads.
 
@@ -162,7 +163,7 @@ def cover(
     given = list(map(argument, args))
     block, grids = _grids(block, threads[::-1])
     for grid, origin in grids:
-        plan.launch(kernel, grid, block, (*given, origin + matrices_of(uses[0].shape)))
+        plan.launch(kernel, grid, block, (*given, origin + matrices_of(uses[0].shape)), shared)
 
 
 @inlined

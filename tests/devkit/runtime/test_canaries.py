@@ -147,6 +147,17 @@ def apply_in_place(w):
     return lambda: dk.apply(x, epilog, out=x), x.flip(-1)
 
 
+def apply_flat(w):
+    """With no gaps in memory, any width is flat."""
+    shape, dtype = (w.extent(9), w.extent(9), w.extent(30)), w.pick(FLOATS)
+    x, saved = (w.guarded(shape, dtype, w.pick([0, 1])) for _ in range(2))
+    x.copy_(torch.randint(-2, 3, shape))
+    w.outputs.append(saved)
+    b = w.input("b", shape[1:2], dtype)
+    z = x.double() + b[:, None]
+    return lambda: dk.apply(x, dk.bias(b, 1) | dk.stages.save(saved)), z, (saved, z)
+
+
 def side_outputs(w, z):
     """Return an epilog that has every side output, and their values when it runs over `z`."""
     *batch, rows, columns = z.shape
@@ -193,7 +204,11 @@ def quantize_per_tensor(w):
 
 
 def norms(w):
-    shape, dtype, is_centred = w.shape(9, 600), w.pick(FLOATS), w.pick([0, 1])
+    shape, dtype, is_centred = (
+        w.shape(*w.pick([(9, 600), (2, 40000)])),
+        w.pick(FLOATS),
+        w.pick([0, 1]),
+    )
     x, skip, weight = (
         w.input(n, s, dtype) for n, s in (("x", shape), ("r", shape), ("w", shape[-1:]))
     )
@@ -297,7 +312,8 @@ def sparse(w):
 
 
 CASES = [
-    *(apply, apply_in_place, apply_with_side_outputs, swiglu, norms, softmax, rows_into_mx, sparse),
+    *(apply, apply_flat, apply_in_place, apply_with_side_outputs),
+    *(swiglu, norms, softmax, rows_into_mx, sparse),
     *(quantize, quantize_both_axes_and_relayout, quantize_per_tensor),
     *(matmul, matmul_into_c, matmul_with_side_outputs, matmul_of_mx_with_a_gate, matmul_into_mx),
 ]

@@ -114,6 +114,8 @@ class Pass:
         side = min(_PANEL_SIDES[size] for size in sizes)
         if side * min(sizes) < 8 * WIDEST_ACCESS:  # A panel's line has at least eight chunks.
             turned[1], side = None, _PANEL_SIDES[sizes[0]]
+        if sizes == [2] and min(self.x.shape[axis], self.x.shape[-1]) >= 8 * side:
+            side *= 2  # Longer lines have fewer ragged ends.
         panels = [a and Panel(format_of_dtype(a.dtype), side) for a in turned]
         lanes = max(self.lanes, side // WARP)
         x, out = Use(self.x, lanes), self.out

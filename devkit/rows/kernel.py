@@ -48,6 +48,21 @@ from .teams import across_row, announce_start, await_starts
 rsqrt = FUNCTIONS["rsqrt"]
 
 
+from typing_ext.language.inline_ptx import ptx
+from typing_ext.codegen.define import specialised
+
+_l1 = ptx("prefetch.global.L1 [$0];", None, np.int64, portable=lambda address: None)
+
+
+@specialised
+def _warm(array, index):
+    return (
+        (lambda array, index: _l1(element_address(array, index)))
+        if hasattr(array, "ndim")
+        else lambda: None
+    )
+
+
 @inlined
 def _clear_row_padding(out: Result, matrix: int, row: int, filled: int, length: int) -> None:
     """Zero the tiled scales that lie past the `filled` columns of a row."""
@@ -78,12 +93,14 @@ def row_kernel(
         careful.trust_test(precision),
         careful.measurer(precision, lanes, has_mean, team),
     )
+    resident = 6 if lanes * precision.bits <= 256 else 5 if lanes * precision.bits <= 512 else 3
+    warms = runs.L1
     together = BLOCK if ends_in_mx else lanes  # Threads that share a block leave together.
     # `sums` may be an input, which a careful row reads again, so it is written last. Until then
     # the registers must hold the row as it was read.
     shifts_late = keeps_sums and has_mean
 
-    @cuda.jit(launch_bounds=(SHARED_THREADS, runs.RESIDENT) if is_shared else MOST_THREADS)
+    @cuda.jit(launch_bounds=(SHARED_THREADS, resident) if is_shared else MOST_THREADS)
     def normalize(
         x: DeviceArray,
         residual: OptionalArray,
@@ -193,6 +210,12 @@ def row_kernel(
                 v = fma(v, real(1), -centre)
             if column < end:
                 write(v * factor, weight, bias, epilog, out, with_column(index, column))
+        if warms:
+            at = rest
+            while at < length:
+                _warm(weight, at)
+                _warm(bias, at)
+                at = index_into(x, at + step)
         if is_long:
             at, count = rest, np.int32(0)
             while at < end:

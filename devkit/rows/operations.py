@@ -28,7 +28,8 @@ from .recipes import LAYER_NORM, RMS_NORM, SOFTMAX, Recipe
 from .sharing import share_rows
 from .teams import POST_BYTES, ROUNDS
 
-AHEAD = 0
+AHEAD = 6e6
+REGULAR_LANES = 8
 
 
 def _require_floats(name: str, array: Array) -> None:
@@ -42,7 +43,7 @@ def _lanes(x: Array, epilog: Epilog, is_mx: bool) -> int:
         result_format(epilog._numba_type_, format_of_dtype(x.dtype), 16, len(x.shape))
         return BLOCK if any(reductions_of(slot) for slot, _ in epilog._arrays()) else 16
     is_ragged = x.dtype.itemsize < 4 and not Use(x, 8).is_regular()
-    return 16 if is_ragged and takes_lanes(epilog, x, 16) else 8
+    return 16 if is_ragged and takes_lanes(epilog, x, 16) else REGULAR_LANES
 
 
 def plan_rows(
@@ -98,14 +99,15 @@ def plan_rows(
         if out is not None:
             _require_floats("out", result)
         result = Use(result, lanes, is_written=True)
+    is_light = not recipe.centre and Use(x, lanes).is_regular()
     held = given if residual is None else precision
-    sharing, block, blocks, shared = share_rows(target, shape, lanes, precision, held)
+    sharing, block, blocks, shared = share_rows(target, shape, lanes, precision, held, is_light)
     workspace: Array | tuple[()] = ()
     if sharing.team == "memory":
         workspace = plan.workspace((*matrices_of(shape)[:2], ROUNDS * blocks * POST_BYTES), UINT8)
         plan.zero(workspace)
     stages, rounded_eps = fitted(epilog, shape, lanes), precision.dtype.type(eps)
-    ahead = np.uint32(-(-AHEAD // (shape[-1] * x.dtype.itemsize or 1)))
+    ahead = np.uint32(-(-AHEAD // (shape[-1] * x.dtype.itemsize or 1)) if shared else 0)
     args = Use(x, lanes), *inputs, stages, sums, result, rounded_eps, workspace, ahead
     kernel = row_kernel(recipe, precision, sharing, is_mx, residual_out is not None)
     cover(plan, kernel, args, (count, rows, blocks * block[0] if columns else 0), block, shared)

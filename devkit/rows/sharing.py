@@ -16,6 +16,7 @@ from .teams import MOST_CLUSTERED
 _BYTES_HELD = 256  # by a thread: half the registers that the largest block allows it
 _FEWEST_THREADS = 4  # a row: they hold an MX block, or fill two sectors
 _LONGEST_IN_REGISTERS = 256  # threads: with more, a multiprocessor would hold only one row
+_LONGEST_LIGHT, _LONGEST_RAGGED = 4096, 32
 _SHARED_BYTES = 32 * 1024  # of a block, so that some blocks load while others wait for their team
 _STATIC_BYTES = 8 * 1024  # This much shared memory is left for the reductions.
 _BUSY_THREADS = 128  # a multiprocessor: with fewer, rows are better shared among more threads
@@ -58,8 +59,13 @@ def _in_shared_memory(target: Target, runs: int, lanes: int, held: Format) -> Ch
     return Choice(Sharing(lanes, 0, "shared", team, held), (threads, 1, 1), blocks, shared)
 
 
-def share_rows(target: Target, shape: Shape, lanes: int, precision: Format, held: Format) -> Choice:
-    """Choose for rows that are computed in `precision`, and whose values the format `held` has."""
+def share_rows(
+    target: Target, shape: Shape, lanes: int, precision: Format, held: Format, is_light: bool
+) -> Choice:
+    """Choose for rows that are computed in `precision`, and whose values the format `held` has.
+
+    Aligned rows with one reduction are `light`: their threads wait too little to need company.
+    """
     count, height, columns = matrices_of(shape)
     rows, runs = max(count * height, 1), max(ceil_div(columns, lanes), _FEWEST_THREADS)
     most_turns = max(1, _BYTES_HELD // (lanes * precision.dtype.itemsize))
@@ -78,10 +84,18 @@ def share_rows(target: Target, shape: Shape, lanes: int, precision: Format, held
         width = 1 << (threads - 1).bit_length()
         return Choice(Sharing(lanes, turns, None, None, precision), (width, THREADS // width, 1))
 
-    is_long = threads > (widest if spare else _LONGEST_IN_REGISTERS)
+    longest = (
+        _LONGEST_LIGHT
+        if is_light
+        else _LONGEST_IN_REGISTERS
+        if shape[-1] % lanes == 0
+        else _LONGEST_RAGGED
+    )
+    is_long = threads > (widest if spare else longest)
     if is_long and (choice := _in_shared_memory(target, runs, lanes, held)):
         return choice
-    spread = min(ceil_div(threads, MOST_THREADS // 2), MOST_CLUSTERED) if is_spread else 1
+    is_shared = is_spread or threads > MOST_THREADS
+    spread = min(ceil_div(threads, MOST_THREADS // 2), MOST_CLUSTERED) if is_shared else 1
     team, blocks = _team(target, max(spread, ceil_div(threads, MOST_THREADS)))
     width = min(round_up(ceil_div(threads, blocks), WARP), MOST_THREADS)
     sharing = Sharing(lanes, turns, "global" if threads > blocks * width else None, team, precision)

@@ -12,17 +12,19 @@ from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.hints import Combiner
 from typing_ext.language.inline_ptx import ptx
+from typing_ext.language.unroll import unroll
 from typing_ext.memory.shared_memory import element_address
 from typing_ext.threads.combining import combine, shared_slots
 from typing_ext.threads.faults import faults
-from typing_ext.threads.shuffles import shuffle_xor
+from typing_ext.threads.shuffles import shuffle, shuffle_down, shuffle_xor
 from typing_ext.threads.tagged import CELL_BYTES, read_tagged, write_tagged
 
 from ..reduce.block import block_reduce, reduce_first
 from ..runtime.device.geometry import Team
 from ..runtime.operations.tiling import WARP
 
-MOST_CLUSTERED = 16
+_LEVELS = 4
+MOST_CLUSTERED = 2**_LEVELS
 ROUNDS = 6  # A row's threads combine at most so many values, each under its own number.
 POST_BYTES = 2 * CELL_BYTES  # A block's value has at most two words.
 _MOST_POLLS, _PAUSE_NANOSECONDS, _SLOTS = 2**26, 50, ROUNDS * MOST_CLUSTERED
@@ -61,7 +63,12 @@ def _in_cluster(value: float, operation: Combiner[float], posts: int, number: in
     if thread < blocks:
         _send(element_address(slots, first + cuda.blockIdx.x), thread, own)
     _meet()
-    return reduce_first(slots[first + min(thread, blocks - 1)], operation, blocks)
+    total = slots[first + min(cuda.laneid, blocks - 1)]  # Each warp combines them for itself.
+    for level in unroll(_LEVELS):
+        above = shuffle_down(total, 1 << level)
+        if cuda.laneid + (1 << level) < blocks:
+            total = combine(operation, total, above)
+    return shuffle(total, 0)
 
 
 @inlined

@@ -79,13 +79,13 @@ def plain_accelerate(bodies, out):
         for c in range(4):
             tile[cuda.threadIdx.x, c] = bodies[first + cuda.threadIdx.x, c]
         cuda.syncthreads()
-        for group in range(0, THREADS, 16):
-            for step in range(16):
-                j = group + step
-                dx, dy, dz = tile[j, 0] - x, tile[j, 1] - y, tile[j, 2] - z
-                inverse = libdevice.rsqrtf(SOFTENING + dx * dx + dy * dy + dz * dz)
-                pull = tile[j, 3] * inverse * inverse * inverse
-                ax, ay, az = ax + dx * pull, ay + dy * pull, az + dz * pull
+        j = np.uint32(0)
+        while j < THREADS:  # The compiler unrolls this, and with a range takes twice the time.
+            dx, dy, dz = tile[j, 0] - x, tile[j, 1] - y, tile[j, 2] - z
+            inverse = libdevice.rsqrtf(SOFTENING + dx * dx + dy * dy + dz * dz)
+            pull = tile[j, 3] * inverse * inverse * inverse
+            ax, ay, az = ax + dx * pull, ay + dy * pull, az + dz * pull
+            j = np.uint32(j + 1)
         cuda.syncthreads()
     out[i, 0], out[i, 1], out[i, 2] = ax, ay, az
 

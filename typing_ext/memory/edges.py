@@ -11,7 +11,7 @@ from ..core.types import Vector, constant, lane_count
 from ..vectors.arithmetic import operand
 from ..vectors.masks import select
 from .places import element_format, geometry, run_at
-from .position import Position, coordinates, inside, make_position
+from .position import Position, coordinates, first_column, inside, make_position, row_length
 from .regular import CheckedArray, RegularArray
 from .transfer import branch
 
@@ -35,7 +35,7 @@ def load_runs(
 ) -> Plan:
     """Return `count` runs of a row, `step` columns apart, whose loads are all in flight at once.
 
-    A run that starts past the end holds nothing of use.
+    Lanes past the end hold nothing of use.
     """
     run_type = Vector(element_format("load()", array, index), lane_count(lanes))
     result = types.UniTuple(run_type, constant("count", count))
@@ -60,13 +60,14 @@ def load_runs(
 
 
 def _cut(v: Value, at: Value, fill: Value) -> Registers:
-    builder, lanes, is_inside = v.builder, v.registers(), inside(at)
+    builder, lanes, first, length = v.builder, v.registers(), first_column(at), row_length(at)
 
     def cut() -> list[ir.Value]:
-        return select(is_inside, lanes, operand(fill, lanes.format, lanes.count)).words()
+        return select(inside(at), lanes, operand(fill, lanes.format, lanes.count)).words()
 
-    first, last = (is_inside.lanes()[i] for i in (0, -1))
-    return lanes.holding(branch(builder, builder.and_(first, last), lanes.words, cut))
+    ends = first, builder.add(first, I64(lanes.count - 1))
+    is_whole = builder.and_(*(builder.icmp_unsigned("<", end, length) for end in ends))
+    return lanes.holding(branch(builder, is_whole, lanes.words, cut))
 
 
 @device_function

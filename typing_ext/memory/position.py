@@ -8,7 +8,7 @@ from llvmlite import ir
 from ..codegen.define import Operation, Plan, Value, attributes, device_function
 from ..codegen.models import members, struct_of
 from ..codegen.registers import Registers, each
-from ..codegen.softfloat import I1, I64
+from ..codegen.softfloat import I1, I32, I64
 from ..compat import DataModelManager, models, register_model, types
 from ..core.errors import refuse
 from ..core.formats import BOOL, INT64, INTEGERS, Format
@@ -70,14 +70,26 @@ def make_position(index: Value, count: int, length: ir.Value) -> Value:
     return index.beside(Position(len(place), count), struct_of(index.builder, [*place, length]))
 
 
-def _columns(at: Value, first: ir.Value) -> Registers:
-    builder, count = at.builder, at.type.count
+def _columns(at: Value) -> Registers:
+    builder, first, count = at.builder, coordinates(at)[-1], at.type.count
     return Registers(builder, INT64, count, [builder.add(first, I64(i)) for i in range(count)])
 
 
 def inside(at: Value) -> Registers:
-    length, columns = row_length(at), _columns(at, first_column(at))
-    return each(lambda b, column: b.icmp_unsigned("<", column, length), columns, format=BOOL)
+    """Return which lanes lie in the row. They are bits of one word, so each takes one test."""
+    builder, count, length, first = at.builder, at.type.count, row_length(at), first_column(at)
+
+    def at_most_all(n: ir.Value) -> ir.Value:
+        return builder.select(builder.icmp_unsigned("<", n, I64(count)), n, I64(count))
+
+    start = builder.select(builder.icmp_signed("<", first, I64(0)), I64(0), first)
+    left = builder.select(
+        builder.icmp_signed("<", start, length), builder.sub(length, start), I64(0)
+    )
+    ones = builder.sub(builder.shl(I64(1), at_most_all(left)), I64(1))
+    bits = builder.trunc(builder.shl(ones, at_most_all(builder.sub(start, first))), I32)
+    tests = (builder.and_(bits, I32(1 << lane)) for lane in range(count))
+    return Registers(builder, BOOL, count, [builder.icmp_unsigned("!=", t, I32(0)) for t in tests])
 
 
 def _indices(count: int) -> Plan:
@@ -94,7 +106,7 @@ def position_attribute(at: Position, name: str) -> Plan | Operation:
         "column": Plan(types.int64, lambda at: coordinates(at)[-1]),
         "batch": _indices(max(0, at.rank - 2)),
         "index": _indices(at.rank),
-        "columns": Plan(Vector(INT64, at.count), lambda at: _columns(at, coordinates(at)[-1])),
+        "columns": Plan(Vector(INT64, at.count), _columns),
         "inside": Plan(Vector(BOOL, at.count), inside),
         **at.methods,
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
-from ..codegen.asm import inline_function
+from ..codegen.asm import OLDEST_ARCHITECTURE, Instruction, inline_function
 from ..codegen.models import Chunk, members, struct_of
 from ..codegen.registers import Registers, batched, join, split
 from ..codegen.softfloat import I1, I32, I64, call
@@ -17,7 +17,14 @@ from .transfer import Run, branch
 
 Words = list[ir.Value]
 _SHUFFLE_DOWN, _BALLOT = 2, 3
-_WITH_A_FLAG = ir.LiteralStructType([I32, I1])
+_WITH_A_FLAG, _WHOLE_WARP = ir.LiteralStructType([I32, I1]), I32(-1)
+# NVVM would make three instructions of LLVM's own funnel shift.
+_FUNNEL = Instruction(
+    "funnel_shift",
+    "r",
+    {OLDEST_ARCHITECTURE: "shf.r.wrap.b32 $0, $1, $2, $3;"},
+    lambda builder, low, high, bits: call(builder, "llvm.fshr.i32", I32, high, low, bits),
+)
 
 
 def can_shift(format: Format, count: int) -> bool:
@@ -39,7 +46,7 @@ def shifted_words(
         words = [builder.select(is_set, b, a) for a, b in zip(words, words[spare:], strict=False)]
     if unit < 4:
         bits, pairs = builder.shl(skip, I32(3)), itertools.pairwise(words)
-        words = [call(builder, "llvm.fshr.i32", I32, high, low, bits) for low, high in pairs]
+        words = [_FUNNEL(builder, low, high, bits) for low, high in pairs]
     return words[:count]
 
 
@@ -69,17 +76,19 @@ class RaggedRun(Run):
     def _chunk(self) -> Chunk:
         return Chunk(UINT32, self.count * self.format.dtype.itemsize // 4)
 
+    def load(self, fill: Registers) -> Registers:
+        if not self._is_realigned:
+            return super().load(fill)
+        filler = reinterpret(fill, UINT32).lanes()
+        words = self._once("load", RaggedRun._get, filler, len(filler))
+        return as_lanes(self.builder, words, self.format)
+
     def start_load(self, fill: Registers) -> Callable[[], Registers]:
         if not self._is_realigned:
             return super().start_load(fill)
         filler = reinterpret(fill, UINT32).lanes()
         fetched = self._once("fetch", RaggedRun._fetch, filler, len(filler) + self._chunk.words + 1)
-
-        def finish() -> Registers:
-            words = self._once("settle", RaggedRun._settle, filler + fetched, len(filler))
-            return as_lanes(self.builder, words, self.format)
-
-        return finish
+        return lambda: as_lanes(self.builder, self._shifted(fetched), self.format)
 
     def store(self, v: Registers) -> None:
         if self._is_realigned:
@@ -115,6 +124,12 @@ class RaggedRun(Run):
         is_inside = builder.icmp_unsigned("<", self.column, self.length)
         return builder.select(is_inside, builder.sub(length, column), I32(0))
 
+    def _read(self, start: ir.Value, *places: int) -> Words:
+        builder, chunk = self.builder, self._chunk
+        first = builder.bitcast(start, chunk.llvm.as_pointer())
+        loads = [builder.load(builder.gep(first, [I64(n)]), align=chunk.bytes) for n in places]
+        return chunk.scatter(builder, loads)
+
     def _fetch(self, filler: Words) -> Words:
         """Return the run's words and a chunk more, and then the bytes to skip in them."""
         builder, chunk, (start, skip) = self.builder, self._chunk, self._start()
@@ -126,57 +141,75 @@ class RaggedRun(Run):
             builder.icmp_unsigned(">=", address, self.span[0]),
             builder.icmp_unsigned("<", builder.or_(last, I64(chunk.bytes - 1)), self.span[1]),
         )
-        first, zeros = builder.bitcast(first, chunk.llvm.as_pointer()), [I32(0)] * chunk.words
-
-        def read(*places: int) -> Words:
-            pointers = (builder.gep(first, [I64(place)]) for place in places)
-            return chunk.scatter(builder, [builder.load(p, align=chunk.bytes) for p in pointers])
+        zeros = [I32(0)] * chunk.words
 
         def wide() -> Words:
-            words, is_shifted = (
-                read(*range(chunk.repeats)),
-                builder.icmp_unsigned("!=", skip, I32(0)),
+            words = self._read(first, *range(chunk.repeats))
+            is_shifted = builder.icmp_unsigned("!=", skip, I32(0))
+            extra = branch(
+                builder, is_shifted, lambda: self._read(first, chunk.repeats), lambda: zeros
             )
-            extra = branch(builder, is_shifted, lambda: read(chunk.repeats), lambda: zeros)
             return [*words, *extra, skip]
 
         def narrow() -> Words:
-            fill = as_lanes(builder, filler, self.format)
-            lanes = fill.holding([self.load_lane(*lane) for lane in enumerate(fill.lanes())])
+            fill, inside = as_lanes(builder, filler, self.format), self._lanes_inside()
+            elements = builder.bitcast(start, self.format.llvm.as_pointer())
+
+            def lane(place: int, otherwise: ir.Value) -> ir.Value:
+                pointer, size = builder.gep(elements, [I64(place)]), self.format.real.dtype.itemsize
+                is_inside = builder.icmp_unsigned(">", inside, I32(place))
+                read = lambda: [builder.load(pointer, align=size)]  # noqa: E731
+                return branch(builder, is_inside, read, lambda: [otherwise])[0]
+
+            lanes = fill.holding(list(itertools.starmap(lane, enumerate(fill.lanes()))))
             return [*reinterpret(lanes, UINT32).lanes(), *zeros, I32(0)]
 
         return branch(builder, is_safe, wide, narrow)
 
-    def _settle(self, given: Words) -> Words:
-        builder, chunk, unit = self.builder, self._chunk, self.format.real.dtype.itemsize
-        count = chunk.words * chunk.repeats
-        filler, (*fetched, skip) = given[:count], given[count:]
-        words = branch(
-            builder,
-            builder.icmp_unsigned("==", skip, I32(0)),
-            lambda: fetched[:count],
-            lambda: shifted_words(builder, fetched, skip, chunk.words, unit),
-        )
-        inside, size = self._lanes_inside(), self.format.dtype.itemsize
+    def _shifted(self, fetched: Words) -> Words:
+        unit = self.format.real.dtype.itemsize
+        return shifted_words(self.builder, fetched[:-1], fetched[-1], self._chunk.words, unit)
 
-        def cut() -> Words:
-            bits, kept = builder.mul(inside, I32(8 * size)), []
+    def _get(self, filler: Words) -> Words:
+        builder, chunk, (start, skip), inside = (
+            self.builder,
+            self._chunk,
+            self._start(),
+            self._lanes_inside(),
+        )
+        is_whole = builder.icmp_unsigned(">=", inside, I32(self.count))
+
+        def aligned() -> Words:
+            return self._read(start, *range(chunk.repeats))
+
+        def cut(words: Words) -> Words:
+            bits, kept = builder.mul(inside, I32(8 * self.format.dtype.itemsize)), []
             for place, (word, fill) in enumerate(zip(words, filler, strict=True)):
                 left = builder.sub(bits, I32(32 * place))
-                if size < 4:
-                    mask = builder.shl(I32(-1), builder.and_(left, I32(31)))
-                    mixed = builder.xor(word, builder.and_(builder.xor(word, fill), mask))
-                    fill = builder.select(builder.icmp_signed(">", left, I32(0)), mixed, fill)
-                kept.append(builder.select(builder.icmp_signed(">=", left, I32(32)), word, fill))
+                left = builder.select(builder.icmp_signed("<", left, I32(0)), I32(0), left)
+                outside = builder.shl(I32(-1), builder.and_(left, I32(31)))
+                outside = builder.select(builder.icmp_signed("<", left, I32(32)), outside, I32(0))
+                kept.append(builder.xor(word, builder.and_(builder.xor(word, fill), outside)))
             return kept
 
-        is_whole = builder.icmp_unsigned(">=", inside, I32(self.count))
-        return branch(builder, is_whole, lambda: words, cut)
+        def realigned() -> Words:
+            words = self._shifted(self._fetch(filler))
+            return branch(builder, is_whole, lambda: words, lambda: cut(words))
+
+        is_usual = builder.and_(is_whole, builder.icmp_unsigned("==", skip, I32(0)))
+        return branch(builder, is_usual, aligned, realigned)
 
     def _put(self, words: Words) -> None:
         builder, (start, skip), inside = self.builder, self._start(), self._lanes_inside()
         is_whole = builder.icmp_unsigned(">=", inside, I32(self.count))
         is_usual = builder.and_(is_whole, builder.icmp_unsigned("==", skip, I32(0)))
+        active = _active_lanes(builder)
+        (is_usual,) = branch(  # A whole warp stays together, since its shuffles are then cheaper.
+            builder,
+            builder.icmp_unsigned("==", active, _WHOLE_WARP),
+            lambda: [builder.icmp_unsigned("==", _ballot(builder, _WHOLE_WARP, is_usual), active)],
+            lambda: [is_usual],
+        )
         with builder.if_else(is_usual, likely=True) as (usual, other):
             with usual:
                 for place, part in enumerate(batched(words, self._chunk.words)):
@@ -205,8 +238,9 @@ class RaggedRun(Run):
         builder, chunk, whole = self.builder, self._chunk, 4 * len(words)
         is_whole = builder.icmp_unsigned("==", size, I32(whole))
         address = builder.select(is_whole, builder.ptrtoint(start, I64), I64(0))
-        active = builder.asm(ir.FunctionType(I32, []), "activemask.b32 $0;", "=r", [], True)
-        leads, follows, theirs = _meet(builder, active, address, whole, words[: chunk.words])
+        active = _active_lanes(builder)
+        meet = functools.partial(_meet, builder, address, whole, words[: chunk.words])
+        leads, follows, *theirs = _among(builder, active, meet)
 
         head = builder.and_(builder.neg(skip), I32(chunk.bytes - 1))
         with builder.if_then(builder.not_(follows)):
@@ -228,12 +262,32 @@ class RaggedRun(Run):
         with builder.if_then(_all(builder, *has_tail)):
             offset = builder.zext(builder.sub(rest, left), I64)
             self._store_part(builder.gep(first, [offset]), tail, left)
-        call(builder, "llvm.nvvm.bar.warp.sync", ir.VoidType(), active)  # It may be read back.
+
+        def wait(lanes: ir.Value) -> Words:  # A thread may read back what its neighbour wrote.
+            call(builder, "llvm.nvvm.bar.warp.sync", ir.VoidType(), lanes)
+            return []
+
+        _among(builder, active, wait)
+
+
+def _active_lanes(builder: ir.IRBuilder) -> ir.Value:
+    return builder.asm(ir.FunctionType(I32, []), "activemask.b32 $0;", "=r", [], True)
+
+
+def _ballot(builder: ir.IRBuilder, lanes: ir.Value, vote: ir.Value) -> ir.Value:
+    votes = call(builder, "llvm.nvvm.vote.sync", _WITH_A_FLAG, lanes, I32(_BALLOT), vote)
+    return builder.extract_value(votes, 0)
+
+
+def _among(builder: ir.IRBuilder, lanes: ir.Value, emit: Callable[[ir.Value], Words]) -> Words:
+    """Emit warp operations for some lanes. The assembler checks a mask that is not constant."""
+    is_whole = builder.icmp_unsigned("==", lanes, _WHOLE_WARP)
+    return branch(builder, is_whole, lambda: emit(_WHOLE_WARP), lambda: emit(lanes))
 
 
 def _meet(
-    builder: ir.IRBuilder, active: ir.Value, address: ir.Value, size: int, words: Words
-) -> tuple[ir.Value, ir.Value, Words]:
+    builder: ir.IRBuilder, address: ir.Value, size: int, words: Words, active: ir.Value
+) -> Words:
     """Return whether the next lane's run adjoins this one, and this one the last, and its words.
 
     Only the `active` lanes, which happen to be here together, take part. So this may stand in any
@@ -250,6 +304,5 @@ def _meet(
     following = join(builder, [from_next(half) for half in split(builder, address, 2)])
     adjoins = builder.icmp_unsigned("==", following, builder.add(address, I64(size)))
     leads = builder.and_(adjoins, _has_bit(builder, builder.lshr(active, I32(1)), lane))
-    votes = call(builder, "llvm.nvvm.vote.sync", _WITH_A_FLAG, active, I32(_BALLOT), leads)
-    follows = _has_bit(builder, builder.shl(builder.extract_value(votes, 0), I32(1)), lane)
-    return leads, follows, [from_next(word) for word in words]
+    follows = _has_bit(builder, builder.shl(_ballot(builder, active, leads), I32(1)), lane)
+    return [leads, follows, *map(from_next, words)]

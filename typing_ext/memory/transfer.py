@@ -52,10 +52,13 @@ class Run:
     mask: Sequence[ir.Value] = ()
 
     def load(self, fill: Registers) -> Registers:
-        return self.start_load(fill)()
+        return Run.start_load(self, fill)()
 
     def start_load(self, fill: Registers) -> Callable[[], Registers]:
-        """Emit the accesses, and return the function that emits what must wait for them."""
+        """Emit the accesses, and return the function that emits what must wait for them.
+
+        In a subclass, lanes past the row's end need not get the fill.
+        """
         words = self._call("load", fill, Run._load)
         return lambda: fill.holding(members(self.builder, words))
 

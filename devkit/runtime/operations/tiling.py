@@ -60,9 +60,9 @@ def snug_block(threads: Matrices, most: int) -> Dim3:
 def block_for_stencil(threads: Matrices) -> Dim3:
     """Return a block that spans several rows and matrices, so that neighbours are in its L1."""
     count, rows, runs = threads
-    across, down = (32, 2) if count >= 2 else (32, 4)
+    across, down, size = (16, 4, 2 * THREADS) if count >= 4 else (32, 4, THREADS)
     return _block_for(
-        THREADS, (min(runs, across), min(rows, down * across // min(runs, across)), count)
+        size, (min(runs, across), min(rows, down * across // min(runs, across)), count)
     )
 
 

@@ -1,84 +1,176 @@
 """The rule that chooses a product's kernel and config."""
 
 import math
+from collections.abc import Callable, Iterator
 
-from typing_ext.core.formats import BFLOAT16
+from typing_ext.core.formats import BFLOAT16, FLOAT32
 
-from ..memory.sizes import ceil_div
+from ..runtime.arrays import Array
 from ..runtime.device.architecture import most_shared_bytes
-from .configs import Config, HopperConfig, PlainConfig, SkinnyConfig, WarpsConfig
+from ..runtime.launch.descriptors import obstacle
+from .configs import (
+    Config,
+    DoublesConfig,
+    HopperConfig,
+    PlainConfig,
+    SkinnyConfig,
+    SwappedConfig,
+    ThinConfig,
+    WarpsConfig,
+)
 from .job import Job
-from .launchers import hopper_workspace
-from .operands import sums_format, tensor_format
+from .persistent import formats_of, workspace_of
 
-# This is what a tile costs for each element, beside the largest tile: smaller ones load more.
-_HOPPER_COSTS = {(128, 256): 1.0, (128, 128): 1.2, (64, 256): 1.3, (64, 128): 1.7}
+_HOPPER = [
+    HopperConfig(rows, columns, cluster)
+    for rows in (128, 64)
+    for columns in (256, 192, 128, 64)
+    for cluster in (2, 1)
+]
+_SWAPPED = [SwappedConfig(rows) for rows in (16, 32, 64, 128, 256)]
 _SKINNY = [SkinnyConfig(warps) for warps in (12, 16, 8)]
+_SMALL, _LOW = WarpsConfig(32, 64, 32, 2), WarpsConfig(64, 128, 32)
+_WARPS = [WarpsConfig(), WarpsConfig(stages=2), WarpsConfig(64, 128, 32, 2)]
+_DOUBLES = [DoublesConfig(128, 64, 32), DoublesConfig(64, 64, 16)]
+_THIN = [ThinConfig(1), ThinConfig(4)]
 # Tuning tries these. None stands for the rule's own choice.
 CANDIDATES: list[Config | None] = [
     None,
-    *(HopperConfig(*tile, cluster) for tile in _HOPPER_COSTS for cluster in (2, 1)),
+    *_HOPPER,
     HopperConfig(128, 256, 2, deferred=0),
-    *_SKINNY,
-    WarpsConfig(),
+    *(*_SWAPPED, *_SKINNY, _SMALL, _LOW, *_WARPS, *_DOUBLES, *_THIN),
 ]
-_FEWEST_PRODUCTS_WORTH_A_COPY = 1 << 26
 _TMA_EXTENT_LIMIT = 2**31 - 256  # Coordinates have 32 bits, and a tile may reach past the edge.
+_MOST_ROWS_DECODED = 2048  # With more, decoding B once is quicker than decoding it for each tile.
+
+
+def _has_tensor_cores(job: Job) -> bool:
+    is_turing = job.plan.target.capability < (8, 0)
+    return bool(job.tensor_format) and not (is_turing and job.tensor_format in (BFLOAT16, FLOAT32))
+
+
+def _fits_shared_memory(job: Job, size: int) -> bool:
+    return size <= most_shared_bytes(job.plan.target.capability)
+
+
+def _suits_tma(job: Job, config: HopperConfig | SwappedConfig) -> bool:
+    return (
+        job.plan.target.capability == (9, 0)
+        and _has_tensor_cores(job)
+        and len(job.out.shape) <= 5
+        and max(job.a.depth, *job.out.shape) < _TMA_EXTENT_LIMIT
+        and (isinstance(config, HopperConfig) or job.a.is_k_major or bool(job.a.format))
+        and workspace_of(job, config) <= job.room
+    )
+
+
+def _suits_hopper(job: Job, config: HopperConfig) -> bool:
+    if not _suits_tma(job, config) or (job.plan.target.is_emulated and config.cluster > 1):
+        return False
+    # Each side of a gate, and each load of a B that lies along N, has whole panels.
+    is_gated, is_along_n = (
+        len(job.sides) > 1,
+        formats_of(job, config)[1].bits == 16 and not job.b.is_k_major,
+    )
+    return not (is_gated or is_along_n) or config.columns // config.parts_of_b(is_gated) % 64 == 0
+
+
+def _suits_swapped(job: Job, config: SwappedConfig) -> bool:
+    return (
+        bool(job.decoder)
+        and not any(obstacle(x.codes) for x in job.sides)
+        and _suits_tma(job, config)
+    )
+
+
+def _suits_skinny(job: Job, config: SkinnyConfig) -> bool:
+    run = job.b.chunk_lanes
+    return (
+        _has_tensor_cores(job)
+        and job.tensor_format is not None
+        and job.tensor_format.bits == 16
+        and not job.ends
+        and _fits_shared_memory(job, config.shared_bytes)
+        and all(x.is_k_major and x.use(run).is_regular() for x in (job.a, *job.sides))
+        and job.a.lines <= 2 * config.rows
+        and job.a.depth % (4 * run) == 0
+    )
+
+
+def _suits_warps(job: Job, config: WarpsConfig) -> bool:
+    """A tile that lies along its lines needs at least 64 of them."""
+    return (
+        _has_tensor_cores(job)
+        and _fits_shared_memory(job, config.shared_bytes(config.stages, job.sums, job.decoder))
+        and (job.a.is_k_major or config.rows >= 64)
+        and (job.b.is_k_major or config.columns // len(job.sides) >= 64)
+    )
+
+
+def _is_wide(job: Job) -> bool:
+    return not job.tensor_format and all(isinstance(x.stored, Array) for x in (job.a, job.b))
+
+
+def _suits_doubles(job: Job, config: DoublesConfig) -> bool:
+    """Consumer cards, and the later ones that are built for narrow types, are slow at float64."""
+    is_fast = job.plan.target.capability in ((8, 0), (9, 0), (10, 0))
+    return is_fast and _is_wide(job) and (config.warp_rows == 16 or not job.sums.part)
+
+
+def _suits_thin(job: Job, config: ThinConfig) -> bool:
+    return (
+        job.sums.real.is_float
+        and job.tensor_format in (None, FLOAT32)
+        and all(isinstance(x.stored, Array) for x in (job.a, job.b))
+        and job.may_split
+        and min(job.a.lines, job.b.lines) <= config.rows
+        and math.prod(job.out.shape) * job.sums.dtype.itemsize <= job.room
+    )
+
+
+_SUITS: dict[type, Callable[..., bool]] = {
+    HopperConfig: _suits_hopper,
+    SwappedConfig: _suits_swapped,
+    SkinnyConfig: _suits_skinny,
+    WarpsConfig: _suits_warps,
+    DoublesConfig: _suits_doubles,
+    ThinConfig: _suits_thin,
+}
 
 
 def can_run(job: Job, config: Config) -> bool:
     """Return whether the config's kernel can do this product on the job's target."""
-    target, format = job.plan.target, tensor_format(job.a, job.b)
-    if isinstance(config, PlainConfig):
-        return True
-    if not (format and job.a.depth) or (format is BFLOAT16 and target.capability < (8, 0)):
-        return False
-    if isinstance(config, HopperConfig):
-        return (
-            target.capability == (9, 0)
-            and not (target.is_emulated and config.cluster > 1)
-            and len(job.out.shape) <= 5
-            and max(job.a.depth, *job.out.shape) < _TMA_EXTENT_LIMIT
-            and hopper_workspace(job) <= job.room
-        )
-    if isinstance(config, SkinnyConfig):
-        run = job.b.chunk_lanes
-        return (
-            config.shared_bytes <= most_shared_bytes(target.capability)
-            and all(x.is_k_major and x.use(run).is_regular() for x in (job.a, *job.sides))
-            and job.a.lines <= 2 * config.rows
-            and job.a.depth % (4 * run) == 0
-        )
-    return True
+    return isinstance(config, PlainConfig) or (
+        job.a.depth > 0 and _SUITS[type(config)](job, config)
+    )
 
 
-def _best_for_hopper(job: Job) -> HopperConfig:
-    multiprocessors = job.multiprocessors
-
-    def rounds_of(tile: tuple[int, int]) -> int:
-        return ceil_div(math.prod(job.tiles(*tile)), multiprocessors)
-
-    tile = min(_HOPPER_COSTS, key=lambda t: rounds_of(t) * math.prod(t) * _HOPPER_COSTS[t])
-    (count, down, across), rounds = job.tiles(*tile), rounds_of(tile)
-    paired = count * (down + down % 2) * across
-    # A cluster saves loads, and costs a small product more time to start than that.
-    gains = rounds > 1 and down > 1 and multiprocessors > 1 and paired <= rounds * multiprocessors
-    return HopperConfig(*tile, 2 if gains else 1)
+def _ranked(job: Job) -> Iterator[Config]:
+    """Yield configs, the fastest first. The emulator keeps to those that it runs quickly."""
+    rows, columns, is_on_gpu = job.group_rows, job.b.lines, not job.plan.target.is_emulated
+    if job.a.depth >= 256:
+        yield from _THIN
+    if rows <= 32 and columns <= 64 and job.a.depth <= 128:
+        yield _SMALL
+    if is_on_gpu and job.decoder and not (job.a.format and job.b.format and job.a.format.bits == 8):
+        if rows <= _MOST_ROWS_DECODED:
+            yield next((c for c in _SWAPPED if c.rows >= rows), _SWAPPED[-1])
+    if is_on_gpu and job.tensor_format:
+        if job.is_worth_a_copy or not workspace_of(job, _HOPPER[0]):
+            yield HopperConfig(128 if rows > 64 else 64, 256, 1)
+    yield from _SKINNY
+    if rows <= 64:
+        yield _LOW
+    yield from _WARPS
+    if is_on_gpu:
+        yield from _DOUBLES[rows <= 64 :]
 
 
 def choose(job: Job, preferred: Config | None, forces_float32: bool) -> Config:
     """Return the fastest config by rule, or `preferred`, a tuning result, if it can run the job."""
-    ranked: list[Config] = [
-        *_SKINNY,
-        WarpsConfig(),
-        PlainConfig.for_sums(sums_format(job.a, job.b)),
-    ]
+    plain = PlainConfig.for_sums(job.sums)
     if forces_float32:
-        return ranked[-1]
-    if not job.plan.target.is_emulated and tensor_format(job.a, job.b):
-        is_large = math.prod(job.out.shape) * job.a.depth >= _FEWEST_PRODUCTS_WORTH_A_COPY
-        is_direct = not hopper_workspace(job)
-        if is_large or is_direct:
-            place = 0 if is_direct and job.a.lines > SkinnyConfig.rows else -2
-            ranked.insert(place, _best_for_hopper(job))
-    return next(config for config in (preferred, *ranked) if config and can_run(job, config))
+        return plain
+    if preferred and can_run(job, preferred):
+        return preferred
+    return next((config for config in _ranked(job) if can_run(job, config)), plain)

@@ -1,15 +1,18 @@
 """One config for each of the matmul kernels: its tile, and whatever else a caller may choose."""
 
+import itertools
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.core.formats import Format
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
 from ..runtime.device.geometry import MAX_SHARED_BYTES
+from ..tile.barriers import BARRIER_BYTES
 from ..tile.pipelines import STAGE_BYTES
-from .writers import SCRATCH_BYTES
+from .decoders import FACTOR_BYTES, Decoder
+from .writers import SCRATCH_BYTES, scratch_bytes
 
 WARPGROUP, _MOST_STAGES = 128, 8
 
@@ -55,6 +58,64 @@ class HopperConfig:
     def shared_bytes(self) -> int:
         return self.pipeline_offset + self.stages * STAGE_BYTES
 
+    def parts_of_b(self, is_gated: bool) -> int:
+        """Return in how many loads B's tile comes: one for each side, or for each block."""
+        return 2 if is_gated else self.cluster
+
+
+class SwappedMemory(NamedTuple):
+    """The stages of the swapped kernel's pipelines, and where all after the tiles of A lies."""
+
+    a_stages: int
+    raw_stages: int
+    raw: int
+    factors: int
+    scratch: int
+    a_ring: int
+    raw_ring: int
+    meetings: int
+    end: int
+
+
+@dataclass(frozen=True)
+class SwappedConfig:
+    """The config of the Hopper kernel for quantised weights. A warpgroup takes 64 `columns`."""
+
+    rows: int
+    columns: int = 128
+    cluster: ClassVar[int] = 1
+    fewest_steps: ClassVar[int] = 4
+
+    @property
+    def warps(self) -> int:
+        return self.columns // 16
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps + WARPGROUP
+
+    def memory(self, decoder: Decoder) -> SwappedMemory:
+        """Return the layout in which the two pipelines reach furthest along K."""
+
+        def layout(a_stages: int, raw_stages: int) -> SwappedMemory:
+            sizes = (
+                a_stages * self.rows * PANEL_BYTES,
+                raw_stages * self.columns * PANEL_BYTES,
+                raw_stages * self.columns * FACTOR_BYTES,
+                self.warps // 4 * min(self.rows // 16, 4) * SCRATCH_BYTES,
+                a_stages * STAGE_BYTES,
+                raw_stages * STAGE_BYTES,
+                self.warps // 4 * BARRIER_BYTES,
+            )
+            return SwappedMemory(a_stages, raw_stages, *itertools.accumulate(sizes))
+
+        layouts = (
+            layout(a_stages, raw_stages)
+            for raw_stages in range(2, _MOST_STAGES + 1)
+            for a_stages in range(2, raw_stages * decoder.steps + 1)
+        )
+        return max((m for m in layouts if m.end <= MAX_SHARED_BYTES), key=lambda m: m[:2])
+
 
 @dataclass(frozen=True)
 class SkinnyConfig:
@@ -83,14 +144,46 @@ class SkinnyConfig:
 
 @dataclass(frozen=True)
 class WarpsConfig:
-    """The config of the mma.sync kernel, whose two stages take all of Turing's shared memory."""
+    """The config of the mma.sync kernel. A warp sums `warp_rows` of 64 columns."""
 
-    rows: ClassVar[int] = 128
+    rows: int = 128
+    columns: int = 128
+    warp_rows: int = 64
+    stages: int = 3
+    fewest_steps: ClassVar[int] = 8
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.rows // self.warp_rows) * (self.columns // 64)
+
+    @property
+    def resident(self) -> int:
+        """The blocks that a multiprocessor's registers must hold."""
+        return (256 if self.warp_rows > 32 else 512) // self.threads
+
+    def shared_bytes(self, steps: int, sums: Format, decoder: Decoder | None) -> int:
+        stages = min(self.stages, steps) * (self.rows + self.columns) * PANEL_BYTES
+        if decoder:
+            stages = self.stages * self.rows * PANEL_BYTES
+            stages += 2 * self.columns * (PANEL_BYTES + FACTOR_BYTES)
+        return max(stages, self.threads // 32 * scratch_bytes(sums))
+
+
+@dataclass(frozen=True)
+class DoublesConfig(WarpsConfig):
+    """The config of the same kernel on the float64 tensor cores, which float32 takes too."""
+
+    @property
+    def resident(self) -> int:
+        return 256 // self.threads
+
+
+@dataclass(frozen=True)
+class ThinConfig:
+    """The config of the kernel for a wide type's matrix by at most `rows` vectors."""
+
+    rows: int
     columns: ClassVar[int] = 128
-    depth: ClassVar[int] = 64
-    threads: ClassVar[int] = 128
-    shared_bytes: ClassVar[int] = 2 * (rows + columns) * depth * 2
-    fewest_steps: int = 8
 
 
 @dataclass(frozen=True)
@@ -111,4 +204,4 @@ class PlainConfig:
         return cls(512 // format.dtype.itemsize)
 
 
-Config = HopperConfig | SkinnyConfig | WarpsConfig | PlainConfig
+Config = HopperConfig | SwappedConfig | SkinnyConfig | WarpsConfig | ThinConfig | PlainConfig

@@ -20,6 +20,12 @@ from typing_ext.memory.regular import RegularArray
 from .hints import Matrix, Stages
 
 
+@device_function
+def _of_both(gate: types.Type, first: types.Type, second: types.Type) -> Plan:
+    call = gate.stages[0].rule(first, second)
+    return Plan(call.result, lambda _, first, second: call.emit(first, second))
+
+
 @specialised
 def finished(
     stages: types.Type, v: types.Type, w: types.Type, at: types.Type, shape: types.Type = None
@@ -31,13 +37,20 @@ def finished(
     if len(stages) == 1:
         return lambda stages, v, at, shape: stages[0](v, at, shape)
 
+    def paired(
+        stages: Stages, v: Vector, w: Vector, at: Index | Position, shape: Shape | None
+    ) -> Vector:
+        return stages[3](
+            _of_both(stages[2], stages[0](v, at, shape), stages[1](w, at, shape)), at, shape
+        )
+
     def gated(
         stages: Stages, v: Vector, w: Vector, at: Index | Position, shape: Shape | None
     ) -> Vector:
         opening = stages[2](stages[0](v, at, shape), at, shape)
         return stages[3](opening * stages[1](w, at, shape), at, shape)
 
-    return gated
+    return paired if any(stage.takes_two for stage in stages[2].stages) else gated
 
 
 @device_function

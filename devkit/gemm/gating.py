@@ -1,14 +1,41 @@
-"""Cuts b, and what scales its columns, into the two sides of a gate."""
+"""Gates, and cutting b and what scales its columns into a gate's two sides."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from ..epilogs.chain import Epilog
+from typing_ext.codegen.define import inlined
+from typing_ext.compat import CUDADispatcher
+from typing_ext.core.hints import Vector
+from typing_ext.language.epilog import stage_of
+
+from ..epilogs.chain import Epilog, EpilogLike, Step, require_epilog
 from ..mx.formats import BLOCK
 from ..runtime.arrays.array import Array, Scalar
 from .operands import Operand
 
 Pairs = Literal["halves", "interleaved"]
+Gate = EpilogLike | Callable[[Vector, Vector], Vector]
+
+
+@functools.lru_cache(maxsize=256)
+def _of_two(function: Callable[[Vector, Vector], Vector]) -> Epilog:
+    try:
+        inspect.signature(function).bind("first", "second")
+    except TypeError:
+        raise TypeError(f"the gate {function.__name__} must take two vectors") from None
+    stage = replace(stage_of(inlined(function), function.__name__, []), takes_two=True)
+    return Epilog((Step.of(stage),))
+
+
+def gate_of(gate: Gate) -> Epilog:
+    """Return an activation, or a function of two vectors, as a chain."""
+    function = gate.py_func if isinstance(gate, CUDADispatcher) else gate
+    if inspect.isfunction(function) and not function.__module__.startswith("devkit.epilogs."):
+        return _of_two(function)
+    return require_epilog("gate", gate)  # type: ignore[arg-type]
 
 
 def _side(array: Array, axis: int, pairs: Pairs, side: int) -> Array:

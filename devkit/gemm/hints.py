@@ -7,8 +7,7 @@ from typing_ext.core.hints import DeviceArray, DeviceEpilog, DeviceMXArray, Vect
 Matrix = DeviceArray | DeviceMXArray  # An operand or a result, which may have batch axes.
 Stages = tuple[DeviceEpilog, ...]  # These are the chains that `finish.finished` takes.
 Pipeline = tuple[int, ...]  # `tile.pipeline` returns one.
-# These count the Hopper kernel's pieces of work, those down and across a matrix, and steps of K.
-Schedule = tuple[int, int, int, int]
+Ends = DeviceArray | tuple[()]  # A product with no groups has an empty tuple.
 
 
 class Accumulator(Protocol):

@@ -12,9 +12,9 @@ from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import CUDADispatcher, types
-from typing_ext.core.hints import Index, Shape
+from typing_ext.core.hints import DeviceArray, Shape
 from typing_ext.language.unroll import unroll
-from typing_ext.memory.position import grid_index, moved_by
+from typing_ext.memory.position import moved_by
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 from typing_ext.threads.shuffles import shuffle
 
@@ -22,11 +22,12 @@ from .. import tile
 from ..tile.early_start import follow_earlier_kernel
 from ..tile.tensor_map import TensorMapType
 from .configs import WARPGROUP, HopperConfig
-from .hints import Accumulator, DeviceTensorMap, Matrix, Pipeline, Schedule, Stages, Tile
-from .variant import Variant, corner_finder, orienter, step_finder, stored_shape
+from .groups import narrowers
+from .hints import Accumulator, DeviceTensorMap, Ends, Matrix, Pipeline, Stages, Tile
+from .partials import settler
+from .pieces import Piece, Schedule, finder
+from .variant import Variant, corner_finder, orienter, stored_shape
 from .writers import SCRATCH_BYTES, InPairs, InRuns
-
-_BAND_ROWS = 2048  # The tiles that run at one time cover about a square, which spares the L2.
 
 
 @specialised
@@ -51,34 +52,16 @@ def _tile_maker(variant: Variant, config: HopperConfig) -> DeviceFunction:
     return tiles
 
 
-def _locator(variant: Variant, config: HopperConfig) -> DeviceFunction:
-    """Return a function that gives the index of a block's tile in a cluster's piece of work."""
-    rows, cluster, columns = config.rows, config.cluster, variant.result_columns(config.columns)
-    band = _BAND_ROWS // (rows * cluster)
-
-    @inlined
-    def locate(extents: Shape, plan: Schedule, work: int, rank: int) -> Index:
-        down, across = plan[1], plan[2]
-        matrix, within = divmod(np.uint32(work), np.uint32(down * across))
-        first = np.uint32(within // np.uint32(band * across) * band)
-        column, row = divmod(np.uint32(within - first * across), np.uint32(min(down - first, band)))  # type: ignore[arg-type]
-        return grid_index(
-            extents, matrix, (np.int64(first + row) * cluster + rank) * rows, column * columns
-        )
-
-    return locate
-
-
-def _producer(
-    variant: Variant, config: HopperConfig, tiles: DeviceFunction, locate: DeviceFunction
-) -> DeviceFunction:
+def _producer(variant: Variant, config: HopperConfig, tiles: DeviceFunction) -> DeviceFunction:
     """Return the loop of the one thread that fills the pipeline."""
     a_corner, b_corner = map(corner_finder, variant.is_k_major)
-    find_steps, cluster = step_finder(variant.is_split), config.cluster
-    depth, size = (
+    cluster, parts = config.cluster, config.parts_of_b(variant.is_gated)
+    start, find = finder(variant, config.rows, config.columns, cluster)
+    depth, b_index = (
         PANEL_BYTES // variant.formats[0].dtype.itemsize,
-        (config.rows + config.columns) * PANEL_BYTES,
+        narrowers(variant.is_grouped)[0],
     )
+    size = (config.rows + config.columns) * PANEL_BYTES
     b_axis, beside = int(not variant.is_k_major[1]), config.columns // 2 * (not variant.is_gated)
 
     @inlined
@@ -87,25 +70,27 @@ def _producer(
         a: DeviceTensorMap,
         b: DeviceTensorMap,
         second: DeviceTensorMap,
-        extents: Shape,
+        shape: Shape,
+        ends: Ends,
         plan: Schedule,
         rank: int,
     ) -> None:
-        (a_tiles, b_tiles), step, work = tiles(), 0, cuda.blockIdx.x // cluster
-        while work < plan[0]:
-            index = locate(extents, plan, work, rank)
-            first, steps = find_steps(extents, index, plan[3])
-            for k in range(first * depth, (first + steps) * depth, depth):
+        (a_tiles, b_tiles), step, (piece, cursor) = tiles(), 0, find(shape, ends, plan, start())
+        while piece.steps:
+            index, batch = piece.corner, b_index(piece)
+            for k in range(piece.first * depth, (piece.first + piece.steps) * depth, depth):
                 stage, full = tile.acquire(ring, step, size)
                 tile.tma_load(a_tiles[stage], a, a_corner(a.array.shape, index, index[-2], k), full)
                 if rank == 0:
-                    corner = b_corner(b.array.shape, index, index[-1], k)
-                    tile.tma_load(b_tiles[stage].part(0, 2, b_axis), b, corner, full, cluster)
-                if rank == cluster - 1:
-                    corner = b_corner(b.array.shape, index, index[-1] + beside, k)
-                    tile.tma_load(b_tiles[stage].part(1, 2, b_axis), second, corner, full, cluster)
+                    corner = b_corner(b.array.shape, batch, index[-1], k)
+                    tile.tma_load(b_tiles[stage].part(0, parts, b_axis), b, corner, full, cluster)
+                if parts == 2 and rank == cluster - 1:
+                    corner = b_corner(b.array.shape, batch, index[-1] + beside, k)
+                    tile.tma_load(
+                        b_tiles[stage].part(1, parts, b_axis), second, corner, full, cluster
+                    )
                 step += 1
-            work += cuda.gridDim.x // cluster
+            piece, cursor = find(shape, ends, plan, cursor)
         tile.drain(ring, step)
 
     return produce
@@ -116,7 +101,8 @@ def _multiplier(
 ) -> tuple[DeviceFunction, DeviceFunction]:
     """Return the functions for a warpgroup's step along K, and for what follows the last step."""
     as_a, as_b = orienter(not variant.is_k_major[0]), orienter(variant.is_k_major[1])
-    groups, parts = config.rows // 64, config.columns // 128
+    groups, parts = config.rows // 64, 2 if config.columns > 128 else 1
+    width = config.columns // parts
 
     @inlined
     def operands(ring: Pipeline, step: int, group: int) -> tuple[Tile, Tile]:
@@ -140,14 +126,14 @@ def _multiplier(
 
     @inlined
     def promoted(ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool) -> None:
-        (a, b), partial = operands(ring, step, group), tile.accumulator(16, 128)
+        (a, b), partial = operands(ring, step, group), tile.accumulator(16, width)
         for part in unroll(parts):
             tile.wgmma(partial, a, b.part(part, parts, 1), False)
             tile.wgmma_wait(partial)
             if part == parts - 1:
                 tile.release(ring, step)
-            for j in unroll(16):
-                sums[0, 16 * part + j] += partial[0, j]
+            for j in unroll(width // 8):
+                sums[0, width // 8 * part + j] += partial[0, j]
 
     if config.promotes:
         return promoted, inlined(lambda ring, steps, sums: None)
@@ -155,60 +141,74 @@ def _multiplier(
 
 
 def _consumer(
-    variant: Variant,
-    config: HopperConfig,
-    way: InRuns | InPairs,
-    tiles: DeviceFunction,
-    locate: DeviceFunction,
+    variant: Variant, config: HopperConfig, way: InRuns | InPairs, tiles: DeviceFunction
 ) -> DeviceFunction:
     """Return the loop of a warp that multiplies tiles and writes their rows."""
     multiply, end_products = _multiplier(variant, config, tiles)
-    find_steps, cluster, columns = step_finder(variant.is_split), config.cluster, config.columns
+    columns, dtype, fragments = config.columns, variant.sums.dtype, config.columns // 8
+    start, find = finder(variant, config.rows, columns, config.cluster)
+    settle, is_balanced = settler(config.cluster, variant.is_balanced), variant.is_balanced
     scratch_offset, deferred, promotes = config.scratch_offset, config.deferred, config.promotes
-    at_once, fragments = way.chunks - deferred, columns // 8
-    write_at_once = way.writer(0, at_once)
+    at_once, (_, own_out, own_stages) = way.chunks - deferred, narrowers(variant.is_grouped)
+
+    def writer(first: int, last: int) -> DeviceFunction:
+        write_chunks = way.writer(min(first, way.chunks), min(last, way.chunks))
+
+        @inlined
+        def write(sums: Accumulator, out: Matrix, stages: Stages, piece: Piece, warp: int) -> None:
+            offset, index = (
+                scratch_offset + warp * SCRATCH_BYTES,
+                moved_by(piece.corner, 16 * warp, 0),
+            )
+            write_chunks(offset, sums, 0, own_out(piece, out), index, own_stages(piece, stages))
+
+        return write
+
     # Numba cannot index a tuple of functions, so the two that may be deferred have names.
-    write_next, write_last = (
-        way.writer(min(n, way.chunks), min(n + 1, way.chunks)) for n in (at_once, at_once + 1)
-    )
+    write_at_once = writer(0, at_once)
+    write_next, write_last = (writer(n, n + 1) for n in (at_once, at_once + 1))
 
     @inlined
     def consume(
         ring: Pipeline,
         stages: Stages,
         out: Matrix | DeviceTensorMap,
+        ends: Ends,
+        partials: DeviceArray,
         plan: Schedule,
-        rank: int,
         warp: int,
     ) -> None:
-        sums, held = tile.accumulator(16, columns), tile.accumulator(16, columns)
-        extents, offset = _shape_of(out), scratch_offset + warp * SCRATCH_BYTES
-        step, work, group = 0, cuda.blockIdx.x // cluster, warp >> 2
-        place = locate(extents, plan, work, rank)
-        while work < plan[0]:
-            index, start = locate(extents, plan, work, rank), step
-            end = start + find_steps(extents, index, plan[3])[1]
+        sums, held = tile.accumulator(16, columns, dtype), tile.accumulator(16, columns, dtype)
+        piece, cursor = find(_shape_of(out), ends, plan, start())
+        step, group, last, is_holding = 0, warp >> 2, piece, False
+        while piece.steps:
+            first, end = step, step + piece.steps
             if promotes:
                 for j in unroll(fragments):
                     sums[0, j] = 0
             for turn in unroll(deferred):
                 multiply(ring, step, group, sums, turn == 0)
                 step += 1
-                if start and turn == 0:
-                    write_next(offset, held, 0, out, place, stages)
-                elif start:
-                    write_last(offset, held, 0, out, place, stages)
+                if is_holding and turn == 0:
+                    write_next(held, out, stages, last, warp)
+                elif is_holding:
+                    write_last(held, out, stages, last, warp)
             while step < end:
-                multiply(ring, step, group, sums, deferred == 0 and step == start)
+                multiply(ring, step, group, sums, deferred == 0 and step == first)
                 step += 1
             end_products(ring, step, sums)
-            place = moved_by(index, 16 * warp, 0)
-            write_at_once(offset, sums, 0, out, place, stages)
+            last, is_holding = piece, True
+            if is_balanced:
+                has_rows = piece.corner[-2] + 16 * warp < piece.end
+                is_holding = has_rows and settle(sums, partials, plan, piece, warp)
+            if is_holding:
+                write_at_once(sums, out, stages, last, warp)
             for j in unroll(fragments):
                 held[0, j] = sums[0, j]
-            work += cuda.gridDim.x // cluster
-        write_next(offset, held, 0, out, place, stages)
-        write_last(offset, held, 0, out, place, stages)
+            piece, cursor = find(_shape_of(out), ends, plan, cursor)
+        if is_holding:
+            write_next(held, out, stages, last, warp)
+            write_last(held, out, stages, last, warp)
         tile.tma_wait()
 
     return consume
@@ -217,17 +217,10 @@ def _consumer(
 @functools.cache
 def kernel(variant: Variant, config: HopperConfig, way: InRuns | InPairs) -> CUDADispatcher:
     """Return the kernel, which writes its result with the store strategy `way`."""
-    tiles, locate = _tile_maker(variant, config), _locator(variant, config)
-    produce, consume = (
-        _producer(variant, config, tiles, locate),
-        _consumer(variant, config, way, tiles, locate),
-    )
-    cluster, warps, ring_offset, ring_stages = (
-        config.cluster,
-        config.warps,
-        config.pipeline_offset,
-        config.stages,
-    )
+    tiles = _tile_maker(variant, config)
+    produce, consume = _producer(variant, config, tiles), _consumer(variant, config, way, tiles)
+    cluster, warps = config.cluster, config.warps
+    ring_offset, ring_stages = config.pipeline_offset, config.stages
     is_short_of_registers = config.threads > 2 * WARPGROUP
 
     @cuda.jit(launch_bounds=(config.threads, 1))
@@ -237,6 +230,8 @@ def kernel(variant: Variant, config: HopperConfig, way: InRuns | InPairs) -> CUD
         second: DeviceTensorMap,
         stages: Stages,
         out: Matrix | DeviceTensorMap,
+        ends: Ends,
+        partials: DeviceArray,
         plan: Schedule,
     ) -> None:
         rank, ring = tile.cluster(cluster), tile.pipeline(ring_offset, ring_stages, warps, cluster)
@@ -246,11 +241,11 @@ def kernel(variant: Variant, config: HopperConfig, way: InRuns | InPairs) -> CUD
             if is_short_of_registers:
                 tile.set_registers(40, 168)
             if cuda.threadIdx.x == 32 * warps:
-                produce(ring, a, b, second, _shape_of(out), plan, rank)
+                produce(ring, a, b, second, _shape_of(out), ends, plan, rank)
         else:
             if is_short_of_registers:
                 tile.set_registers(232, 168)
-            consume(ring, stages, out, plan, rank, warp)
+            consume(ring, stages, out, ends, partials, plan, warp)
 
     matmul_hopper.starts_early = True
     return matmul_hopper

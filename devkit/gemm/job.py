@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from typing_ext.core.formats import Format
+from typing_ext.core.formats import FLOAT32, Format
 
 from ..epilogs.chain import Epilog, identity
 from ..epilogs.fusion import Fitted, fitted
@@ -16,8 +16,12 @@ from ..runtime.arrays.array import ALIGNMENT, Array, Shape
 from ..runtime.operations.plan import WORKSPACE_ALIGNMENT, Allocator, LaunchPlan
 from ..runtime.operations.tiling import Matrices, Use, matrices_of
 from . import passes
-from .operands import Operand
+from .decoders import Decoder
+from .operands import Operand, sums_format, tensor_format
+from .pieces import Schedule
 from .variant import Variant
+
+_FEWEST_PRODUCTS_WORTH_A_COPY = 1 << 26
 
 
 class Settings(NamedTuple):
@@ -27,6 +31,7 @@ class Settings(NamedTuple):
     memory_limit: int | None = None
     sm_count: int | None = None
     allocator: Allocator | None = None
+    allows_tf32: bool = False
 
 
 def _padded(shape: Shape, format: Format) -> Shape:
@@ -42,6 +47,7 @@ class Job:
     """A checked product, with the plan that its launches go into.
 
     `sides` holds b, or its two sides of a gate. `stages` are as `finish.finished` takes them.
+    `ends` are those of the groups, if there are any.
     """
 
     plan: LaunchPlan
@@ -50,6 +56,37 @@ class Job:
     stages: tuple[Epilog, ...]
     out: Array | Blocks
     settings: Settings
+    ends: Array | None = None
+
+    @property
+    def sums(self) -> Format:
+        return sums_format(self.a, self.b)
+
+    @property
+    def tensor_format(self) -> Format | None:
+        """The format in which the usual tensor cores multiply, where float32 stands for TF32."""
+        is_tf32 = self.settings.allows_tf32 and self.a.format is self.b.format is FLOAT32
+        return FLOAT32 if is_tf32 else tensor_format(self.a, self.b)
+
+    @property
+    def decoder(self) -> Decoder | None:
+        if self.b.element and self.tensor_format:
+            return Decoder(self.b.element, isinstance(self.b.stored, Blocks), self.tensor_format)
+        return None
+
+    @property
+    def group_rows(self) -> int:
+        """The rows that share a matrix of b, on average."""
+        return ceil_div(self.a.lines, self.ends.size or 1) if self.ends else self.a.lines
+
+    @property
+    def has_work(self) -> bool:
+        return all(self.out.shape) and (self.ends is None or self.ends.size > 0)
+
+    @property
+    def may_split(self) -> bool:
+        """Whether a second kernel can add parts of K, for which it would lack a side or a group."""
+        return len(self.sides) == 1 and not self.ends
 
     @property
     def b(self) -> Operand:
@@ -73,21 +110,37 @@ class Job:
         return BLOCK if isinstance(self.out, Blocks) else max(8, 16 // self.out.dtype.itemsize)
 
     def tiles(self, rows: int, columns: int) -> Matrices:
-        """Return the number of matrices, and of tiles down and across one."""
+        """Return the number of matrices, and of tiles down and across one, at most."""
         count, height, width = matrices_of(self.out.shape)
-        return count, ceil_div(height, rows), ceil_div(width * len(self.sides), columns)
+        down = min(height, ceil_div(height, rows) + (self.ends.size - 1 if self.ends else 0))
+        return count, down, ceil_div(width * len(self.sides), columns)
 
-    def repack(self, operand: Operand, format: Format) -> Operand:
-        """Add a pass that copies the operand into workspace, with aligned rows of that format."""
-        padded = self.plan.workspace(_padded(operand.stored.shape, format), format)
+    @property
+    def is_worth_a_copy(self) -> bool:
+        return math.prod(self.out.shape) * self.a.depth >= _FEWEST_PRODUCTS_WORTH_A_COPY
+
+    def repack(self, operand: Operand, format: Format, pads: bool = False) -> Operand:
+        """Add a pass that copies the operand into workspace, with aligned rows of that format.
+
+        If it `pads`, the rows go on with zeros to a whole chunk of 16 bytes.
+        """
+        shape, lanes = operand.stored.shape, max(1, ALIGNMENT // format.dtype.itemsize)
+        padded = self.plan.workspace(_padded(shape, format), format)
+        if pads and shape[-1] % lanes:
+            self.plan.zero(padded)
+            shape = *shape[:-1], round_up(shape[-1], lanes)
         passes.repack(self.plan, operand.stored, padded)
-        return replace(operand, stored=replace(padded, shape=operand.stored.shape))
+        return replace(operand, stored=replace(padded, shape=shape))
+
+    def fixed_parts(self) -> int | None:
+        """Return the parts of K that the caller asked for, in place of a balanced split."""
+        return None
 
     def split_k(self, parts: int, format: Format, multiply: Callable[["Job", bool], None]) -> None:
         """Call `multiply(job, is_split)` for up to so many parts of K, and then add their sums."""
         affordable = self.room / (math.prod(self.out.shape) * format.dtype.itemsize)
         parts = int(min(parts, affordable))
-        if parts < 2 or len(self.sides) > 1:
+        if parts < 2 or not self.may_split:
             return multiply(self, False)
         sums = self.plan.workspace((parts, *self.out.shape), format)
         multiply(replace(self, stages=(identity,), out=sums), True)
@@ -95,7 +148,18 @@ class Job:
 
     def variant(self, formats: tuple[Format, Format], is_split: bool, lanes: int) -> Variant:
         majors = self.a.is_k_major, self.b.is_k_major
-        return Variant(formats, majors, len(self.sides) > 1, is_split, lanes)
+        return Variant(
+            formats, majors, len(self.sides) > 1, is_split, lanes, self.sums, bool(self.ends)
+        )
+
+    def schedule(self, rows: int, columns: int, steps: int) -> Schedule:
+        """Return the schedule in which no tile is cut."""
+        count, down, across = self.tiles(rows, columns)
+        return Schedule(count * down * across, down, across, steps)
+
+    @property
+    def ends_argument(self) -> Array | tuple[()]:
+        return Use(self.ends, 1).argument("A") if self.ends else ()
 
     def fitted_stages(self, lanes: int) -> tuple[Fitted, ...]:
         return tuple(fitted(chain, self.out.shape, lanes) for chain in self.stages)

@@ -4,16 +4,27 @@ from dataclasses import dataclass, replace
 
 from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.core.errors import DTypeError
-from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of_dtype
+from typing_ext.core.formats import (
+    BFLOAT16,
+    FLOAT16,
+    INT32,
+    INTEGERS,
+    UINT8,
+    Format,
+    format_of_dtype,
+)
+from typing_ext.core.promotion import promote
 
 from ..mx.argument import Blocks
 from ..mx.array import MXArray
+from ..mx.formats import ELEMENTS, Element
 from ..mx.per_tensor import FP8Array
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike
 from ..runtime.operations.tiling import Use
 
 Factor = ArrayLike | MXArray | FP8Array
+INT8 = INTEGERS["int", 8]
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,20 @@ class Operand:
         if isinstance(self.stored, Blocks):
             return WIDEST_ACCESS * self.stored.element.packing
         return WIDEST_ACCESS // self.stored.dtype.itemsize
+
+    @property
+    def element(self) -> Element | None:
+        """The format of the codes, if a kernel can decode them: along K, as FP8 or MX."""
+        if isinstance(self.stored, Blocks):
+            return self.stored.element if self.is_k_major else None
+        found = (e for e in ELEMENTS.values() if e.dtype == self.stored.dtype)
+        return next(found, None) if self.is_k_major else None
+
+    @property
+    def codes(self) -> Array:
+        """The elements as bytes."""
+        array = self.stored.data if isinstance(self.stored, Blocks) else self.stored
+        return replace(array, dtype=UINT8.dtype, writable=False)
 
     def named_arrays(self) -> dict[str, Array]:
         if isinstance(self.stored, Blocks):
@@ -79,8 +104,9 @@ def operand(name: str, value: Factor) -> tuple[Operand, tuple[int, ...]]:
     array = given = (
         value._elements() if isinstance(value, FP8Array) else arrays.require(name, value)
     )
-    if not format_of_dtype(array.dtype, f"the dtype of {name}").real.is_float:
-        raise DTypeError(f"{name} must hold floats or complex numbers, not {array.dtype}")
+    format = format_of_dtype(array.dtype, f"the dtype of {name}")
+    if not (format.real.is_float or format is INT8):
+        raise DTypeError(f"{name} must hold floats, complex numbers or int8, not {array.dtype}")
     if not array.shape:
         raise ValueError(f"{name} must have at least one axis")
     if len(array.shape) == 1:
@@ -95,18 +121,24 @@ def operand(name: str, value: Factor) -> tuple[Operand, tuple[int, ...]]:
 
 def natural_format(a: Operand, b: Operand) -> Format:
     """Return the result's format. MX and FP8 take that of the other operand, or bfloat16."""
+    if a.format is b.format is INT8:
+        return INT32
     wide = {format for format in (a.format, b.format) if format and format.bits > 8}
-    if len(wide) > 1:
-        raise DTypeError(f"a has dtype {a.format} and b has dtype {b.format}; convert one of them")
+    if len({bool(format.part) for format in wide}) > 1:
+        return promote(*wide)
+    if len(wide) > 1 or INT8 in (a.format, b.format):
+        raise DTypeError(
+            f"a has dtype {a.format or 'MX'} and b has dtype {b.format or 'MX'}; convert one of them"
+        )
     return wide.pop() if wide else BFLOAT16
 
 
 def tensor_format(a: Operand, b: Operand) -> Format | None:
-    """Return the 16-bit type in which tensor cores can multiply them, if there is one."""
+    """Return the narrow type in which tensor cores can multiply them, if there is one."""
     natural = natural_format(a, b)
-    return natural if natural in (FLOAT16, BFLOAT16) else None
+    return {FLOAT16: FLOAT16, BFLOAT16: BFLOAT16, INT32: INT8}.get(natural)
 
 
 def sums_format(a: Operand, b: Operand) -> Format:
     """Return the format of the accumulator."""
-    return FLOAT32 if tensor_format(a, b) else natural_format(a, b).widened
+    return natural_format(a, b).widened

@@ -19,8 +19,10 @@ from ..epilogs.reductions import flush_warp
 from ..runtime.arrays import DTypeLike
 from .configs import PlainConfig
 from .finish import with_totals, write_run
-from .hints import Matrix, Stages
-from .variant import Variant, corner_finder, step_finder, tile_of_block
+from .groups import narrowers
+from .hints import Ends, Matrix, Stages
+from .pieces import Schedule, finder
+from .variant import Variant, corner_finder
 
 COLUMNS, DEPTH, LANES = PlainConfig.columns, PlainConfig.depth, PlainConfig.lanes
 _SIDE, _PADDING = 16, 4
@@ -51,29 +53,40 @@ def _filler(is_k_major: bool, lines: int, dtype: DTypeLike) -> DeviceFunction:
 def kernel(variant: Variant, config: PlainConfig) -> CUDADispatcher:
     """Return the kernel, in which each thread sums a few rows of two runs of columns."""
     dtype, rows = variant.formats[0].dtype, config.rows
-    own, columns, is_gated = rows // _SIDE, variant.result_columns(COLUMNS), variant.is_gated
+    own, is_gated = rows // _SIDE, variant.is_gated
     fill_a, fill_b = (
         _filler(*pair, dtype) for pair in zip(variant.is_k_major, (rows, COLUMNS // 2), strict=True)
     )
     half, row_of_sums = COLUMNS // 2, vector(dtype, 2 * LANES)
     beside, a_width, b_width = half * (not is_gated), rows + _PADDING, COLUMNS + _PADDING
-    find_steps = step_finder(variant.is_split)
+    (start, find), (b_index, own_out, own_stages) = (
+        finder(variant, rows, COLUMNS),
+        narrowers(variant.is_grouped),
+    )
 
     @cuda.jit(launch_bounds=(config.threads, 2))
     def matmul_plain(
-        a: Matrix, b: Matrix, second: Matrix, chains: Stages, out: Matrix, steps: int
+        a: Matrix,
+        b: Matrix,
+        second: Matrix,
+        chains: Stages,
+        whole: Matrix,
+        ends: Ends,
+        plan: Schedule,
     ) -> None:
         a_tile = as_regular(cuda.shared.array((DEPTH, a_width), dtype))
         b_tile = as_regular(cuda.shared.array((DEPTH, b_width), dtype))
-        index, sums = tile_of_block(out.shape, rows, columns), cuda.local.array(own, row_of_sums)
+        piece, sums = find(whole.shape, ends, plan, start())[0], cuda.local.array(own, row_of_sums)
+        if piece.corner[-2] >= piece.end:  # The groups need fewer blocks than they might have.
+            return
+        index, first, count = piece.corner, piece.first, piece.steps
         row, column = cuda.threadIdx.x // _SIDE * own, cuda.threadIdx.x % _SIDE * LANES
         for i in unroll(own):
             sums[i] = row_of_sums(0)
-        first, count = find_steps(out.shape, index, steps)
         for step in range(first, first + count):
             fill_a(a_tile, 0, a, index, index[-2], step * DEPTH)
-            fill_b(b_tile, 0, b, index, index[-1], step * DEPTH)
-            fill_b(b_tile, half, second, index, index[-1] + beside, step * DEPTH)
+            fill_b(b_tile, 0, b, b_index(piece), index[-1], step * DEPTH)
+            fill_b(b_tile, half, second, b_index(piece), index[-1] + beside, step * DEPTH)
             cuda.syncthreads()
             for k in unroll(DEPTH):
                 x = load(a_tile, (k, row), own)
@@ -83,7 +96,7 @@ def kernel(variant: Variant, config: PlainConfig) -> CUDADispatcher:
                 for i in unroll(own):
                     sums[i] = multiply_add(row_of_sums(x[i]), y, sums[i])
             cuda.syncthreads()
-        stages = with_totals(chains, LANES)
+        out, stages = own_out(piece, whole), with_totals(own_stages(piece, chains), LANES)
         for turn in range(own if is_gated else 2 * own):  # One copy of the epilog serves them all.
             both = sums[0]
             for i in unroll(1, own):

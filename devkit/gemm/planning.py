@@ -1,15 +1,21 @@
 """Checks `matmul`'s arguments, and turns them into a job."""
 
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from typing_ext.core.formats import FLOAT32, UINT8, Format
+from typing_ext.core.hints import Position, Vector
+
 from ..epilogs import stages
-from ..epilogs.chain import Epilog, identity
+from ..epilogs.chain import Epilog, builtin, identity
 from ..epilogs.fusion import declare_epilog
 from ..mx.argument import Blocks
 from ..mx.array import MXArray
-from ..mx.layout import covered
+from ..mx.conversions import write_scales
+from ..mx.layout import covered, scales_shape
 from ..mx.per_tensor import FP8Array
 from ..mx.target import ResultType, any_output, mx_dtype
 from ..runtime.arrays import ArrayLike
@@ -18,7 +24,7 @@ from ..runtime.device.target import Target
 from ..runtime.operations.overlaps import Role
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import matrices_of
-from . import gating
+from . import gating, groups
 from .job import Job, Settings, repacked_bytes
 from .operands import Factor, Operand, natural_format, operand, sums_format, tensor_format
 from .scaling import Scaling, addition, by_lines, without_axes
@@ -35,6 +41,7 @@ class Product(NamedTuple):
     out: ArrayLike | MXArray | None = None
     scaling: Scaling | None = None
     gate: Epilog | None = None
+    groups: ArrayLike | None = None
 
 
 def _product_shape(a: Operand, b: Operand, a_shape: Shape, b_shape: Shape) -> Shape:
@@ -48,20 +55,22 @@ def _product_shape(a: Operand, b: Operand, a_shape: Shape, b_shape: Shape) -> Sh
         raise ValueError(f"{described}, whose batches do not broadcast") from None
 
 
-def _stages(
-    given: Product, product: Shape, dropped: list[int], pairs: gating.Pairs
-) -> tuple[Epilog, ...]:
-    """Return the chains as `finish.finished` takes them."""
+@builtin
+def _as_floats(v: Vector, at: Position) -> Vector:
+    return v.astype(np.float32)
+
+
+def _scalings(
+    given: Product, product: Shape, dropped: list[int], sums: Format
+) -> tuple[Epilog, Epilog]:
+    """Return the stages that scale the rows, and those that scale the columns and add `c`."""
     scaling = given.scaling or Scaling()
     own_a, own_b = (x.scale if isinstance(x, FP8Array) else None for x in (given.a, given.b))
-    by_rows = by_lines("a_scale", [own_a, scaling.a_scale], -2, product)
+    by_rows = _as_floats() if sums.is_integer and not scaling.is_whole else identity
+    by_rows |= by_lines("a_scale", [own_a, scaling.a_scale], -2, product)
     by_rows |= identity if scaling.factor is None else stages.scale(scaling.factor)
     by_columns = by_lines("b_scale", [own_b, scaling.b_scale], -1, product)
-    by_columns |= addition(scaling, product, dropped)
-    if given.gate is None:
-        return (by_rows | by_columns | given.epilog,)
-    sides = (by_rows | gating.side_of_stages(by_columns, pairs, side) for side in (0, 1))
-    return *sides, given.gate, given.epilog
+    return by_rows, by_columns | addition(scaling, product, dropped)
 
 
 def checked_job(
@@ -72,17 +81,37 @@ def checked_job(
     (a, a_shape), (b, b_shape) = operand("a", given.a), operand("b", given.b)
     for name, array in (a.named_arrays() | b.named_arrays()).items():
         plan.declare(name, array, Role.SOURCE)
-    product, natural = _product_shape(a, b, a_shape, b_shape), natural_format(a, b)
+    ends = None if given.groups is None else plan.declare("groups", given.groups, Role.SOURCE)
+    if ends:
+        groups.check_shapes(ends, a_shape, b_shape)
+    # With groups, the product's first axis is theirs. The scales and c see it; the result lacks it.
+    product, natural, sums = (
+        _product_shape(a, b, a_shape, b_shape),
+        natural_format(a, b),
+        sums_format(a, b),
+    )
     if is_gated and (b.lines % 2 or len(b_shape) == 1):
         raise ValueError(f"a gate needs an even number of columns, and b has shape {b_shape}")
-    shape = *product[:-1], b.lines // 2 if is_gated else b.lines
+    scaled = *product[:-1], b.lines // 2 if is_gated else b.lines
+    shape = scaled[bool(ends) :]
     dropped = [axis for axis, extents in ((-2, a_shape), (-1, b_shape)) if len(extents) == 1]
     if dropped and mx_dtype(given.out, dtype):
         raise ValueError("an MX result needs matrices as a and b, not a vector")
 
-    chains = _stages(given, product, dropped, pairs)
-    results = [declare_epilog(plan, c, sums_format(a, b), _TYPED_LANES, shape) for c in chains]
-    natural = results[-1] if results[-1].part and not natural.part else natural
+    by_rows, by_columns = _scalings(given, product, dropped, sums)
+    sides = (
+        [gating.side_of_stages(by_columns, pairs, n) for n in (0, 1)] if is_gated else [by_columns]
+    )
+    sides, computed = [by_rows | side for side in sides], sums
+    for side in sides:
+        computed = declare_epilog(plan, side, sums, _TYPED_LANES, scaled)
+    for chain in filter(None, (given.gate, given.epilog)):
+        computed = declare_epilog(plan, chain, computed, _TYPED_LANES, shape)
+    chains = (*sides, given.gate, given.epilog) if given.gate else (sides[0] | given.epilog,)
+    if computed.part and not natural.part:
+        natural = computed
+    elif computed.is_float and natural.is_integer:
+        natural = FLOAT32
     out = any_output(plan, given.out, without_axes(shape, dropped), dtype, natural)
     if not isinstance(out, Blocks):
         out = out.with_axes_added(dropped)
@@ -92,7 +121,7 @@ def checked_job(
         and covered(shape, "tiled") != matrices_of(shape)
     ):
         plan.zero(out.scales)  # No kernel here writes the padding of the tiles.
-    job = Job(plan, a, (b,), chains, out, settings)
+    job = Job(plan, a, (b,), chains, out, settings, ends)
     if is_gated and all(shape):
         _cut_for_gate(job, pairs)
     return job
@@ -100,6 +129,12 @@ def checked_job(
 
 def _cut_for_gate(job: Job, pairs: gating.Pairs) -> None:
     b = job.b
+    if isinstance(b.stored, Blocks) and b.is_k_major and b.stored.layout == "tiled":
+        shape = scales_shape(b.stored.shape, "rows")
+        if math.prod(shape) <= job.room:
+            scales = job.plan.workspace(shape, UINT8)
+            write_scales(job.plan, b.stored, scales, "rows")
+            b = replace(b, stored=replace(b.stored, scales=scales, layout="rows"))
     if not gating.can_cut(b, pairs):
         format = tensor_format(job.a, b) or sums_format(job.a, b)
         if (needed := repacked_bytes(b, format)) > job.room:

@@ -8,7 +8,7 @@ import numpy as np
 from ..epilogs import stages
 from ..epilogs.chain import Epilog, identity
 from ..runtime import arrays
-from ..runtime.arrays import ArrayLike, checks
+from ..runtime.arrays import Array, ArrayLike, checks
 from ..runtime.arrays.array import Shape
 
 Scale = complex | np.number[Any] | ArrayLike
@@ -23,6 +23,11 @@ def _number(name: str, value: object) -> complex:
     raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
+def as_int32(x: complex | None) -> Any:
+    """Return a float that an int32 holds as that, and anything else as it is."""
+    return np.int32(x) if isinstance(x, float) and x.is_integer() and abs(x) < 2**31 else x
+
+
 class Scaling(NamedTuple):
     """The arrays and numbers that scale a product or add to it. What has no effect is None."""
 
@@ -31,6 +36,14 @@ class Scaling(NamedTuple):
     factor: complex | None = None
     c: ArrayLike | None = None
     beta: complex | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether these specs hold only integers, so that integer sums stay exact."""
+        kinds = (
+            x.dtype if isinstance(x, Array) else np.dtype(x.kind) for x in self if x is not None
+        )  # type: ignore[attr-defined]
+        return all(dtype.kind in "iub" for dtype in kinds)
 
     @classmethod
     def of(

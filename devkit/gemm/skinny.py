@@ -15,7 +15,7 @@ from numba import cuda
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import CUDADispatcher, types
-from typing_ext.core.formats import BFLOAT16, Format
+from typing_ext.core.formats import BFLOAT16, FLOAT32, Format
 from typing_ext.core.hints import DeviceArray, Index, Vector
 from typing_ext.core.types import format_of, named_format
 from typing_ext.language.unroll import unroll
@@ -38,12 +38,14 @@ from ..mx.elements import decoder
 from ..mx.scales import decode_scale
 from ..tile.early_start import follow_earlier_kernel, prefetch
 from .configs import SkinnyConfig
-from .hints import Accumulator, Matrix, Stages
-from .variant import Variant, step_finder, tile_of_block
-from .writers import SCRATCH_BYTES, scratch_at, scratch_row, scratch_writer
+from .hints import Accumulator, Ends, Matrix, Stages
+from .pieces import Schedule, finder
+from .variant import Variant
+from .writers import SCRATCH_BYTES, scratch_of, scratch_row, scratch_writer
 
 ROWS, COLUMNS = SkinnyConfig.rows, SkinnyConfig.columns
 _LINES, _FRAGMENTS = COLUMNS // 8, COLUMNS // 16  # a thread's lines of B, and their fragments
+scratch_at = scratch_of(FLOAT32)
 _SUMS, _WORDS = vector(np.float32, 4), vector(np.uint32, 4)
 
 
@@ -112,9 +114,9 @@ def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> 
     A `run` of B's elements takes 16 bytes. `is_whole` says that B's columns fill the tiles.
     """
     warps, stages = config.warps, config.stages
-    dtype, columns = variant.formats[0].dtype, variant.result_columns(COLUMNS)
-    beside, find_steps = COLUMNS // 2 * (not variant.is_gated), step_finder(variant.is_split)
-    write = scratch_writer(variant.lanes, variant.is_gated)
+    dtype = variant.formats[0].dtype
+    beside, (begin, find) = COLUMNS // 2 * (not variant.is_gated), finder(variant, ROWS, COLUMNS)
+    write = scratch_writer(variant.lanes, variant.is_gated, FLOAT32)
 
     @inlined
     def line_at(b: Matrix, index: Index, j: int, k: int) -> Index:
@@ -157,10 +159,16 @@ def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> 
 
     @cuda.jit(launch_bounds=(32 * warps, 1))
     def matmul_skinny(
-        a: Matrix, b: Matrix, second: Matrix, chains: Stages, out: Matrix, steps: int
+        a: Matrix,
+        b: Matrix,
+        second: Matrix,
+        chains: Stages,
+        out: Matrix,
+        ends: Ends,
+        plan: Schedule,
     ) -> None:
-        index, warp = tile_of_block(out.shape, ROWS, columns), cuda.threadIdx.x >> 5
-        (first, count), sums = find_steps(out.shape, index, steps), tile.accumulator(COLUMNS, ROWS)
+        index, first, count, _, _ = find(out.shape, ends, plan, begin())[0]
+        warp, sums = cuda.threadIdx.x >> 5, tile.accumulator(COLUMNS, ROWS)
         start, turns = (
             (4 * (first + warp) + (cuda.laneid & 3)) * run,
             (count - warp + warps - 1) // warps,

@@ -1,19 +1,16 @@
 """What every matmul kernel is specialised for, and the device code that follows from it.
 
-A kernel takes `a, b, second, stages, out`, each operand with its contiguous axis last. A tile's
-columns are two halves. With a gate, the second comes from `second` and meets the first column
-for column; without one, `second` is `b` again and the halves lie side by side.
+A kernel takes `a, b, second, stages, out`, each operand with its contiguous axis last. With a gate,
+half of a tile's columns come from `second`, and meet those from `b` column for column. Without one,
+`second` is `b` again.
 """
 
 import functools
 from dataclasses import dataclass
 
-from numba import cuda
-
 from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.formats import Format
-from typing_ext.core.hints import Index, Shape
-from typing_ext.memory.position import broadcast_index, grid_index
+from typing_ext.memory.position import broadcast_index
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,9 @@ class Variant:
         is_gated: Whether the two halves of a tile's columns meet in a gate.
         is_split: Whether this is split-K, in which the first axis of `out` counts the parts.
         lanes: How many lanes go through the epilog at once.
+        sums: The format of the sums, as the epilog gets them.
+        is_grouped: Whether groups of a's rows each have their own matrix of b.
+        is_balanced: Whether blocks share the last tiles, as `pieces` describes.
     """
 
     formats: tuple[Format, Format]
@@ -33,6 +33,9 @@ class Variant:
     is_gated: bool
     is_split: bool
     lanes: int
+    sums: Format
+    is_grouped: bool = False
+    is_balanced: bool = False
 
     def result_columns(self, tile_columns: int) -> int:
         return tile_columns // 2 if self.is_gated else tile_columns
@@ -52,30 +55,5 @@ def orienter(turns: bool) -> DeviceFunction:
     return inlined(lambda tile: tile.T) if turns else inlined(lambda tile: tile)
 
 
-@functools.cache
-def step_finder(is_split: bool) -> DeviceFunction:
-    """Return a function that gives the first step of K for the result's `index`, and the count."""
-    if not is_split:
-        return inlined(lambda shape, index, steps: (0, steps))
-
-    @inlined
-    def find(shape: Shape, index: Index, steps: int) -> tuple[int, int]:
-        first = steps * index[0] // shape[0]
-        return first, steps * (index[0] + 1) // shape[0] - first
-
-    return find
-
-
 def stored_shape(is_k_major: bool, lines: int, depth: int) -> tuple[int, int]:
     return (lines, depth) if is_k_major else (depth, lines)
-
-
-@inlined
-def tile_of_block(shape: Shape, rows: int, columns: int) -> Index:
-    """Return the index of this block's tile, in a grid that has one block for each tile.
-
-    Neighbouring blocks lie one above the other, and so share B.
-    """
-    rest, row = divmod(cuda.blockIdx.x, (shape[-2] + rows - 1) // rows)
-    matrix, column = divmod(rest, (shape[-1] + columns - 1) // columns)
-    return grid_index(shape, matrix, row * rows, column * columns)

@@ -1,63 +1,79 @@
-"""The mma.sync kernel, for any card and any operands: it converts them as it loads them."""
+"""The mma.sync kernel, for any card. It copies some steps of K ahead while it multiplies one.
+
+Each warp sums some rows of 64 columns. With a gate, those are 32 columns of each side. How B gets
+from memory to the tensor cores is a parameter, which `feeds` supplies.
+"""
 
 import functools
 
 from numba import cuda
 
-from typing_ext.codegen.define import inlined
 from typing_ext.compat import CUDADispatcher
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import moved_by
 
 from .. import tile
+from ..tile.early_start import follow_earlier_kernel
 from .configs import WarpsConfig
-from .hints import Matrix, Stages, Tile
-from .variant import Variant, corner_finder, orienter, step_finder, stored_shape, tile_of_block
-from .writers import SCRATCH_BYTES, InRuns
-
-ROWS, COLUMNS, DEPTH = WarpsConfig.rows, WarpsConfig.columns, WarpsConfig.depth
-_TILE_BYTES = ROWS * DEPTH * 2
+from .decoders import Decoder
+from .feeds import feed_for
+from .groups import narrowers
+from .hints import Ends, Matrix, Stages
+from .pieces import Schedule, finder
+from .variant import Variant
+from .writers import InRuns, scratch_bytes
 
 
 @functools.cache
-def kernel(variant: Variant) -> CUDADispatcher:
-    """Return the kernel, which copies one step's tiles while it multiplies those of the last."""
-    dtype, columns = variant.formats[0].dtype, variant.result_columns(COLUMNS)
-    (a_rows, a_columns), (b_rows, b_columns) = (
-        stored_shape(k, ROWS, DEPTH) for k in variant.is_k_major
-    )
-    a_corner, b_corner = map(corner_finder, variant.is_k_major)
-    as_a, as_b = orienter(not variant.is_k_major[0]), orienter(variant.is_k_major[1])
-    b_axis, beside = int(not variant.is_k_major[1]), COLUMNS // 2 * (not variant.is_gated)
-    find_steps, write = step_finder(variant.is_split), InRuns(variant, COLUMNS).writer(0, 2)
+def kernel(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> CUDADispatcher:
+    """Return the kernel. With a decoder, `b` and `second` are each the codes and the MX array."""
+    fill, multiply, dtype, steps = feed_for(variant, config, decoder)
+    start, find = finder(variant, config.rows, config.columns)
+    b_index, own_out, own_stages = narrowers(variant.is_grouped)
+    height, stages, across = config.warp_rows, config.stages, config.columns // 64
+    width, scratch = variant.result_columns(64), scratch_bytes(variant.sums)
+    write, ahead = InRuns(variant, 64).writer(0, 1), config.stages - 1
 
-    @inlined
-    def tiles(step: int) -> tuple[Tile, Tile]:
-        a_tile = tile.shared(dtype, a_rows, a_columns)[step & 1]
-        return a_tile, tile.shared(dtype, b_rows, b_columns, 2 * _TILE_BYTES)[step & 1]
-
-    @cuda.jit(launch_bounds=WarpsConfig.threads)
+    @cuda.jit(launch_bounds=(config.threads, config.resident))
     def matmul_warps(
-        a: Matrix, b: Matrix, second: Matrix, stages: Stages, out: Matrix, steps: int
+        a: Matrix,
+        b: Matrix,
+        second: Matrix,
+        chains: Stages,
+        out: Matrix,
+        ends: Ends,
+        plan: Schedule,
     ) -> None:
-        index, warp = tile_of_block(out.shape, ROWS, columns), cuda.threadIdx.x >> 5
-        (first, count), sums = find_steps(out.shape, index, steps), tile.accumulator(32, COLUMNS)
-        for step in range(first - 1, first + count):
-            if step + 1 < first + count:
-                (a_tile, b_tile), k = tiles(step + 1), (step + 1) * DEPTH
-                tile.copy_async(a_tile, a, a_corner(a.shape, index, index[-2], k))
-                for half in range(2):
-                    corner = b_corner(b.shape, index, index[-1] + half * beside, k)
-                    tile.copy_async(b_tile.part(half, 2, b_axis), second if half else b, corner)
-                tile.commit_copies()
-            if step >= first and index[-2] + 32 * warp < out.shape[-2]:
-                a_tile, b_tile = tiles(step)
-                tile.multiply(sums, as_a(a_tile), as_b(b_tile), 32 * warp)
-            tile.wait_copies()
+        follow_earlier_kernel()
+        piece, warp = find(out.shape, ends, plan, start())[0], cuda.threadIdx.x >> 5 & 7
+        if piece.corner[-2] >= piece.end:  # The groups need fewer blocks than they might have.
+            return
+        row, column = warp // across * height, warp % across * width
+        sums, first, count = (
+            tile.accumulator(height, 64, dtype),
+            piece.first * steps,
+            piece.steps * steps,
+        )
+        has_rows, filled, used = piece.corner[-2] + row < piece.end, 0, 1 % stages
+        for step in range(count + ahead):
+            tile.wait_copies(ahead - 1)
             cuda.syncthreads()
-        for i in unroll(2):
-            write(
-                warp * SCRATCH_BYTES, sums, i, out, moved_by(index, 32 * warp + 16 * i, 0), stages
-            )
+            if step < count:
+                fill(filled, first + step, a, b, second, piece.corner, b_index(piece))
+            tile.commit_copies()
+            if step >= ahead and has_rows:
+                multiply(used, first + step - ahead, sums, row, column)
+            filled, used = used, 0 if used == ahead else used + 1
+        cuda.syncthreads()
+        own, offset = tile.accumulator(16, 64, dtype), warp * scratch
+        for i in range(height // 16):  # One copy of the epilog serves them all.
+            for constant in unroll(height // 16):
+                if constant == i:
+                    for j in unroll(8):
+                        own[0, j] = sums[constant, j]
+            corner = moved_by(piece.corner, row + 16 * i, column)
+            if corner[-2] < piece.end:
+                write(offset, own, 0, own_out(piece, out), corner, own_stages(piece, chains))
 
+    matmul_warps.starts_early = True
     return matmul_warps

@@ -7,13 +7,13 @@ scratch's, `i` picks 16 rows of the sums, and `index` is the place of their firs
 import functools
 from dataclasses import dataclass
 
-import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.formats import Format
 from typing_ext.core.hints import Index
 from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import store
 from typing_ext.memory.position import contains, moved_by, position
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
@@ -24,12 +24,17 @@ from .finish import finished, with_totals, write_run
 from .hints import Accumulator, DeviceTensorMap, Matrix, Stages, Tile
 from .variant import Variant
 
-SCRATCH_BYTES = 4096
+SCRATCH_BYTES = 4096  # for sums of 32 bits
 
 
-@inlined
-def scratch_at(offset: int) -> Tile:
-    return tile.shared(np.float32, 16, 64, offset)
+def scratch_bytes(sums: Format) -> int:
+    return SCRATCH_BYTES * sums.bits // 32
+
+
+@functools.cache
+def scratch_of(sums: Format) -> DeviceFunction:
+    dtype = sums.dtype
+    return inlined(lambda offset: tile.shared(dtype, 16, 64, offset))
 
 
 @inlined
@@ -39,9 +44,9 @@ def scratch_row(row: int) -> int:
 
 
 @inlined
-def _put(offset: int, sums: Accumulator, i: int, left: int, right: int) -> None:
+def _put(scratch: Tile, sums: Accumulator, i: int, left: int, right: int) -> None:
     """Store four fragments from `left` on in the scratch, beside four from `right` on."""
-    scratch, (row, column) = scratch_at(offset), tile.fragment_place()
+    row, column = tile.fragment_place()
     place = scratch_row(row)
     for j in unroll(8):
         both = sums[i, left + j if j < 4 else right + j - 4]
@@ -50,9 +55,9 @@ def _put(offset: int, sums: Accumulator, i: int, left: int, right: int) -> None:
 
 
 @functools.cache
-def scratch_writer(lanes: int, is_gated: bool) -> DeviceFunction:
+def scratch_writer(lanes: int, is_gated: bool, sums: Format) -> DeviceFunction:
     """Return `write(offset, out, index, stages)`, which writes the scratch's 16 x 64 sums."""
-    threads = 32 // lanes  # So many share half a row.
+    scratch_at, threads = scratch_of(sums), 32 // lanes  # So many share half a row.
     half, height = 16 * threads, min(16, 32 // threads)
     runs = half if is_gated else 2 * half
 
@@ -85,7 +90,8 @@ class InRuns:
     def writer(self, first: int, last: int) -> DeviceFunction:
         variant, width = self.variant, self.variant.result_columns(64)
         step, distance = width // 8, self.columns // 16 if variant.is_gated else 4
-        write_scratch = scratch_writer(variant.lanes, variant.is_gated)
+        write_scratch = scratch_writer(variant.lanes, variant.is_gated, variant.sums)
+        scratch_at = scratch_of(variant.sums)
 
         @inlined
         def write(
@@ -95,7 +101,9 @@ class InRuns:
                 cuda.syncwarp()
                 for constant in unroll(first, last):
                     if constant == chunk:
-                        _put(offset, sums, i, constant * step, constant * step + distance)
+                        _put(
+                            scratch_at(offset), sums, i, constant * step, constant * step + distance
+                        )
                 cuda.syncwarp()
                 write_scratch(offset, out, moved_by(index, 0, chunk * width), stages)
 
@@ -139,7 +147,7 @@ class InPairs:
 
 @functools.cache
 def _pair_writer(way: InPairs) -> DeviceFunction:
-    dtype, is_whole = way.format.dtype, way.is_whole
+    dtype, is_whole, is_grouped = way.format.dtype, way.is_whole, way.variant.is_grouped
     distance, pair = way.columns // 16 * way.variant.is_gated, vector(dtype, 2)
     pending = 1 - way.chunks % 2  # Two buffers take turns, unless a tile has one chunk.
 
@@ -177,7 +185,12 @@ def _pair_writer(way: InPairs) -> DeviceFunction:
             tile.store_fragments(buffer, 0, 4 * j, left, right)
         tile.tma_fence()
         cuda.syncwarp()
-        if cuda.laneid == 0:
+        if is_grouped and index[-2] + 16 > shape[-2]:  # TMA would write the next group's rows.
+            for run in range(cuda.laneid, 16 * 8, 32):
+                row, column = run >> 3, (run & 7) * 8
+                store(out.array, moved_by(index, row, column), buffer.load(row, column, 8))
+            tile.tma_wait()  # No store stands for this buffer's turn.
+        elif cuda.laneid == 0:
             tile.tma_store(out, index, buffer)
 
     return write_chunk

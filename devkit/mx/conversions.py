@@ -112,13 +112,17 @@ def _copy_scales(source: DeviceMXArray, target: DeviceMXArray, extents: Index) -
         clear_padding(target, *place)
 
 
-def plan_scales(target: Target, q: Blocks, layout: str, axis: int) -> LaunchPlan:
-    """Plan copying the scales into a new array with another layout."""
-    plan = LaunchPlan(target)
-    plan.declare("scales", q.scales)
-    scales = plan.result(scales_allocation(q.shape, layout, axis))
+def write_scales(plan: LaunchPlan, q: Blocks, scales: Array, layout: str) -> None:
+    """Add the launches that copy q's scales into an array with that layout."""
     # Neither's data is touched, so none is copied to the GPU and back.
     source = replace(q, data=replace(scales, shape=(0,), strides=(1,)))
     relaid = replace(source, scales=scales, layout=layout, is_written=True)
     cover(plan, _copy_scales, (source, relaid), runs_of(covered(q.shape, layout), BLOCK))
+
+
+def plan_scales(target: Target, q: Blocks, layout: str, axis: int) -> LaunchPlan:
+    """Plan copying the scales into a new array with another layout."""
+    plan = LaunchPlan(target)
+    plan.declare("scales", q.scales)
+    write_scales(plan, q, plan.result(scales_allocation(q.shape, layout, axis)), layout)
     return plan

@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..gemm.configs import Config, HopperConfig, PlainConfig, SkinnyConfig, WarpsConfig
+from ..gemm.configs import (
+    Config,
+    DoublesConfig,
+    HopperConfig,
+    PlainConfig,
+    SkinnyConfig,
+    SwappedConfig,
+    ThinConfig,
+    WarpsConfig,
+)
 from .enums import MatmulInnerShape, MatmulNumericalImplFlags, MatmulReductionScheme
 from .errors import NotAnAlgorithm
 from .kernels import CONFIGS_BY_NAME, Choice
@@ -31,11 +40,16 @@ FAMILIES: dict[type, Family] = {
     SkinnyConfig: Family(2, _TENSOR_CORES, MatmulInnerShape.MMA16816),
     WarpsConfig: Family(3, _TENSOR_CORES, MatmulInnerShape.MMA16816),
     PlainConfig: Family(4, MatmulNumericalImplFlags.OP_TYPE_FMA, MatmulInnerShape.UNDEFINED),
+    SwappedConfig: Family(5, _TENSOR_CORES, MatmulInnerShape.UNDEFINED),
+    DoublesConfig: Family(
+        6, MatmulNumericalImplFlags.OP_TYPE_TENSOR_DMMA, MatmulInnerShape.MMA1688
+    ),
+    ThinConfig: Family(7, MatmulNumericalImplFlags.OP_TYPE_FMA, MatmulInnerShape.UNDEFINED),
 }
 _OF_CONFIG: dict[str, Callable[[Config], Hashable]] = {
     "tile": lambda config: (config.rows, config.columns),
     "cluster_shape": lambda config: (getattr(config, "cluster", 1), 1, 1),
-    "stages": lambda config: getattr(config, "stages", 2 if type(config) is WarpsConfig else 1),
+    "stages": lambda config: getattr(config, "stages", 1),
     "inner_shape": lambda config: FAMILIES[type(config)].inner_shape,
     "cta_swizzling": lambda config: False,
     "custom_option": lambda config: 0,
@@ -129,7 +143,7 @@ class Algorithm:
 
     @property
     def algorithm_id(self) -> int:
-        """The kernel: 1 is Hopper's, 2 is for few rows, 3 is mma.sync, 4 is plain, and 0 is any."""
+        """The number of the kernel, which docs/nvmath.md lists. 0 is any."""
         return FAMILIES[type(self.algorithm.config)].algorithm_id
 
     @property

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 from cuda.bindings import driver as api
 from cuda.core import Stream
 from numba import cuda
@@ -64,8 +65,8 @@ def _device_for(like: Array, device_id: int | None) -> int | None:
 def recipe_of(options: MatmulOptions, qualifiers: Qualifiers | None, a: Array) -> Recipe:
     """Return the recipe of a product with no epilog."""
     compute = "" if options.compute_type is None else ComputeType(options.compute_type).name
-    if "32I" in compute:
-        raise ValueError(f"compute_type must be one for floats; {compute} is not supported")
+    if "32I" in compute and a.dtype != np.int8:
+        raise ValueError(f"compute_type must be one for floats; {compute} is only for int8")
     amount, device = parse_memory_limit(options.memory_limit), _device_for(a, options.device_id)
     limit: int | None = amount.bytes
     if amount.share:
@@ -79,7 +80,9 @@ def recipe_of(options: MatmulOptions, qualifiers: Qualifiers | None, a: Array) -
         has_blocks=bool(options.block_scaling),
         computes_in_float64="64F" in compute,
         conjugates=conjugates_of(qualifiers),
-        settings=Settings(bool(options.fast_accumulation), limit, sm_count, allocator),
+        settings=Settings(
+            bool(options.fast_accumulation), limit, sm_count, allocator, "TF32" in compute
+        ),
     )
 
 

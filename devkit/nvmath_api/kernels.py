@@ -15,7 +15,7 @@ from ..memory.sizes import ceil_div
 
 CONFIGS: list[Config] = [*filter(None, choice.CANDIDATES), *map(PlainConfig, (128, 64, 32))]
 CONFIGS_BY_NAME = {repr(config): config for config in CONFIGS}
-_LONGEST_STEP = 128  # No kernel takes more of K at once, so a part of this length is never empty.
+_LONGEST_STEP = 256  # No kernel takes more of K at once, so a part of this length is never empty.
 
 
 class Choice(NamedTuple):
@@ -32,6 +32,9 @@ class _SplitJob(Job):
 
     wanted: int | None = None
     made: list[int] = field(default_factory=list)
+
+    def fixed_parts(self) -> int | None:
+        return self.wanted
 
     def split_k(self, parts: int, format: Format, multiply: Callable[[Job, bool], None]) -> None:
         def noting(job: Job, is_split: bool) -> None:
@@ -61,4 +64,4 @@ def add_chosen(job: Job, wanted: Choice, forces_float32: bool) -> Choice:
     config = choice.choose(job, wanted.config, forces_float32)
     split = _SplitJob(**vars(job), wanted=wanted.split_k)
     add_product(split, config)
-    return Choice(config, split.made[0], job.plan.workspace_bytes)
+    return Choice(config, split.made[0] if split.made else None, job.plan.workspace_bytes)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, SupportsComplex, SupportsFloat
 import numpy as np
 from numpy.typing import NDArray
 
+from ..gemm.scaling import as_int32
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike
 from .errors import OperandError
@@ -60,7 +61,10 @@ class Operands(NamedTuple):
             for x in (self.a_scale, self.b_scale, self.c_scale)
         )
         alpha *= a * b
-        return self._replace(alpha=None if alpha == 1 else alpha, beta=beta * c if beta else None)
+        numbers = None if alpha == 1 else alpha, beta * c if beta else None
+        if arrays.outline("a", self.a)[0] == np.int8:  # Whole numbers keep its sums exact.
+            numbers = tuple(map(as_int32, numbers))
+        return self._replace(alpha=numbers[0], beta=numbers[1])
 
 
 def outline(name: str, value: ArrayLike) -> Array:

@@ -169,7 +169,7 @@ def _sums_over_k(plan: LaunchPlan, problem: Problem, parts: Parts, factor: Facto
     """Return the product of a row of ones by b, or by the transpose of a."""
     is_a = problem.recipe.epilog.name == "BGRADA"
     matrix, format = factor.operand(is_a), factor.format
-    ones = _workspace(plan, (1, matrix.shape[-2]), BFLOAT16 if format.bits == 8 else format)
+    ones = _workspace(plan, (1, matrix.shape[-2]), BFLOAT16 if problem.is_narrow("a") else format)
     if ones.size:
         plan.zero(ones)
         add_epilog_pass(plan, ones, _incremented, ones)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from typing_ext.core.errors import DTypeError
-from typing_ext.core.formats import E4M3, FLOAT16, UINT8, Format, format_of_dtype
+from typing_ext.core.formats import E4M3, E5M2, FLOAT16, INT32, UINT8, Format, format_of_dtype
 
 from ..gemm.job import Settings
+from ..gemm.operands import INT8
 from ..memory.sizes import ceil_div
 from ..mx.layout import tiled_size
 from ..runtime import arrays
@@ -64,14 +65,15 @@ class Problem:
         for name, coded in zip("ab", recipe.code_formats, strict=True):
             if recipe.has_blocks and self.formats[name] is UINT8:
                 self.formats[name] = coded
-            if not (format := self.formats[name]).real.is_float:
-                raise DTypeError(f"{name} must hold floats or complex numbers, not {format}")
-        self.formats["d"] = recipe.result_format or self.formats.get("c", self.formats["a"])
+            if not ((format := self.formats[name]).real.is_float or format is INT8):
+                raise DTypeError(f"{name} must hold floats, complex numbers or int8, not {format}")
+        natural = INT32 if self.formats["a"] is INT8 else self.formats["a"]
+        self.formats["d"] = recipe.result_format or self.formats.get("c", natural)
         self.shape = _product_shape(given["a"].shape, given["b"].shape)
         self.has_blocks = recipe.has_blocks and self.is_narrow("a")
 
     def is_narrow(self, name: str) -> bool:
-        return name in self.formats and self.formats[name].bits == 8
+        return name in self.formats and self.formats[name] in (E4M3, E5M2)
 
     @property
     def side_format(self) -> Format:
@@ -94,7 +96,7 @@ class Problem:
     def check(self) -> None:
         """Refuse operands that do not fit each other or the recipe."""
         a, b = self.formats["a"], self.formats["b"]
-        if a is not b and not a.bits == b.bits == 8:
+        if a is not b and not (self.is_narrow("a") and self.is_narrow("b")):
             raise DTypeError(f"a has dtype {a} and b has dtype {b}; convert one of them")
         self._check_places()
         self._check_c()

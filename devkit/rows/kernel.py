@@ -48,8 +48,8 @@ from .teams import across_row, announce_start, await_starts
 rsqrt = FUNCTIONS["rsqrt"]
 
 
-from typing_ext.language.inline_ptx import ptx
 from typing_ext.codegen.define import specialised
+from typing_ext.language.inline_ptx import ptx
 
 _l1 = ptx("prefetch.global.L1 [$0];", None, np.int64, portable=lambda address: None)
 

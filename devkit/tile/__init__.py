@@ -6,8 +6,9 @@ from typing_ext.tensor_cores.tiles import shared
 from .barriers import barrier, barrier_arrive, barrier_expect, barrier_wait
 from .blocks import cluster, set_registers
 from .copies import commit_copies, copy_async, wait_copies
-from .fragments import fragment_place, load_a, load_b, mma, store_fragments
-from .pipelines import acquire, drain, pipeline, receive, release
+from .fragments import fragment_place, load_a, load_b, store_fragments
+from .instructions import mma
+from .pipelines import acquire, assist, drain, pipeline, receive, release
 from .products import multiply, store, wgmma, wgmma_wait
 from .tensor_map import TensorMap
 from .tma import tma_fence, tma_load, tma_store, tma_wait
@@ -16,6 +17,7 @@ __all__ = [
     "TensorMap",
     "accumulator",
     "acquire",
+    "assist",
     "barrier",
     "barrier_arrive",
     "barrier_expect",

@@ -47,12 +47,11 @@ def _spin(address: SharedAddress, parity: int) -> None:
 
 
 _PAIR = np.uint32, np.uint32
-_init = ptx(
-    "mbarrier.init.shared::cta.b64 [$0], $1; fence.mbarrier_init.release.cluster;"
-    " fence.proxy.async.shared::cta;",
+initialise = ptx("mbarrier.init.shared::cta.b64 [$0], $1;", None, *_PAIR, portable=_set_up)
+publish = ptx(
+    "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;",
     None,
-    *_PAIR,
-    portable=_set_up,
+    portable=lambda: None,
 )
 _arrive = ptx(
     "mbarrier.arrive.shared::cta.b64 _, [$0];",
@@ -104,7 +103,8 @@ def barrier(offset: int, arrivals: int) -> SharedAddress:
     """
     address = shared_address(offset)
     if cuda.threadIdx.x | cuda.threadIdx.y | cuda.threadIdx.z == 0:
-        _init(address, arrivals)
+        initialise(address, arrivals)
+        publish()
     return address
 
 

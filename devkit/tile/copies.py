@@ -1,5 +1,9 @@
 """Filling a shared tile with cp.async."""
 
+import math
+
+import numpy as np
+
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import types
@@ -7,9 +11,11 @@ from typing_ext.core.errors import refuse
 from typing_ext.core.hints import DeviceArray, Index
 from typing_ext.core.types import constant, format_of
 from typing_ext.language.inline_ptx import ptx
+from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load
 from typing_ext.memory.position import contains, moved_by, rank_of
-from typing_ext.memory.shared_memory import copy_chunk, element_address
+from typing_ext.memory.regular import RegularArray
+from typing_ext.memory.shared_memory import copy_chunk, copy_chunk_if, element_address
 from typing_ext.tensor_cores.hints import Tile
 from typing_ext.tensor_cores.tiles import Layout, layout_of
 
@@ -24,8 +30,32 @@ def stored_layout(what: str, tile: types.Type, index: types.Type) -> Layout:
     return layout
 
 
+def _unrolled(layout: Layout, threads: int) -> DeviceFunction:
+    """Return the copy from an array whose chunks are aligned, and wholly inside or outside it."""
+    lanes = WIDEST_ACCESS // (size := layout.format.dtype.itemsize)
+    chunks = layout.columns // lanes
+    across = math.gcd(chunks, threads)
+    down, rows, columns = threads // across, layout.rows, layout.columns
+
+    def copy(tile: Tile, array: DeviceArray, index: Index) -> None:
+        thread = np.uint32(thread_rank()) % np.uint32(threads)
+        row, column = thread // np.uint32(across), thread % np.uint32(across) * lanes
+        first, stride = element_address(array, moved_by(index, row, column)), array.strides[-2]
+        height = np.int32(array.shape[-2] - index[-2] - row)
+        width = np.int32(array.shape[-1] - index[-1] - column)
+        for i in unroll(0, rows, down):
+            for j in unroll(0, columns, across * lanes):
+                source, is_inside = first + i * stride + j * size, (i < height) & (j < width)
+                if rows % down == 0 or row + i < rows:
+                    copy_chunk_if(tile.address(row + i, column + j), source, is_inside)
+
+    return copy
+
+
 @specialised
-def copy_async(tile: types.Type, array: types.Type, index: types.Type) -> DeviceFunction:
+def copy_async(
+    tile: types.Type, array: types.Type, index: types.Type, threads: types.Type = None
+) -> DeviceFunction:
     """Start filling a tile from a part of an array, with all the block's threads.
 
     Elements convert to the tile's type, and those outside the array are 0. Follow it with
@@ -36,6 +66,7 @@ def copy_async(tile: types.Type, array: types.Type, index: types.Type) -> Device
         array: An array or an `MXArray`.
         index: The corner in the array, with an index for each axis. The last two are the row and
             the column.
+        threads: The block's size as a constant, which lets the copies be unrolled.
 
     Raises:
         KernelTypeError: If the tile is transposed, or the index lacks a row and a column.
@@ -72,6 +103,8 @@ def copy_async(tile: types.Type, array: types.Type, index: types.Type) -> Device
             row, source = row + step, source + step * stride
 
     is_same = isinstance(array, types.Array) and format_of(array.dtype) is layout.format
+    if is_same and isinstance(array, RegularArray) and threads != types.none:
+        return _unrolled(layout, constant("threads", threads))
     return directly if is_same and lanes * size == WIDEST_ACCESS else through_registers.py_func
 
 

@@ -1,4 +1,4 @@
-"""The warp-wide matrix instructions, on 16-bit floats: ldmatrix, stmatrix and mma.sync.
+"""The warp-wide matrix instructions, which move fragments: ldmatrix and stmatrix.
 
 A thread holds two neighbours of row `lane // 4` of each 8 x 8 matrix in one word.
 """
@@ -11,10 +11,8 @@ from numba import cuda
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
-from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, INTEGERS
 from typing_ext.core.hints import Vector
-from typing_ext.core.types import Vector as VectorType
-from typing_ext.core.types import describe
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.shared_memory import load_shared, store_shared
@@ -25,7 +23,7 @@ from typing_ext.vectors.rearrange import concat
 
 from .exchange import peek, post
 
-_WORDS, _POSTED, _SUMS = vector(np.uint32, 4), vector(np.uint32, 8), vector(np.float32, 4)
+_WORDS, _POSTED = vector(np.uint32, 4), vector(np.uint32, 8)
 
 
 @inlined
@@ -87,32 +85,46 @@ def _of_16_bits(what: str, tile: types.Type) -> Layout:
     return layout
 
 
+def _of_operands(what: str, tile: types.Type, is_along_k: bool) -> Layout:
+    """ldmatrix transposes only 16-bit elements, so other types must be stored along K."""
+    layout = layout_of(what, tile)
+    if layout.format in (INTEGERS["int", 8], FLOAT32) and layout.is_transposed == is_along_k:
+        return layout
+    if layout.format not in (FLOAT16, BFLOAT16):
+        raise refuse(
+            f"{what} takes tiles of float16 or bfloat16, or of int8 or float32 that are stored "
+            f"along K, not a {tile}"
+        )
+    return layout
+
+
 @specialised
 def load_a(tile: types.Type, row: types.Type, column: types.Type) -> DeviceFunction:
-    """Load 16 x 16 elements of a tile as the first operand of `mma`, with the whole warp.
+    """Load 16 rows of 32 bytes from a tile as the first operand of `mma`, with the whole warp.
 
     Args:
-        tile: A tile of float16 or bfloat16, which may be transposed.
+        tile: A tile of float16 or bfloat16, which may be transposed, or of int8 or float32.
         row: The first row, a multiple of 8.
         column: The first column, a multiple of 8.
 
     Returns:
-        This thread's 8 lanes of the operand.
+        This thread's 16 bytes of the operand, as lanes.
 
     Raises:
-        KernelTypeError: If the tile is not of float16 or bfloat16.
+        KernelTypeError: If the tile has another type or orientation.
 
     Example:
         >>> a = tile.load_a(a_tile, 0, k)
     """
-    layout = _of_16_bits("load_a()", tile)
+    layout = _of_operands("load_a()", tile, False)
+    size = layout.format.dtype.itemsize
     ldmatrix, dtype = _ldmatrix(layout.is_transposed), layout.format.dtype
     down, across = (0, 7) if layout.is_transposed else (7, 0)
 
     def load(tile: Tile, row: int, column: int) -> Vector:
         lane = cuda.laneid
         address = tile.address(
-            row + (lane & 8 | lane & down), column + (lane >> 1 & 8 | lane & across)
+            row + (lane & 8 | lane & down), column + (lane >> 1 & 8 | lane & across) * 2 // size
         )
         return ldmatrix(address).view(dtype)
 
@@ -121,33 +133,34 @@ def load_a(tile: types.Type, row: types.Type, column: types.Type) -> DeviceFunct
 
 @specialised
 def load_b(tile: types.Type, row: types.Type, column: types.Type) -> DeviceFunction:
-    """Load 16 x 16 elements of a tile as two second operands of `mma`, with the whole warp.
+    """Load 16 columns of 32 bytes from a tile as two second operands of `mma`, with the whole warp.
 
     Args:
-        tile: A tile of float16 or bfloat16, which may be transposed.
+        tile: A tile of float16 or bfloat16, or a transposed one of those, int8 or float32.
         row: The first row, a multiple of 8.
         column: The first column, a multiple of 8.
 
     Returns:
-        This thread's 4 lanes of the left 8 columns, and its 4 lanes of the right 8.
+        This thread's lanes of the left 8 columns, and its lanes of the right 8.
 
     Raises:
-        KernelTypeError: If the tile is not of float16 or bfloat16.
+        KernelTypeError: If the tile has another type or orientation.
 
     Example:
         >>> left, right = tile.load_b(b_tile, k, 0)
     """
-    layout = _of_16_bits("load_b()", tile)
+    layout = _of_operands("load_b()", tile, True)
+    size = layout.format.dtype.itemsize
     ldmatrix, dtype = _ldmatrix(not layout.is_transposed), layout.format.dtype
     down, across = (0, 7) if layout.is_transposed else (7, 0)
 
     def load(tile: Tile, row: int, column: int) -> tuple[Vector, Vector]:
         lane = cuda.laneid
         address = tile.address(
-            row + (lane & 8 | lane & down), column + (lane >> 1 & 8 | lane & across)
+            row + (lane & 8 | lane & down) * 2 // size, column + (lane >> 1 & 8 | lane & across)
         )
         both = ldmatrix(address).view(dtype)
-        return both[:4], both[4:]
+        return both[: 8 // size], both[8 // size :]
 
     return load
 
@@ -181,70 +194,3 @@ def store_fragments(
         _stmatrix(address, concat(left, right).astype(dtype).view(np.uint32))
 
     return store
-
-
-@functools.cache
-def _mma(format: Format) -> DeviceFunction:
-    dtype, kind = format.dtype, f"row.col.f32.{format.ptx}.{format.ptx}.f32"
-
-    def by_lanes(a: Vector, b: Vector, c: Vector) -> Vector:
-        posted, (row, column) = concat(a, b, b).view(np.uint32), fragment_place()
-        post(posted)
-        for holder in range(4):
-            rows = peek(posted, 4 * row + holder).view(dtype).astype(np.float32)
-            top, bottom = concat(rows[0:2], rows[4:6]), concat(rows[2:4], rows[6:8])
-            left = peek(posted, 4 * column + holder).view(dtype)[8:12]
-            right = peek(posted, 4 * column + 4 + holder).view(dtype)[8:12]
-            c += _SUMS(
-                (top * left).sum(),
-                (top * right).sum(),
-                (bottom * left).sum(),
-                (bottom * right).sum(),
-            )
-        return c
-
-    operands = _SUMS, vector(dtype, 8), vector(dtype, 4), _SUMS
-    sums, before = "{$0, $1, $2, $3}", "{$10, $11, $12, $13}"
-    older: DeviceFunction = by_lanes
-    if format is FLOAT16:  # Turing has half the depth.
-        half = f"mma.sync.aligned.m16n8k8.{kind}"
-        text = (
-            f"{{ .reg .f32 t<4>; {half} {{t0, t1, t2, t3}}, {{$4, $5}}, {{$8}}, {before};"
-            f" {half} {sums}, {{$6, $7}}, {{$9}}, {{t0, t1, t2, t3}}; }}"
-        )
-        in_two = ptx(text, *operands, portable=by_lanes)
-        older = lambda a, b, c: in_two(a, b, c)  # noqa: E731
-    text = f"mma.sync.aligned.m16n8k16.{kind} {sums}, {{$4, $5, $6, $7}}, {{$8, $9}}, {before};"
-    return ptx(text, *operands, portable=older, cc=(8, 0))
-
-
-@specialised
-def mma(a: types.Type, b: types.Type, c: types.Type) -> DeviceFunction:
-    """Multiply 16 x 16 by 16 x 8 and add a fragment, on the tensor cores, with the whole warp.
-
-    Args:
-        a: The first operand, from `load_a`.
-        b: The second operand, from `load_b`, of the same type.
-        c: The fragment to add, a float32x4.
-
-    Returns:
-        The fragment a @ b + c, as a float32x4.
-
-    Raises:
-        KernelTypeError: If an operand has another type or number of lanes.
-
-    Example:
-        >>> sums[0, 0] = tile.mma(a, left, sums[0, 0])
-    """
-    format = getattr(a, "format", None)
-    if format not in (FLOAT16, BFLOAT16) or (a, b, c) != (
-        VectorType(format, 8),
-        VectorType(format, 4),
-        VectorType(FLOAT32, 4),
-    ):
-        given = ", ".join(map(describe, (a, b, c)))
-        raise refuse(
-            f"mma() takes 8 and 4 lanes of float16 or bfloat16 and a float32x4, not {given}"
-        )
-    instruction = _mma(format)
-    return lambda a, b, c: instruction(a, b, c)

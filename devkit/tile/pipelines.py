@@ -15,10 +15,11 @@ from typing_ext.tensor_cores.hints import Integer, Pipeline, SharedAddress
 from .barriers import (
     BARRIER_BYTES,
     arrive_in_block,
-    barrier,
     barrier_arrive,
     barrier_expect,
     barrier_wait,
+    initialise,
+    publish,
 )
 from .blocks import sync_cluster
 
@@ -27,7 +28,11 @@ STAGE_BYTES = 2 * BARRIER_BYTES  # one says that it is full, and one that it is 
 
 @specialised
 def pipeline(
-    offset: types.Type, stages: types.Type, warps: types.Type, cluster: types.Type = 1
+    offset: types.Type,
+    stages: types.Type,
+    warps: types.Type,
+    cluster: types.Type = 1,
+    helpers: types.Type = 0,
 ) -> DeviceFunction:
     """Set up a ring of stages between one producing thread and some consuming warps.
 
@@ -39,6 +44,8 @@ def pipeline(
         warps: The number of consuming warps in each block.
         cluster: The constant number of blocks that share each load. A stage is free once it is free
             in all of them.
+        helpers: The number of warps that also write to each stage, between `assist` and
+            `barrier_arrive`.
 
     Returns:
         The ring, for `acquire`, `drain`, `receive` and `release`.
@@ -52,10 +59,13 @@ def pipeline(
     blocks = constant("cluster", cluster)
     is_clustered = blocks > 1
 
-    def set_up(offset: int, stages: int, warps: int) -> Pipeline:
-        for stage in range(stages):
-            barrier(offset + stage * STAGE_BYTES, 1)
-            barrier(offset + stage * STAGE_BYTES + BARRIER_BYTES, warps * blocks)
+    def set_up(offset: int, stages: int, warps: int, helpers: int) -> Pipeline:
+        if cuda.threadIdx.x | cuda.threadIdx.y | cuda.threadIdx.z == 0:
+            for stage in range(stages):
+                full = shared_address(offset + stage * STAGE_BYTES)
+                initialise(full, 1 + helpers)
+                initialise(full + BARRIER_BYTES, warps * blocks)
+            publish()
         if is_clustered:
             sync_cluster()
             return shared_address(offset), np.uint32(stages), np.uint32(blocks)
@@ -89,9 +99,27 @@ def acquire(pipeline: Pipeline, step: int, size: int) -> tuple[Integer, SharedAd
         >>> stage, arrived = tile.acquire(ring, step, tiles.nbytes)
         >>> tile.tma_load(tiles[stage], map, (8 * step, 0), arrived)
     """
+    stage, full = assist(pipeline, step)
+    barrier_expect(full, size)
+    return stage, full
+
+
+@inlined
+def assist(pipeline: Pipeline, step: int) -> tuple[Integer, SharedAddress]:
+    """Wait, in a helping warp, until a step's stage is free.
+
+    Args:
+        pipeline: The ring that `pipeline` returned.
+        step: The step, counted from 0.
+
+    Returns:
+        The stage's number, and the barrier at which one lane arrives once the warp has written.
+
+    Example:
+        >>> stage, written = tile.assist(ring, step)
+    """
     stage, full, lap = _locate(pipeline, step)
     barrier_wait(full + BARRIER_BYTES, lap + 1)
-    barrier_expect(full, size)
     return stage, full
 
 

@@ -6,8 +6,9 @@ from numba import cuda
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
-from typing_ext.core.formats import BFLOAT16, E4M3, E5M2, FLOAT16
+from typing_ext.core.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INTEGERS
 from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index, Vector
+from typing_ext.core.types import Vector as VectorType
 from typing_ext.core.types import constant
 from typing_ext.language.unroll import unroll
 from typing_ext.memory import access
@@ -18,13 +19,14 @@ from typing_ext.tensor_cores.accumulators import require_accumulator
 from typing_ext.tensor_cores.hints import Sums, Tile
 from typing_ext.tensor_cores.tiles import Layout, layout_of
 from typing_ext.vectors.classes import vector
+from typing_ext.vectors.rearrange import concat
 
 from ..epilogs.chain import identity
 from ..reduce.warp import thread_rank
-from .fragments import fragment_place, load_a, load_b, mma
+from .fragments import fragment_place, load_a, load_b
+from .instructions import SUMS_OF, as_multiplied, mma
 
 WARPGROUP_ROWS = 64
-_SUMS = vector(np.float32, 4)
 
 
 def _operands(what: str, sums: types.Type, a: types.Type, b: types.Type) -> tuple[Layout, Layout]:
@@ -33,6 +35,8 @@ def _operands(what: str, sums: types.Type, a: types.Type, b: types.Type) -> tupl
     is_fp8 = {left.format, right.format} <= {E4M3, E5M2}
     if left.shape[1] != right.shape[0] or not (is_fp8 or left.format is right.format):
         raise refuse(f"{what} cannot multiply a {a} by a {b}")
+    if sums.format is not SUMS_OF.get(left.format, FLOAT32):
+        raise refuse(f"{what} cannot add products of {left.format} to an {sums}")
     return left, right
 
 
@@ -44,7 +48,7 @@ def multiply(
 
     Args:
         sums: The warp's accumulator, whose shape is that of the part.
-        a: An M x K tile of float16 or bfloat16, where K is a multiple of 16.
+        a: An M x K tile that `load_a` takes, where K fills a multiple of 32 bytes.
         b: A K x N tile of the same type.
         row: The part's first row in the product.
         column: The part's first column in the product.
@@ -57,13 +61,16 @@ def multiply(
         >>> tile.multiply(sums, a_tile, b_tile, 32 * warp)
     """
     depth = _operands("multiply()", sums, a, b)[0].shape[1]
-    if depth % 16:
-        raise refuse(f"multiply() needs a multiple of 16 columns in its first tile, not {depth}")
-    down, operand = sums.rows // 16, vector(a.layout.format.dtype, 8)
+    step = 32 // a.layout.format.dtype.itemsize
+    if depth % step:
+        raise refuse(
+            f"multiply() needs a multiple of {step} columns in its first tile, not {depth}"
+        )
+    down, operand = sums.rows // 16, vector(a.layout.format.dtype, step // 2)
 
     def product(sums: Sums, a: Tile, b: Tile, row: int, column: int) -> None:
         held = cuda.local.array(down, operand)
-        for k in unroll(0, depth, 16):
+        for k in unroll(0, depth, step):
             for i in unroll(down):
                 held[i] = load_a(a, row + 16 * i, k)
             for j in unroll(0, sums.columns, 16):
@@ -77,9 +84,9 @@ def multiply(
 
 @specialised
 def _along_k(tile: types.Type, row: types.Type, k: types.Type) -> DeviceFunction:
-    """Return eight elements of a row as float32, whichever way the tile is stored."""
+    """Return eight elements of a row as the hardware sees them, whichever way the tile is stored."""
     if not tile.layout.is_transposed:
-        return lambda tile, row, k: tile.load(row, k, 8).astype(np.float32)
+        return lambda tile, row, k: as_multiplied(tile.load(row, k, 8))
     zeros = vector(np.float32, 8)
 
     def gather(tile: Tile, row: int, k: int) -> Vector:
@@ -89,6 +96,43 @@ def _along_k(tile: types.Type, row: types.Type, k: types.Type) -> DeviceFunction
         return v
 
     return gather
+
+
+def _from_registers(sums: types.Type, a: VectorType, b: types.Type) -> DeviceFunction:
+    right, total = layout_of("wgmma()", b), require_accumulator("wgmma()", sums)
+    depth, columns = right.shape
+    fits = (total.rows, total.columns, total.format, a.format) == (
+        16,
+        columns,
+        FLOAT32,
+        right.format,
+    )
+    if not fits or a.format not in (FLOAT16, BFLOAT16) or depth != 2 * a.count or columns > 256:
+        raise refuse(
+            f"wgmma() takes K / 2 lanes of float16 or bfloat16 by K x N into 16 x N, N to 256, "
+            f"not {a}, {b} and {sums}"
+        )
+    steps = depth // 16
+
+    @inlined
+    def add_step(sums: Sums, a: Vector, b: Tile, k: int, accumulate: bool) -> None:
+        for j in range(0, columns // 8, 2):
+            operands = load_b(b, k, 8 * j)
+            for side in range(2):
+                before = sums[0, j + side]
+                sums[0, j + side] = mma(
+                    a, operands[side], before if accumulate else before.dtype(0)
+                )
+
+    def product(sums: Sums, a: Vector, b: Tile, accumulate: bool) -> None:
+        if not is_emulated():
+            return native.issue(sums, a, b, accumulate)
+        for step in range(steps):
+            add_step(sums, a[:8], b, 16 * step, accumulate or step > 0)
+            a = rotated(a)
+
+    rotated = inlined((lambda a: concat(a[8:], a[:8])) if steps > 1 else lambda a: a)
+    return product
 
 
 @specialised
@@ -101,8 +145,9 @@ def wgmma(
 
     Args:
         sums: Each warp's accumulator of 16 x N, for its own 16 rows. N is at most 256.
-        a: A 64 x K tile of float16, bfloat16 or FP8.
-        b: A K x N tile. FP8 must be stored along K, so `b` is then a tile's `.T`.
+        a: A 64 x K tile of float16, bfloat16, FP8, int8 or float32, which counts as TF32. For the
+            first two it may be in registers: the lanes of `load_a` for each 16 of K, in a vector.
+        b: A K x N tile. All but 16-bit types must be stored along K, so `b` is then a tile's `.T`.
         accumulate: Whether to add the product to the sums, or to replace them.
 
     Raises:
@@ -112,9 +157,11 @@ def wgmma(
         >>> tile.wgmma(sums, a_tile, b_tile.T)
         >>> tile.wgmma_wait(sums)
     """
+    if isinstance(a, VectorType):
+        return _from_registers(sums, a, b)
     left, right = _operands("wgmma()", sums, a, b)
-    if left.format not in (FLOAT16, BFLOAT16, E4M3, E5M2):
-        raise refuse(f"wgmma() takes float16, bfloat16 or FP8, not {left.format}")
+    if left.format not in (FLOAT16, BFLOAT16, E4M3, E5M2, INTEGERS["int", 8], FLOAT32):
+        raise refuse(f"wgmma() takes float16, bfloat16, FP8, int8 or float32, not {left.format}")
     if (
         (left.shape[0], sums.rows, sums.columns) != (WARPGROUP_ROWS, 16, right.shape[1])
         or sums.columns > 256
@@ -123,8 +170,10 @@ def wgmma(
         raise refuse(
             f"wgmma() takes 64 x K by K x N into 16 x N, N to 256, not {a}, {b} and {sums}"
         )
-    if left.format.bits == 8 and not all(native.is_k_major(left, right)):
-        raise refuse("wgmma() needs FP8 stored along K: a as it is, and b as a tile's .T")
+    if left.format.bits != 16 and (left.is_transposed or not right.is_transposed):
+        name = "FP8" if left.format in (E4M3, E5M2) else left.format
+        raise refuse(f"wgmma() needs {name} stored along K: a as it is, and b as a tile's .T")
+    fragment = vector(sums.format.dtype, 4)
 
     def product(sums: Sums, a: Tile, b: Tile, accumulate: bool) -> None:
         if not is_emulated():
@@ -135,7 +184,7 @@ def wgmma(
             top, bottom = _along_k(a, row, k), _along_k(a, row + 8, k)
             for j in range(sums.columns // 8):
                 x, y = _along_k(b.T, 8 * j + column, k), _along_k(b.T, 8 * j + column + 1, k)
-                part = _SUMS(
+                part = fragment(
                     (top * x).sum(), (top * y).sum(), (bottom * x).sum(), (bottom * y).sum()
                 )
                 sums[0, j] = sums[0, j] + part if accumulate or k else part

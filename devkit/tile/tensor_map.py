@@ -18,8 +18,10 @@ from ..runtime.launch.signatures import type_of
 class TensorMapType(Bundle):
     """The type of a `TensorMap` inside a kernel."""
 
-    def __init__(self, rows: int, array: types.Array) -> None:
-        super().__init__(f"TensorMap{rows}", {"descriptor": Descriptor(rows), "array": array})
+    def __init__(self, rows: int, array: types.Array, rounds: bool) -> None:
+        super().__init__(
+            f"TensorMap{rows}", {"descriptor": Descriptor(rows, rounds), "array": array}
+        )
 
 
 _type = functools.lru_cache(maxsize=256)(TensorMapType)
@@ -42,6 +44,8 @@ class TensorMap(Composite):
         >>> dk.launch(kernel, grid, block, tile.TensorMap(a, 64), out, shared=16384)
     """
 
+    _rounds = False
+
     def __init__(self, array: ArrayLike, rows: int) -> None:
         if rows not in range(8, 257, 8):
             raise ValueError(f"rows must be a multiple of 8 up to 256, not {rows!r}")
@@ -53,7 +57,7 @@ class TensorMap(Composite):
 
     @property
     def _numba_type_(self) -> TensorMapType:
-        return _type(self._rows, type_of(self._array))
+        return _type(self._rows, type_of(self._array), self._rounds)
 
     @property
     def _parts(self) -> tuple[int, ArrayLike]:
@@ -68,3 +72,9 @@ class TensorMap(Composite):
 
     def _plain_parts(self) -> NoReturn:
         raise TypeError("Numba's own launch cannot pass a TensorMap; use devkit.launch")
+
+
+class RoundingMap(TensorMap):
+    """A map of float32 whose loads round to TF32."""
+
+    _rounds = True

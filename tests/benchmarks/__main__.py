@@ -17,6 +17,7 @@ from . import (  # noqa: F401
     arithmetic,
     bandwidth,
     distributed,
+    experts,
     fft,
     latency,
     matmul,

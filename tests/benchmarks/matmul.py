@@ -58,29 +58,52 @@ def matmul_ragged():
 
 
 @benchmark
-def matmul_elsewhere():
-    """What has no target. In graphs, since the small ones are shorter than a call."""
+def matmul_mma_sync():
+    """The kernel of other cards, within their 99 KB of shared memory."""
+
+    def contenders(x, w, bias):
+        q = dk.mx.quantize(w, axis=0)
+        check(dk.matmul(x, q), x.float() @ q.dequantize())
+        return plain(x, w, bias) | {"devkit, MXFP8 weights": lambda: dk.matmul(x, q)}
+
+    try:
+        with mock.patch.object(choice, "choose", lambda *_: WarpsConfig()):
+            forget_plans()
+            return over_the_shapes("speed over cuBLAS's, on Hopper", contenders)
+    finally:
+        forget_plans()
+
+
+def int8(x, w, bias):
     import torch
 
-    def pair(x, w, bias):
-        return {name: in_a_graph(call, 4) for name, call in plain(x, w, bias).items()}
+    a, b = (x * 30).to(torch.int8), (w * 30 * len(w) ** 0.5).to(torch.int8)
+    assert torch.equal(dk.matmul(a, b), torch._int_mm(a, b))
+    return {"devkit": lambda: dk.matmul(a, b), "cuBLASLt": lambda: torch._int_mm(a, b)}
 
-    assert not torch.backends.cuda.matmul.allow_tf32
-    cases = {
-        "1024^3": pair(*operands(1024, 1024, 1024)),
-        "16 x 8192 x 8192": pair(*operands(16, 8192, 8192)),
-        "float32, 4096^3": pair(*(wide := [t.float() for t in operands(*SHAPES[0])])),
-    }
-    with mock.patch.object(choice, "choose", lambda *_: WarpsConfig()):
-        cases["mma.sync, 2048 x 4096 x 4096"] = pair(*operands(2048, 4096, 4096))
-    forget_plans()
-    seconds, ratios = {}, []
-    for case, calls in cases.items():
-        times = median_seconds(calls, repeats=4)
-        seconds |= {f"{name}, {case}": time / 4 for name, time in times.items()}
-        ratios.append(times["cuBLAS"] / times["devkit"])
-    del wide  # A graph keeps no operand alive.
-    return Measurement.of_seconds(min(ratios), "speed over cuBLAS's, the lowest", seconds)
+
+@benchmark
+def matmul_int8():
+    return over_the_shapes("speed over torch._int_mm's", int8)
+
+
+def tf32(x, w, bias):
+    import torch
+
+    def by_cublas():
+        torch.backends.cuda.matmul.allow_tf32 = True
+        product = a @ b
+        torch.backends.cuda.matmul.allow_tf32 = False
+        return product
+
+    a, b = x.float() / 3, w.float() / 3
+    check(dk.matmul(a, b, precision="tf32"), a @ b, 2**-8)
+    return {"devkit": lambda: dk.matmul(a, b, precision="tf32"), "cuBLAS": by_cublas}
+
+
+@benchmark
+def matmul_tf32():
+    return over_the_shapes("speed over cuBLAS's", tf32)
 
 
 def gelu_layer(x, w, bias):

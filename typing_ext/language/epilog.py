@@ -38,7 +38,8 @@ from ..vectors.masks import select
 class Stage:
     """One step of an epilog. `rule` plans `f(v, at, *operands)`, or `f(v)` if it is pointwise.
 
-    A stage that `is_builtin` is devkit's own, and computes in its `floor` or a wider format.
+    A stage that `is_builtin` is devkit's own, and computes in its `floor` or a wider format. One that
+    `takes_two` is a gate, whose rule plans `f(first, second)`.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Stage:
     is_pointwise: bool = False
     is_builtin: bool = False
     floor: Format | None = None
+    takes_two: bool = False
     serial: int = field(default_factory=serial_numbers.__next__, compare=False)
 
 
@@ -89,6 +91,8 @@ def _plan_stage(stage: Stage, v: Vector, at: Position, bound: Iterable[types.Typ
     floor = stage.floor
     if v.format.real.is_float:
         floor = promote(v.format.real, floor or v.format.real)
+    if stage.takes_two:  # This only finds the result's type; `matmul` makes the call itself.
+        return _Call(stage.rule(v, v), v, None, [])
     if stage.is_pointwise:
         if floor is FLOAT64 and stage.rule(v).result.format.is_float:
             v = Vector(FLOAT64, v.count)

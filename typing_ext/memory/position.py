@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from ..codegen.define import Operation, Plan, Value, attributes, device_function
 from ..codegen.models import members, struct_of
-from ..codegen.registers import Registers, each
+from ..codegen.registers import Registers
 from ..codegen.softfloat import I1, I32, I64
 from ..compat import DataModelManager, models, register_model, types
 from ..core.errors import refuse

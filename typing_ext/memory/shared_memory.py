@@ -108,3 +108,34 @@ def copy_chunk(target: types.Integer, source: types.Integer) -> Plan:
         _COPY(target.builder, target.cast(types.uint32), source.cast(types.int64))
 
     return Plan(types.none, emit)
+
+
+def _copy_or_clear(
+    builder: ir.IRBuilder, target: ir.Value, source: ir.Value, size: ir.Value
+) -> None:
+    chunk = ir.VectorType(I32, 4)
+    with builder.if_else(builder.icmp_unsigned("!=", size, I32(0))) as (inside, outside):
+        with inside:
+            _copy_now(builder, target, source)
+        with outside:
+            builder.store(chunk(None), pointer_to(builder, target, chunk))
+
+
+_COPY_OR_CLEAR = Instruction(
+    "copy_or_clear",
+    "",
+    {80: "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;"},
+    _copy_or_clear,
+    False,
+)
+
+
+@device_function
+def copy_chunk_if(target: types.Integer, source: types.Integer, is_wanted: types.Boolean) -> Plan:
+    """Do as `copy_chunk` does if `is_wanted`, and otherwise write zeros and read nothing."""
+
+    def emit(target: Value, source: Value, is_wanted: Value) -> None:
+        size = target.builder.select(is_wanted.llvm, I32(16), I32(0))
+        _COPY_OR_CLEAR(target.builder, target.cast(types.uint32), source.cast(types.int64), size)
+
+    return Plan(types.none, emit)

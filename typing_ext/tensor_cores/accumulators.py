@@ -1,4 +1,4 @@
-"""A warp's float32 sums, as fragments of 16 x 8 in registers."""
+"""A warp's sums, as fragments of 16 x 8 in registers."""
 
 import operator
 
@@ -6,11 +6,11 @@ from llvmlite import ir
 
 from ..codegen.define import Plan, Value, attributes, device_function, extend
 from ..codegen.registers import Registers
-from ..codegen.softfloat import F32, I64
+from ..codegen.softfloat import I64
 from ..compat import DataModelManager, cgutils, models, register_model, types
 from ..core.errors import refuse
-from ..core.formats import FLOAT32
-from ..core.types import Vector, common_count, constant, describe
+from ..core.formats import COMPLEX, FLOAT32, FLOAT64, INT32, Format
+from ..core.types import Vector, common_count, constant, describe, named_format
 from ..memory.position import coordinates, rank_of
 from ..vectors.arithmetic import operand
 
@@ -24,15 +24,18 @@ class Accumulator(types.Type):
     That share stays in registers as long as its indices are constant.
     """
 
-    def __init__(self, rows: int, columns: int) -> None:
-        self.rows, self.columns, self.registers = rows, columns, rows * columns // 32
-        super().__init__(f"accumulator({rows} x {columns})")
+    def __init__(self, rows: int, columns: int, format: Format) -> None:
+        self.rows, self.columns, self.format = rows, columns, format
+        self.count = rows * columns // 32  # for each thread
+        super().__init__(
+            f"accumulator({rows} x {columns}{f', {format}' * (format is not FLOAT32)})"
+        )
 
 
 @register_model(Accumulator)
 class AccumulatorModel(models.PrimitiveModel):
     def __init__(self, manager: DataModelManager, accumulator: Accumulator) -> None:
-        super().__init__(manager, accumulator, F32.as_pointer())
+        super().__init__(manager, accumulator, accumulator.format.llvm.as_pointer())
 
 
 def require_accumulator(what: str, given: types.Type) -> Accumulator:
@@ -43,38 +46,42 @@ def require_accumulator(what: str, given: types.Type) -> Accumulator:
 
 def slots(sums: Value) -> list[ir.Value]:
     """Return a pointer to each of this thread's sums."""
-    return [sums.builder.gep(sums.llvm, [I64(i)]) for i in range(sums.type.registers)]
+    return [sums.builder.gep(sums.llvm, [I64(i)]) for i in range(sums.type.count)]
 
 
 @device_function
-def accumulator(rows: types.Type, columns: types.Type) -> Plan:
-    """Make a warp's float32 sums, set to zero. They live as long as the calling function.
+def accumulator(rows: types.Type, columns: types.Type, dtype: types.Type = None) -> Plan:
+    """Make a warp's sums, set to zero. They live as long as the calling function.
 
     Args:
         rows: The constant number of rows, a multiple of 16.
         columns: The constant number of columns, a multiple of 16.
+        dtype: float32, the default, or int32, float64 or complex128.
 
     Returns:
-        The accumulator. `sums[i, j]` is a fragment, of which each thread holds a float32x4.
+        The accumulator. `sums[i, j]` is a fragment, of which each thread holds four lanes.
 
     Raises:
-        KernelTypeError: If an extent is not such a constant, or there are more than 8192 sums.
+        KernelTypeError: If an extent is not such a constant, or the sums take more than 32 KB.
 
     Example:
         >>> sums = tile.accumulator(16, 128)
     """
-    made = Accumulator(constant("rows", rows), constant("columns", columns))
-    if made.rows % FRAGMENT_ROWS or made.columns % 16 or not 0 < made.registers <= _MOST_REGISTERS:
+    format = FLOAT32 if dtype == types.none else named_format(dtype)
+    if format not in (FLOAT32, INT32, FLOAT64, COMPLEX[FLOAT64]):
+        raise refuse(f"an accumulator holds float32, int32, float64 or complex128, not {format}")
+    made = Accumulator(constant("rows", rows), constant("columns", columns), format)
+    most = _MOST_REGISTERS * 32 // format.bits
+    if made.rows % FRAGMENT_ROWS or made.columns % 16 or not 0 < made.count <= most:
         raise refuse(
-            "an accumulator has multiples of 16 rows and columns, "
-            f"and at most {32 * _MOST_REGISTERS} elements"
+            f"an accumulator has multiples of 16 rows and columns, and at most {32 * most} elements"
         )
 
-    def emit(site: Value, _: Value) -> ir.Value:
-        storage = cgutils.alloca_once(site.builder, ir.ArrayType(F32, made.registers))
+    def emit(site: Value, *_: Value) -> ir.Value:
+        storage = cgutils.alloca_once(site.builder, ir.ArrayType(format.llvm, made.count))
         sums = site.beside(made, site.builder.gep(storage, [I64(0), I64(0)]))
         for slot in slots(sums):
-            site.builder.store(F32(0), slot)
+            site.builder.store(format.llvm(None), slot)
         return sums.llvm
 
     return Plan(made, emit)
@@ -98,20 +105,23 @@ def _get(sums: types.Type, index: types.Type) -> Plan:
 
     def emit(sums: Value, index: Value) -> Registers:
         return Registers(
-            sums.builder, FLOAT32, LANES, list(map(sums.builder.load, _fragment(sums, index)))
+            sums.builder,
+            sums.type.format,
+            LANES,
+            list(map(sums.builder.load, _fragment(sums, index))),
         )
 
-    return Plan(Vector(FLOAT32, LANES), emit)
+    return Plan(Vector(sums.format, LANES), emit)
 
 
 @extend(operator.setitem, Accumulator)
 def _set(sums: types.Type, index: types.Type, v: types.Type) -> Plan:
     _require_pair(sums, index)
-    common_count("a fragment", Vector(FLOAT32, LANES), v)
+    common_count("a fragment", Vector(sums.format, LANES), v)
 
     def emit(sums: Value, index: Value, v: Value) -> None:
         for lane, slot in zip(
-            operand(v, FLOAT32, LANES).lanes(), _fragment(sums, index), strict=True
+            operand(v, sums.type.format, LANES).lanes(), _fragment(sums, index), strict=True
         ):
             sums.builder.store(lane, slot)
 

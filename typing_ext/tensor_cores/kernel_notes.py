@@ -16,9 +16,9 @@ _POINTER = ir.LiteralStructType([ir.ArrayType(I8, DESCRIPTOR_BYTES)]).as_pointer
 class Descriptor(types.Type):
     """The type of a CUtensorMap parameter, whose boxes are `rows` high and one panel wide."""
 
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
-        super().__init__(f"descriptor({rows} rows)")
+    def __init__(self, rows: int, rounds: bool = False) -> None:
+        self.rows, self.rounds = rows, rounds
+        super().__init__(f"descriptor({rows} rows{', to TF32' * rounds})")
 
 
 @register_model(Descriptor)

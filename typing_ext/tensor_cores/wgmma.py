@@ -9,15 +9,13 @@ from ..codegen.define import Plan, Value, device_function
 from ..codegen.models import members
 from ..codegen.softfloat import F32, I32, I64
 from ..compat import types
-from ..core.types import constant
+from ..core.formats import FLOAT32, INTEGERS
+from ..core.types import Vector, constant
 from .accumulators import Accumulator, slots
 from .tiles import PANEL_BYTES, SWIZZLE_ROWS, Layout, SharedTile
 
 _STEP_BYTES = 32  # along K, in one instruction
-
-
-def is_k_major(a: Layout, b: Layout) -> tuple[bool, bool]:
-    return not a.is_transposed, b.is_transposed
+_KINDS = {FLOAT32: "tf32", INTEGERS["int", 8]: "s8"}
 
 
 def _descriptor(tile: Value, k_major: bool, step: int) -> ir.Value:
@@ -38,14 +36,24 @@ def _descriptor(tile: Value, k_major: bool, step: int) -> ir.Value:
     )
 
 
-def _text(count: int, a: Layout, b: Layout) -> str:
-    depth = _STEP_BYTES // a.format.dtype.itemsize
-    registers = ", ".join(f"${i}" for i in range(count))
-    turned = "".join(f", {not k_major:d}" for k_major in is_k_major(a, b)) * (a.format.bits == 16)
+def _text(sums: Accumulator, a: Layout | Vector, b: Layout) -> str:
+    """Return the PTX, whose operands are the sums, a's descriptor or words, b's, and a flag."""
+    count, depth = sums.count, _STEP_BYTES // b.format.dtype.itemsize
+    words = 1 if isinstance(a, Layout) else 4
+    held, left = (
+        ", ".join(f"${i}" for i in n) for n in (range(count), range(count, count + words))
+    )
+    kinds = ".".join(_KINDS.get(format, format.ptx) for format in (a.format, b.format))
+    turns = [a.is_transposed] if isinstance(a, Layout) else []
+    options = ", 1, 1" * sums.format.is_float
+    options += "".join(f", {turn:d}" for turn in (*turns, not b.is_transposed)) * (
+        b.format.bits == 16
+    )
     return (
-        f"{{ .reg .pred adds; setp.ne.b32 adds, ${count + 2}, 0; wgmma.mma_async.sync.aligned."
-        f"m64n{2 * count}k{depth}.f32.{a.format.ptx}.{b.format.ptx} {{{registers}}}, "
-        f"${count}, ${count + 1}, adds, 1, 1{turned}; }}"
+        f"{{ .reg .pred adds; setp.ne.b32 adds, ${count + words + 1}, 0; "
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}."
+        f"{'f32' if sums.format.is_float else 's32'}.{kinds} {{{held}}}, "
+        f"{left if words == 1 else f'{{{left}}}'}, ${count + words}, adds{options}; }}"
     )
 
 
@@ -54,9 +62,14 @@ def _in_place(
 ) -> list[ir.Value]:
     """Emit PTX that updates the `held` registers in place, and return their new values."""
     letters = ["l" if value.type == I64 else "r" for value in rest]
-    constraints = ["=f"] * len(held) + letters + [str(i) for i in range(len(held))] + ["~{memory}"]
+    constraints = (
+        ["=f" if held[0].type == F32 else "=r"] * len(held)
+        + letters
+        + [str(i) for i in range(len(held))]
+        + ["~{memory}"]
+    )
     operands = [*rest, *held]
-    kind = ir.FunctionType(ir.LiteralStructType([F32] * len(held)), [x.type for x in operands])
+    kind = ir.FunctionType(ir.LiteralStructType([x.type for x in held]), [x.type for x in operands])
     return members(builder, builder.asm(kind, text, ",".join(constraints), operands, True))
 
 
@@ -67,10 +80,15 @@ def _update(sums: Value, change: Callable[[list[ir.Value]], list[ir.Value]]) -> 
 
 
 @device_function
-def issue(sums: Accumulator, a: SharedTile, b: SharedTile, accumulate: types.Type) -> Plan:
+def issue(sums: Accumulator, a: SharedTile | Vector, b: SharedTile, accumulate: types.Type) -> Plan:
     """Start multiplying `a` by `b` into `sums`, as one group of instructions for all of K."""
-    steps = a.layout.shape[1] * a.layout.format.dtype.itemsize // _STEP_BYTES
-    text, majors = _text(sums.registers, a.layout, b.layout), is_k_major(a.layout, b.layout)
+    steps = b.layout.shape[0] * b.layout.format.dtype.itemsize // _STEP_BYTES
+    text = _text(sums, a if isinstance(a, Vector) else a.layout, b.layout)
+
+    def first_operand(a: Value, step: int) -> list[ir.Value]:
+        if isinstance(a.type, Vector):
+            return a.registers().words()[4 * step : 4 * step + 4]
+        return [_descriptor(a, not a.type.layout.is_transposed, step)]
 
     def emit(sums: Value, a: Value, b: Value, accumulate: Value) -> None:
         builder = sums.builder
@@ -79,7 +97,7 @@ def issue(sums: Accumulator, a: SharedTile, b: SharedTile, accumulate: types.Typ
             adds = builder.zext(accumulate.cast(types.boolean), I32)
             emit_ptx(builder, "wgmma.fence.sync.aligned;", "", [], False)
             for step in range(steps):
-                tiles = (_descriptor(*pair, step) for pair in zip((a, b), majors, strict=True))
+                tiles = *first_operand(a, step), _descriptor(b, b.type.layout.is_transposed, step)
                 held = _in_place(builder, text, held, *tiles, I32(1) if step else adds)
             emit_ptx(builder, "wgmma.commit_group.sync.aligned;", "", [], False)
             return held

@@ -263,6 +263,8 @@ def _as_complex(real: types.Type, imag: types.Type = None) -> Plan:
 @specialised
 def multiply_add(a: Vector, b: Vector, c: Vector) -> DeviceFunction:
     """Return a * b + c for vectors of one type, real or complex, using fused multiply-adds."""
+    if c.format.is_integer:
+        return lambda a, b, c: a * b + c
     if not c.format.part:
         return lambda a, b, c: fma(a, b, c)
 

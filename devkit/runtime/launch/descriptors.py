@@ -40,12 +40,12 @@ def obstacle(array: Array) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _encode(
-    shape: tuple[int, ...], steps: tuple[int, ...], size: int, rows: int, address: int
+    shape: tuple[int, ...], steps: tuple[int, ...], size: int, kind: str, rows: int, address: int
 ) -> bytes:
     box = [PANEL_BYTES // size, rows, 1, 1, 1][: len(shape)]
     encoded = checked(
         api.cuTensorMapEncodeTiled,
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_KINDS[size]}"),
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         len(shape),
         address,
         list(map(api.cuuint64_t, shape[::-1])),
@@ -60,6 +60,11 @@ def _encode(
     return ctypes.string_at(encoded.getPtr(), DESCRIPTOR_BYTES)
 
 
-def encoder(array: Array, rows: int) -> Callable[[int], bytes]:
-    """Return a function from the address of an array like this one to its descriptor."""
-    return functools.partial(_encode, array.shape, _steps(array), array.dtype.itemsize, rows)
+def encoder(array: Array, rows: int, rounds: bool) -> Callable[[int], bytes]:
+    """Return a function from the address of an array like this one to its descriptor.
+
+    If it `rounds`, loads round float32 to TF32, which the tensor cores would cut off instead.
+    """
+    size = array.dtype.itemsize
+    kind = "TFLOAT32" if rounds else _KINDS[size]
+    return functools.partial(_encode, array.shape, _steps(array), size, kind, rows)

@@ -143,7 +143,7 @@ def test_fp8_with_scales(rng, force, kernel, is_fast, order):
     assert_array_equal(result, (exact(a) @ exact(b) * rows[:, None] * columns).astype(bfloat16))
 
 
-@pytest.mark.parametrize("kernel", ["warps", "small hopper", "plain", "skinny"])
+@pytest.mark.parametrize("kernel", ["warps", "plain", "skinny"])
 def test_k_is_split_where_tiles_are_few(rng, force, monkeypatch, kernel):
     from devkit.gemm import passes
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
 from devkit.cache import store
-from devkit.gemm import choice
+from devkit.gemm import job
 from devkit.gemm.configs import PlainConfig, SkinnyConfig
 from devkit.runtime import calls
 from devkit.runtime.operations import executor
@@ -88,7 +88,7 @@ def test_workspace_stays_under_the_limit(rng, monkeypatch, limit):
     monkeypatch.setattr(
         calls, "execute", lambda p, x: sizes.append(p.workspace_bytes) or execute(p, x)
     )
-    monkeypatch.setattr(choice, "_FEWEST_PRODUCTS_WORTH_A_COPY", 0)
+    monkeypatch.setattr(job, "_FEWEST_PRODUCTS_WORTH_A_COPY", 0)
     a, b = small(rng, (70, 2049)), small(rng, (2049, 60))
     assert_array_equal(dk.matmul(a, b, dtype=np.float32, memory_limit=limit), exact(a) @ exact(b))
     assert any(sizes) == (limit != 0) and sum(sizes) <= (

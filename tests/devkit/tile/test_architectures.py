@@ -45,6 +45,7 @@ def with_tma(x, out):
     tile.tma_wait()
     tile.release(ring, 0)
     tile.drain(ring, 1)
+    tile.assist(ring, 1)
     tile.barrier_arrive(done)
     tile.barrier_expect(done, 0)
     tile.barrier_wait(done, 0)

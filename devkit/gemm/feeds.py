@@ -1,0 +1,190 @@
+"""How the mma.sync kernel fills a stage and multiplies it: as it is, decoded, or as doubles."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.codegen.define import DeviceFunction, inlined
+from typing_ext.core.formats import COMPLEX, FLOAT64
+from typing_ext.core.hints import Index, Vector
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.position import broadcast_index
+from typing_ext.memory.shared_memory import shared_address
+from typing_ext.tensor_cores.tiles import PANEL_BYTES
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.rearrange import concat
+
+from .. import tile
+from ..runtime.arrays import DTypeLike
+from .configs import DoublesConfig, WarpsConfig
+from .decoders import FACTOR_BYTES, Decoder
+from .hints import Accumulator, Matrix, Tile
+from .variant import Variant, corner_finder, orienter, stored_shape
+
+
+class Feed(NamedTuple):
+    """`fill(stage, step, a, b, second, index, batch)` starts a step's copies, and
+    `multiply(stage, step, sums, row, column)` adds its products to sums of `dtype`.
+
+    The schedule counts `steps` of these as one.
+    """
+
+    fill: DeviceFunction
+    multiply: DeviceFunction
+    dtype: DTypeLike
+    steps: int = 1
+
+
+def _stages_of(variant: Variant, side: int, lines: int, offset: int, pitch: int) -> DeviceFunction:
+    """Return the function that gives a stage's tile of a or b, as it is stored."""
+    dtype = variant.formats[side].dtype
+    rows, columns = stored_shape(variant.is_k_major[side], lines, PANEL_BYTES // dtype.itemsize)
+    return inlined(lambda stage: tile.shared(dtype, rows, columns, offset + stage * pitch))
+
+
+@functools.cache
+def _line_finder(variant: Variant, config: WarpsConfig) -> DeviceFunction:
+    """Return the function that says which line of B's tile is a warp's j-th, of 64."""
+    distance = config.columns // 2 if variant.is_gated else 32
+    return inlined(lambda column, j: column + j % 32 + j // 32 * distance)
+
+
+def _filler(variant: Variant, config: WarpsConfig) -> tuple[DeviceFunction, ...]:
+    """Return the function that fills a stage, and those that give its tiles as M x K and N x K."""
+    pitch, threads = (config.rows + config.columns) * PANEL_BYTES, config.threads
+    a_at = _stages_of(variant, 0, config.rows, 0, pitch)
+    b_at = _stages_of(variant, 1, config.columns, config.rows * PANEL_BYTES, pitch)
+    (a_corner, b_corner), depth = (
+        map(corner_finder, variant.is_k_major),
+        PANEL_BYTES // variant.formats[0].dtype.itemsize,
+    )
+    as_a, as_b = (orienter(not is_k_major) for is_k_major in variant.is_k_major)
+    parts, axis = 1 + variant.is_gated, int(not variant.is_k_major[1])
+
+    @inlined
+    def fill(
+        stage: int, step: int, a: Matrix, b: Matrix, second: Matrix, index: Index, batch: Index
+    ) -> None:
+        tile.copy_async(a_at(stage), a, a_corner(a.shape, index, index[-2], step * depth), threads)
+        corner = b_corner(b.shape, batch, index[-1], step * depth)
+        for part in unroll(parts):
+            tile.copy_async(
+                b_at(stage).part(part, parts, axis), second if part else b, corner, threads
+            )
+
+    return fill, inlined(lambda stage: as_a(a_at(stage))), inlined(lambda stage: as_b(b_at(stage)))
+
+
+def _direct(variant: Variant, config: WarpsConfig) -> Feed:
+    (fill, a_at, b_at), line_of = _filler(variant, config), _line_finder(variant, config)
+    dtype, down = variant.formats[0].dtype, config.warp_rows // 16
+    depth, operand = 32 // dtype.itemsize, vector(dtype, 16 // dtype.itemsize)
+
+    @inlined
+    def multiply(stage: int, step: int, sums: Accumulator, row: int, column: int) -> None:
+        a, b, held = a_at(stage), b_at(stage).T, cuda.local.array(down, operand)
+        for k in unroll(0, 4 * depth, depth):
+            for i in unroll(down):
+                held[i] = tile.load_a(a, row + 16 * i, k)
+            for j in unroll(0, 8, 2):
+                left, right = tile.load_b(b, k, line_of(column, 8 * j))
+                for i in unroll(down):
+                    sums[i, j] = tile.mma(held[i], left, sums[i, j])
+                    sums[i, j + 1] = tile.mma(held[i], right, sums[i, j + 1])
+
+    return Feed(fill, multiply, variant.sums.dtype)
+
+
+def _decoded(variant: Variant, config: WarpsConfig, decoder: Decoder) -> Feed:
+    """A raw tile serves several steps, so two of them take turns beside the stages of A."""
+    (read, stash, share), steps, depth = decoder.functions, decoder.steps, decoder.depth
+    lines, threads, down = config.columns, config.threads, config.warp_rows // 16
+    a_at = _stages_of(variant, 0, config.rows, 0, config.rows * PANEL_BYTES)
+    a_corner, as_a = corner_finder(variant.is_k_major[0]), orienter(not variant.is_k_major[0])
+    offset, line_of = config.stages * config.rows * PANEL_BYTES, _line_finder(variant, config)
+    parts, is_scaled = 1 + variant.is_gated, decoder.is_scaled
+    operand = vector(decoder.format.dtype, 8)
+
+    @inlined
+    def raw_at(step: int) -> tuple[Tile, int]:
+        turn = step // steps & 1
+        factors = shared_address(offset + lines * (2 * PANEL_BYTES + turn * FACTOR_BYTES))
+        return tile.shared(np.uint8, lines, PANEL_BYTES, offset)[turn], factors
+
+    @inlined
+    def fill(
+        stage: int, step: int, a: Matrix, b: Matrix, second: Matrix, index: Index, batch: Index
+    ) -> None:
+        tile.copy_async(a_at(stage), a, a_corner(a.shape, index, index[-2], step * 64), threads)
+        if step % steps == 0:
+            (raw, factors), turn = raw_at(step), step // steps
+            corner = broadcast_index(b[0].shape, batch, index[-1], turn * PANEL_BYTES)
+            for part in unroll(parts):
+                tile.copy_async(raw.part(part, parts), second[0] if part else b[0], corner, threads)
+            if is_scaled:
+                for line in range(cuda.threadIdx.x, lines, threads):
+                    side, own = divmod(line, lines // parts)
+                    scales = read(second[1] if side else b[1], batch, index[-1] + own, turn * depth)
+                    stash(factors + line * FACTOR_BYTES, scales)
+
+    @inlined
+    def multiply(stage: int, step: int, sums: Accumulator, row: int, column: int) -> None:
+        a, (raw, factors), held = (
+            as_a(a_at(stage)),
+            raw_at(step),
+            cuda.local.array((down, 4), operand),
+        )
+        for i in unroll(down):
+            for k in unroll(4):
+                held[i, k] = tile.load_a(a, row + 16 * i, 16 * k)
+        for j in unroll(8):
+            b = share(raw, factors, column + (cuda.laneid >> 2), line_of(0, 8 * j), step % steps)
+            for k in unroll(4):
+                for i in unroll(down):
+                    sums[i, j] = tile.mma(held[i, k], b[4 * k : 4 * k + 4], sums[i, j])
+
+    return Feed(fill, multiply, np.float32, steps)
+
+
+def _doubles(variant: Variant, config: WarpsConfig) -> Feed:
+    """Both operands may order K as they like, so a thread takes neighbours, in one access."""
+    (fill, a_at, b_at), line_of = _filler(variant, config), _line_finder(variant, config)
+    format, down = variant.formats[0], config.warp_rows // 16
+    dtype = (COMPLEX[FLOAT64] if format.part else FLOAT64).dtype
+    own, operand = PANEL_BYTES // format.dtype.itemsize // 4, vector(dtype, 4)
+
+    def pair_reader(is_k_major: bool) -> DeviceFunction:
+        if is_k_major:
+            return inlined(lambda t, line, k: t.load(line, k, 2).astype(dtype))
+        return inlined(
+            lambda t, line, k: concat(t.load(line, k, 1), t.load(line, k + 1, 1)).astype(dtype)
+        )
+
+    a_pair, b_pair = map(pair_reader, variant.is_k_major)
+
+    @inlined
+    def of_a(a: Tile, row: int, k: int) -> Vector:
+        top, bottom = a_pair(a, row, k), a_pair(a, row + 8, k)
+        return concat(top[:1], bottom[:1], top[1:], bottom[1:])
+
+    @inlined
+    def multiply(stage: int, step: int, sums: Accumulator, row: int, column: int) -> None:
+        a, b, held = a_at(stage), b_at(stage), cuda.local.array(down, operand)
+        line, first = cuda.laneid >> 2 & 7, (cuda.laneid & 3) * own
+        for k in unroll(0, own, 2):
+            for i in unroll(down):
+                held[i] = of_a(a, row + 16 * i + line, first + k)
+            for j in unroll(8):
+                pair = b_pair(b, line_of(column, 8 * j) + line, first + k)
+                for i in unroll(down):
+                    sums[i, j] = tile.mma(held[i], pair, sums[i, j])
+
+    return Feed(fill, multiply, dtype)
+
+
+def feed_for(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> Feed:
+    if decoder:
+        return _decoded(variant, config, decoder)
+    return (_doubles if isinstance(config, DoublesConfig) else _direct)(variant, config)

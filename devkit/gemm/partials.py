@@ -1,0 +1,79 @@
+"""How the blocks that share a tile of a balanced product add up their sums, in one launch.
+
+The block with the tile's last steps writes the result. The others come before it in the grid, and
+each of their warps posts its sums and raises a flag. They are added in the order of K, backwards.
+
+Nothing clears the workspace first. A raised flag holds a number that depends on its own address,
+which other data has by a chance of 2 ** -64, and its reader lowers it again.
+"""
+
+import functools
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.codegen.define import DeviceFunction, inlined
+from typing_ext.core.hints import DeviceArray
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.access import load, store
+from typing_ext.memory.shared_memory import element_address
+from typing_ext.threads.tagged import read_tagged, write_tagged
+
+from .hints import Accumulator
+from .pieces import UNIT, Piece, Schedule, first_unit
+
+_FLAG_LANES = 32  # A warp's row of the workspace starts with a cache line for its flag.
+_RAISED, _MIXER = 0x9E3779B9, 0x85EBCA6B
+
+
+def partials_shape(blocks: int, warps: int, elements: int) -> tuple[int, int, int]:
+    """Return the shape of the workspace for so many blocks, whose tiles have so many elements."""
+    return blocks, warps, _FLAG_LANES + elements // warps
+
+
+@inlined
+def _flag(partials: DeviceArray, block: int, warp: int) -> tuple[int, np.uint32]:
+    address = element_address(partials, (block, warp, 0))
+    return address, np.uint32(np.uint32(address) * _MIXER)
+
+
+@functools.cache
+def settler(cluster: int, is_balanced: bool) -> DeviceFunction:
+    """Return `settle(sums, partials, plan, piece, warp)`, which says whether the sums are final."""
+    if not is_balanced:
+        return inlined(lambda sums, partials, plan, piece, warp: True)
+
+    @inlined
+    def place(block: int, warp: int, fragment: int) -> tuple[int, int, int]:
+        return block, warp, _FLAG_LANES + 4 * (32 * fragment + cuda.laneid)
+
+    @inlined
+    def settle(
+        sums: Accumulator, partials: DeviceArray, plan: Schedule, piece: Piece, warp: int
+    ) -> bool:
+        block = cuda.blockIdx.x
+        if piece.first + piece.steps < plan.steps:
+            for j in unroll(sums.columns // 8):
+                store(partials, place(block, warp, j), sums[0, j])
+            cuda.threadfence()
+            cuda.syncwarp()
+            if cuda.laneid == 0:
+                address, mark = _flag(partials, block, warp)
+                write_tagged(address, _RAISED, mark)
+            return False
+        sharer = np.int32(block // cluster)
+        start = first_unit(plan, sharer) - piece.first // UNIT
+        while piece.first and first_unit(plan, sharer) > start:
+            sharer, block = np.int32(sharer - 1), block - cluster
+            address, mark = _flag(partials, block, warp)
+            while read_tagged(address, mark) != (_RAISED, mark):
+                cuda.nanosleep(20)
+            cuda.threadfence()
+            for j in unroll(sums.columns // 8):
+                sums[0, j] += load(partials, place(block, warp, j), 4)
+            cuda.syncwarp()
+            if cuda.laneid == 0:
+                write_tagged(address, 0, np.uint32(0))
+        return True
+
+    return settle

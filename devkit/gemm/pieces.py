@@ -1,0 +1,152 @@
+"""Which pieces of a product a block takes. A piece is some steps along K of one tile.
+
+Blocks, or clusters of them, take whole tiles in turn. In a *balanced* product the tiles that would
+leave the last round part empty are instead cut along K, evenly among some sharers. With groups,
+each group's rows start a tile of their own.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.codegen.define import DeviceFunction, inlined
+from typing_ext.core.hints import DeviceArray, Index, Shape
+from typing_ext.memory.position import grid_index
+
+from .variant import Variant
+
+_BAND_ROWS = 2048  # The tiles that run at one time cover about a square, which spares the L2.
+UNIT = 2  # Balancing cuts K at multiples of so many steps, so that no piece is shorter.
+Cursor = tuple[np.int32, ...]  # the next work, and its group with that one's first row and work
+
+
+class Schedule(NamedTuple):
+    """A kernel argument. The first `whole` tiles are not cut, and the rest have `units` each.
+
+    Each of the `sharers` takes `share` of those units, and the first `surplus` one more.
+    """
+
+    whole: int
+    down: int
+    across: int
+    steps: int
+    units: int = 0
+    sharers: int = 0
+    share: int = 0
+    surplus: int = 0
+
+    def argument(self) -> "Schedule":
+        return Schedule(*map(np.int32, self))  # type: ignore[arg-type]
+
+
+class Piece(NamedTuple):
+    """`steps` from `first` on, for the tile at `corner`, whose group's rows stop at `end`."""
+
+    corner: Index
+    first: int
+    steps: int
+    group: int
+    end: int
+
+
+@inlined
+def first_unit(plan: Schedule, sharer: int) -> np.int32:
+    return np.int32(sharer * plan.share + min(sharer, plan.surplus))
+
+
+@inlined
+def _cut(plan: Schedule, sharer: int, turn: int) -> tuple[int, int, int]:
+    """Return the tile, first step and steps of a sharer's piece.
+
+    It starts with the later of its tiles, so that it has posted that before it waits for others.
+    """
+    start, end = first_unit(plan, sharer), first_unit(plan, sharer + 1)
+    tile = np.int32(np.uint32(end - 1) // np.uint32(plan.units) - turn)
+    low, high = max(start - tile * plan.units, 0), min(end - tile * plan.units, plan.units)
+    last = plan.steps if high == plan.units else UNIT * high
+    return (
+        plan.whole + tile,
+        UNIT * low,
+        last - UNIT * low if sharer < plan.sharers and low < high else 0,
+    )
+
+
+@inlined
+def _next_group(
+    ends: DeviceArray, rows: int, height: int, across: int, cursor: Cursor
+) -> tuple[Cursor, int, int]:
+    """Move on to the group of the cursor's work. Return its end and its tiles down, or none.
+
+    An end counts as no less than the last and no more than the rows, whatever the array holds.
+    """
+    work, group, start, first = cursor
+    while group < len(ends):
+        end = np.int32(min(max(np.int64(ends[group]), start), rows))
+        down = np.int32(np.uint32(end - start + height - 1) // np.uint32(height))
+        if work < first + down * across:
+            return (work, group, start, first), end, down
+        group, start, first = np.int32(group + 1), end, np.int32(first + down * across)
+    return (work, group, start, first), start, np.int32(0)
+
+
+class Finder(NamedTuple):
+    """`find(shape, ends, plan, cursor)` returns a piece, and the cursor for the next call.
+
+    The first cursor is `start()`. A piece of no steps means that the block is done.
+    """
+
+    start: DeviceFunction
+    find: DeviceFunction
+
+
+@functools.cache
+def finder(variant: Variant, rows: int, tile_columns: int, cluster: int = 1) -> Finder:
+    columns, height = variant.result_columns(tile_columns), rows * cluster
+    band, zero = max(1, _BAND_ROWS // height), np.int32(0)
+    is_split, is_balanced = variant.is_split, variant.is_balanced
+
+    @inlined
+    def corner(work: int, down: int, across: int) -> tuple[int, int]:
+        first = np.uint32(np.uint32(work) // np.uint32(band * across) * band)
+        column, row = divmod(np.uint32(work - first * across), np.uint32(min(down - first, band)))  # type: ignore[arg-type]
+        return np.int64(first + row) * height + cuda.blockIdx.x % cluster * rows, np.int64(
+            column
+        ) * columns
+
+    @inlined
+    def after(work: int) -> np.int32:
+        return np.int32(work + cuda.gridDim.x // cluster)
+
+    @inlined
+    def in_matrices(
+        shape: Shape, ends: tuple[()], plan: Schedule, cursor: Cursor
+    ) -> tuple[Piece, Cursor]:
+        work, turn = cursor[0], cursor[1]
+        tile, first, count = work, 0, plan.steps if work < plan.whole else 0
+        if is_balanced:  # noqa: SIM102  (Numba prunes only a plain test)
+            if work >= plan.whole:
+                tile, first, count = _cut(plan, cuda.blockIdx.x // cluster, turn)
+                turn = np.int32(turn + 1)
+        matrix, within = divmod(np.uint32(tile), np.uint32(plan.down * plan.across))
+        index = grid_index(shape, matrix, *corner(within, plan.down, plan.across))
+        if is_split:  # The first axis counts the parts of K.
+            first = count * index[0] // shape[0]
+            count = count * (index[0] + 1) // shape[0] - first
+        piece = Piece(index, np.int32(first), np.int32(count), zero, shape[-2])
+        return piece, (after(work), turn, zero, zero)
+
+    @inlined
+    def in_groups(
+        shape: Shape, ends: DeviceArray, plan: Schedule, cursor: Cursor
+    ) -> tuple[Piece, Cursor]:
+        (work, group, start, first), end, down = _next_group(
+            ends, shape[0], height, plan.across, cursor
+        )
+        row, column = corner(work - first, max(down, 1), plan.across) if down else (0, 0)
+        piece = Piece((start + row, column), zero, np.int32(plan.steps if down else 0), group, end)
+        return piece, (after(work), group, start, first)
+
+    start = inlined(lambda: (np.int32(cuda.blockIdx.x // cluster), zero, zero, zero))
+    return Finder(start, in_groups if variant.is_grouped else in_matrices)

@@ -1,0 +1,285 @@
+"""The Hopper kernel for quantised weights, which it decodes in registers inside the main loop.
+
+wgmma takes only its first operand from registers, so this computes the transposed product: each
+warpgroup multiplies 64 lines of B by all of a tile's rows of A. One thread feeds two pipelines, of
+raw tiles of B and of steps of A, and two warps put the scales beside the raw tiles.
+"""
+
+import functools
+
+import numpy as np
+from numba import cuda
+
+from typing_ext.codegen.define import DeviceFunction, inlined
+from typing_ext.compat import CUDADispatcher
+from typing_ext.core.formats import FLOAT32
+from typing_ext.core.hints import DeviceArray, DeviceMXArray, Index, Shape, Vector
+from typing_ext.language.unroll import unroll
+from typing_ext.memory.position import broadcast_index, moved_by
+from typing_ext.memory.shared_memory import shared_address
+from typing_ext.tensor_cores.tiles import PANEL_BYTES
+from typing_ext.threads.shuffles import shuffle
+from typing_ext.vectors.classes import vector
+from typing_ext.vectors.rearrange import concat
+
+from .. import tile
+from ..tile.barriers import BARRIER_BYTES
+from ..tile.early_start import follow_earlier_kernel
+from .configs import SwappedConfig, SwappedMemory
+from .decoders import FACTOR_BYTES, STEP, Decoder
+from .groups import narrowers
+from .hints import Accumulator, DeviceTensorMap, Ends, Matrix, Pipeline, Stages, Tile
+from .partials import settler
+from .pieces import Schedule, finder
+from .variant import Variant
+from .writers import SCRATCH_BYTES, scratch_of, scratch_row, scratch_writer
+
+_HELPERS = 2
+SIDE_LINES = 32  # With a gate, a warpgroup's lines are so many from each side.
+Rings = tuple[Pipeline, Pipeline]  # of A, and of the raw tiles
+
+
+@functools.cache
+def _tile_maker(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+    """Return the function that gives the first stage's tile of A, and its raw tile."""
+    rows, lines, dtype, offset = (
+        config.rows,
+        config.columns,
+        decoder.format.dtype,
+        config.memory(decoder).raw,
+    )
+
+    @inlined
+    def tiles() -> tuple[Tile, Tile]:
+        return tile.shared(dtype, rows, STEP), tile.shared(np.uint8, lines, PANEL_BYTES, offset)
+
+    return tiles
+
+
+def _producer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+    (start, find), tiles = (
+        finder(variant, config.rows, config.columns),
+        _tile_maker(config, decoder),
+    )
+    steps, b_index = decoder.steps, narrowers(variant.is_grouped)[0]
+    parts = config.columns // SIDE_LINES if variant.is_gated else 1
+
+    @inlined
+    def produce(
+        rings: Rings,
+        a: DeviceTensorMap,
+        b: DeviceTensorMap,
+        second: DeviceTensorMap,
+        shape: Shape,
+        ends: Ends,
+        plan: Schedule,
+    ) -> None:
+        (a_tiles, raw_tiles), count, (piece, cursor) = tiles(), 0, find(shape, ends, plan, start())
+        while piece.steps:
+            index, batch = piece.corner, b_index(piece)
+            for turn in range(piece.first, piece.first + piece.steps):
+                stage, full = tile.acquire(rings[1], count, raw_tiles.nbytes)
+                for part in unroll(parts):
+                    line = index[-1] + part // 2 * SIDE_LINES
+                    corner = broadcast_index(b.array.shape, batch, line, turn * PANEL_BYTES)
+                    tile.tma_load(
+                        raw_tiles[stage].part(part, parts), second if part & 1 else b, corner, full
+                    )
+                for step in unroll(steps):
+                    stage, full = tile.acquire(rings[0], count * steps + step, a_tiles.nbytes)
+                    k = (turn * steps + step) * STEP
+                    tile.tma_load(
+                        a_tiles[stage], a, broadcast_index(a.array.shape, index, index[-2], k), full
+                    )
+                count += 1
+            piece, cursor = find(shape, ends, plan, cursor)
+
+    return produce
+
+
+def _helper(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+    """Return the loop of a warp that brings the scales. The two warps are a gate's two sides."""
+    if not decoder.is_scaled:
+        return inlined(lambda ring, b, shape, ends, plan, side: None)
+    (start, find), b_index = (
+        finder(variant, config.rows, config.columns),
+        narrowers(variant.is_grouped)[0],
+    )
+    (read, stash, _), depth, lines = decoder.functions, decoder.depth, config.columns
+    offset, turns, is_gated = config.memory(decoder).factors, lines // 64, variant.is_gated
+    scales = vector(np.uint8, depth // 32)
+
+    @inlined
+    def help_out(
+        ring: Pipeline, b: DeviceMXArray, shape: Shape, ends: Ends, plan: Schedule, side: int
+    ) -> None:
+        count, (piece, cursor) = 0, find(shape, ends, plan, start())
+        own, held = SIDE_LINES * side + cuda.laneid, cuda.local.array(turns, scales)
+        while piece.steps:
+            for k in range(piece.first * depth, (piece.first + piece.steps) * depth, depth):
+                for turn in unroll(turns):
+                    line = SIDE_LINES * turn + cuda.laneid if is_gated else 64 * turn + own
+                    held[turn] = read(b, b_index(piece), piece.corner[-1] + line, k)
+                stage, full = tile.assist(ring, count)
+                for turn in unroll(turns):
+                    line = stage * lines + 64 * turn + own
+                    stash(shared_address(offset + line * FACTOR_BYTES), held[turn])
+                cuda.syncwarp()
+                if cuda.laneid == 0:
+                    tile.barrier_arrive(full)
+                count += 1
+            piece, cursor = find(shape, ends, plan, cursor)
+
+    return help_out
+
+
+def _writer(variant: Variant, config: SwappedConfig, memory: SwappedMemory) -> DeviceFunction:
+    """Return the function by which a warpgroup transposes its sums, 64 rows at a time."""
+    write_scratch, scratch_at = (
+        scratch_writer(variant.lanes, variant.is_gated, FLOAT32),
+        scratch_of(FLOAT32),
+    )
+    height, width, offset = min(config.rows, 64), variant.result_columns(64), memory.scratch
+    chunks, meetings = config.rows // height, memory.meetings
+
+    @inlined
+    def meet(warp: int, phase: int) -> None:
+        barrier = shared_address(meetings + (warp >> 2) * BARRIER_BYTES)
+        cuda.syncwarp()
+        if cuda.laneid == 0:
+            tile.barrier_arrive(barrier)
+        tile.barrier_wait(barrier, phase)
+
+    @inlined
+    def put(first: int, sums: Accumulator, chunk: int, warp: int) -> None:
+        line, row = tile.fragment_place()
+        for j in unroll(height // 8):
+            scratch, fragment = scratch_at(first + j // 2 * SCRATCH_BYTES), sums[0, 8 * chunk + j]
+            for lane in unroll(4):
+                place = scratch_row(j % 2 * 8 + row + lane % 2)
+                scratch.store(place, 16 * (warp & 3) + line + lane // 2 * 8, fragment[lane])
+
+    @inlined
+    def write(sums: Accumulator, out: Matrix, index: Index, stages: Stages, warp: int) -> None:
+        first, own = offset + (warp >> 2) * (height // 16) * SCRATCH_BYTES, warp & 3
+        for chunk in range(chunks):  # One copy of the epilog serves them all.
+            if index[-2] + 64 * chunk >= out.shape[-2]:
+                break
+            for constant in unroll(chunks):
+                if constant == chunk:
+                    put(first, sums, constant, warp)
+            meet(warp, 0)
+            if 16 * own < height:
+                corner = moved_by(index, 64 * chunk + 16 * own, (warp >> 2) * width)
+                write_scratch(first + own * SCRATCH_BYTES, out, corner, stages)
+            meet(warp, 1)
+
+    return write
+
+
+def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+    (start, find), tiles = (
+        finder(variant, config.rows, config.columns),
+        _tile_maker(config, decoder),
+    )
+    memory, share, steps = config.memory(decoder), decoder.functions.share, decoder.steps
+    write, settle = _writer(variant, config, memory), settler(1, variant.is_balanced)
+    rows, lines, offset, dtype = config.rows, config.columns, memory.factors, decoder.format.dtype
+    _, own_out, own_stages = narrowers(variant.is_grouped)
+
+    @inlined
+    def operand(stage: int, warp: int, step: int) -> Vector:
+        raw, line = tiles()[1][stage], 16 * warp + (cuda.laneid >> 2)
+        factors = shared_address(offset + stage * lines * FACTOR_BYTES)
+        top = share(raw, factors, line, 0, step).view(np.uint32)
+        bottom = share(raw, factors, line, 8, step).view(np.uint32)
+        words = concat(top, bottom)
+        for pair in unroll(8):
+            words = words.replace(2 * pair, top[pair]).replace(2 * pair + 1, bottom[pair])
+        return words.view(dtype)
+
+    @inlined
+    def consume(
+        rings: Rings,
+        stages: Stages,
+        out: Matrix,
+        ends: Ends,
+        partials: DeviceArray,
+        plan: Schedule,
+        warp: int,
+    ) -> None:
+        sums, count = tile.accumulator(16, rows), np.int32(0)
+        piece, cursor = find(out.shape, ends, plan, start())
+        while piece.steps:
+            first, end = count, np.int32(count + piece.steps)
+            while count < end:
+                stage = tile.receive(rings[1], count)
+                for step in unroll(steps):
+                    b, goes_on = operand(stage, warp, step), step > 0 or count > first
+                    a = tiles()[0][tile.receive(rings[0], count * steps + step)]
+                    tile.wgmma(sums, b, a.T, goes_on)
+                    if step == steps - 1:
+                        tile.release(rings[1], count)
+                    tile.wgmma_wait(sums, 1)
+                    if goes_on:
+                        tile.release(rings[0], count * steps + step - 1)
+                count = np.int32(count + 1)
+            tile.wgmma_wait(sums)
+            tile.release(rings[0], count * steps - 1)
+            if settle(sums, partials, plan, piece, warp):
+                write(sums, own_out(piece, out), piece.corner, own_stages(piece, stages), warp)
+            piece, cursor = find(out.shape, ends, plan, cursor)
+
+    return consume
+
+
+@functools.cache
+def kernel(variant: Variant, config: SwappedConfig, decoder: Decoder) -> CUDADispatcher:
+    """Return the kernel. `scaled` has b and `second` as MX arrays, if they have scales."""
+    produce, help_out, consume = (
+        role(variant, config, decoder) for role in (_producer, _helper, _consumer)
+    )
+    memory, warps, helpers = config.memory(decoder), config.warps, _HELPERS * decoder.is_scaled
+    a_ring, a_stages, raw_ring, raw_stages = (
+        memory.a_ring,
+        memory.a_stages,
+        memory.raw_ring,
+        memory.raw_stages,
+    )
+    meetings, is_short_of_registers = memory.meetings, config.rows > 128
+
+    @cuda.jit(launch_bounds=(config.threads, 1))
+    def matmul_swapped(
+        a: DeviceTensorMap,
+        b: DeviceTensorMap,
+        second: DeviceTensorMap,
+        scaled: tuple[DeviceMXArray, DeviceMXArray],
+        stages: Stages,
+        out: Matrix,
+        ends: Ends,
+        partials: DeviceArray,
+        plan: Schedule,
+    ) -> None:
+        for group in unroll(warps // 4):
+            tile.barrier(meetings + group * BARRIER_BYTES, 4)
+        rings = (
+            tile.pipeline(a_ring, a_stages, warps),
+            tile.pipeline(raw_ring, raw_stages, warps, 1, helpers),
+        )
+        warp = shuffle(np.int32(cuda.threadIdx.x >> 5), 0)  # ptxas knows that this is uniform.
+        follow_earlier_kernel()
+        if warp >= warps:
+            if is_short_of_registers:
+                tile.set_registers(56, 168)
+            if warp < warps + helpers:
+                side = warp - warps
+                help_out(rings[1], scaled[1] if side else scaled[0], out.shape, ends, plan, side)
+            elif cuda.threadIdx.x == 32 * (warps + helpers):
+                produce(rings, a, b, second, out.shape, ends, plan)
+        else:
+            if is_short_of_registers:
+                tile.set_registers(224, 168)
+            consume(rings, stages, out, ends, partials, plan, warp)
+
+    matmul_swapped.starts_early = True
+    return matmul_swapped

@@ -17,7 +17,7 @@ from typing_ext.core.formats import BFLOAT16, Format
 from typing_ext.core.hints import DeviceMXArray, Index, Vector
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.memory.access import load
-from typing_ext.memory.position import broadcast_index, contains
+from typing_ext.memory.position import broadcast_index
 from typing_ext.memory.shared_memory import load_shared, store_shared
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 from typing_ext.vectors.arithmetic import maximum
@@ -34,19 +34,21 @@ from .hints import Tile
 STEP, FACTOR_BYTES = 64, 16  # A decoder gives its share of so many elements of a line at a time.
 _BFLOAT16 = BFLOAT16.dtype
 _SMALLEST_FACTOR, _NAN_FACTOR = 0x0040, 0x7FC0
-_FOUR_BYTES, _TWO_BYTES, _ONE_WORD = vector(np.uint8, 4), vector(np.uint8, 2), vector(np.uint32, 1)
+_TWO_BYTES, _ONE_WORD = vector(np.uint8, 2), vector(np.uint32, 1)
 _FOUR_WORDS, _FP4_UNIT = vector(np.uint32, 4), vector(_BFLOAT16, 8)(2.0**126)
 
 
-def _by_bytes(word: int, selector: int) -> int:
+def _by_bytes(low: int, high: int, selector: int) -> int:
     result = 0
-    for byte in range(4):
-        result |= (np.int64(word) >> 8 * (selector >> 4 * byte & 7) & 0xFF) << 8 * byte
+    for place in range(4):
+        digit = selector >> 4 * place
+        byte = np.int64(high if digit & 4 else low) >> 8 * (digit & 3) & 0xFF
+        result |= (0xFF * (byte >> 7) if digit & 8 else byte) << 8 * place
     return result
 
 
-# Each hexadecimal digit of the selector picks a byte of the word, or with 4 a zero.
-_permute = ptx("prmt.b32 $0, $1, 0, $2;", *[np.uint32] * 3, portable=_by_bytes, pure=True)
+# Each hexadecimal digit of the selector picks one of the eight bytes, or from 8 on its sign.
+_permute = ptx("prmt.b32 $0, $1, $2, $3;", *[np.uint32] * 4, portable=_by_bytes, pure=True)
 
 
 class Decoding(NamedTuple):
@@ -64,11 +66,18 @@ class Decoding(NamedTuple):
 
 @dataclass(frozen=True)
 class Decoder:
-    """Weights of an element format, with MX scales or with none, multiplied as `format`."""
+    """Weights of an element format, multiplied as `format`.
+
+    Their MX scales are read `scale_lanes` at a time, and with 0 they have none.
+    """
 
     element: Element
-    is_scaled: bool
+    scale_lanes: int
     format: Format
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale_lanes > 0
 
     @property
     def depth(self) -> int:
@@ -84,11 +93,23 @@ class Decoder:
         return _functions(self)
 
 
-@inlined
-def _four_scales(b: DeviceMXArray, index: Index, line: int, k: int) -> Vector:
-    """Both layouts keep the scales of 128 elements of a line together."""
-    place = broadcast_index(b.shape, index, line, k)
-    return load(b.scales, scale_index(b, place), 4) if contains(b.shape, place) else _FOUR_BYTES(0)
+def _scale_reader(count: int, lanes: int) -> DeviceFunction:
+    """Return the function that reads `count` scales, with no branch, so that all are in flight.
+
+    Past the edges the codes are zeros, and it takes the nearest scales in place of theirs.
+    """
+    span, half = lanes * BLOCK, count // 2 * BLOCK
+
+    def one_run(b: DeviceMXArray, index: Index, line: int, k: int) -> Vector:
+        line, k = min(line, b.shape[-2] - 1), min(k, b.shape[-1] - 1) & -span
+        return load(b.scales, scale_index(b, broadcast_index(b.shape, index, line, k)), lanes)
+
+    if count == lanes:
+        return inlined(one_run)
+    read = _scale_reader(count // 2, lanes)
+    return inlined(
+        lambda b, index, line, k: concat(read(b, index, line, k), read(b, index, line, k + half))
+    )
 
 
 @inlined
@@ -101,8 +122,10 @@ def _stash(address: int, scales: Vector) -> None:
 def _block_of_fp4(origin: int, skip: int, block: int) -> Vector:
     """At the bottom of bfloat16's range, a code's bits are its value, once they are spread out."""
     words = load_shared(np.uint32(origin ^ block * BLOCK // 2) + skip, _FOUR_WORDS)
-    pairs = map_lanes(_permute, words, np.uint32(0x4440 | cuda.laneid & 3)) * 0x1001 & 0x000F000F
-    return (pairs * 0x1040 & 0x81C081C0).view(_BFLOAT16) * _FP4_UNIT
+    # The low half gets the first code at the top of a byte, under its sign, and the high the next.
+    selector = np.uint32(0xC480 + 0x1111 * (cuda.laneid & 3))
+    pairs = map_lanes(_permute, words << 4, words, selector)
+    return (pairs << 2 & 0x81C081C0).view(_BFLOAT16) * _FP4_UNIT
 
 
 def _block_of_bytes(element: Element, format: Format) -> DeviceFunction:
@@ -129,9 +152,6 @@ def _functions(given: Decoder) -> Decoding:
     exact = BFLOAT16 if is_scaled else given.format
     block_of = _block_of_fp4 if is_packed else _block_of_bytes(given.element, exact)
 
-    def eight_scales(b: DeviceMXArray, index: Index, line: int, k: int) -> Vector:
-        return concat(_four_scales(b, index, line, k), _four_scales(b, index, line, k + 4 * BLOCK))
-
     @inlined
     def share(raw: Tile, factors: int, line: int, below: int, step: int) -> Vector:
         # The swizzle is an exclusive or, so the line's first byte gives the place of every other.
@@ -140,8 +160,8 @@ def _functions(given: Decoder) -> Decoding:
         if is_scaled:
             own = np.uint32(factors + line * FACTOR_BYTES)
             both = load_shared(own + below * FACTOR_BYTES + 4 * step, _ONE_WORD)[0]
-            first *= _FOUR_WORDS(_permute(both, 0x1010)).view(_BFLOAT16)
-            second *= _FOUR_WORDS(_permute(both, 0x3232)).view(_BFLOAT16)
+            first *= _FOUR_WORDS(_permute(both, both, 0x1010)).view(_BFLOAT16)
+            second *= _FOUR_WORDS(_permute(both, both, 0x3232)).view(_BFLOAT16)
         return concat(first, second).astype(dtype)
 
-    return Decoding(inlined(eight_scales) if is_packed else _four_scales, _stash, share)
+    return Decoding(_scale_reader(given.depth // BLOCK, given.scale_lanes or 1), _stash, share)

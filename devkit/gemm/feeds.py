@@ -11,7 +11,7 @@ from typing_ext.core.formats import COMPLEX, FLOAT64
 from typing_ext.core.hints import Index, Vector
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import broadcast_index
-from typing_ext.memory.shared_memory import shared_address
+from typing_ext.memory.shared_memory import load_shared, shared_address
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
@@ -22,6 +22,8 @@ from .configs import DoublesConfig, WarpsConfig
 from .decoders import FACTOR_BYTES, Decoder
 from .hints import Accumulator, Matrix, Tile
 from .variant import Variant, corner_finder, orienter, stored_shape
+
+_DOUBLE = vector(np.float64, 1)
 
 
 class Feed(NamedTuple):
@@ -148,6 +150,17 @@ def _decoded(variant: Variant, config: WarpsConfig, decoder: Decoder) -> Feed:
     return Feed(fill, multiply, np.float32, steps)
 
 
+@inlined
+def _one_by_one(a: Tile, row: int, k: int, skip: int) -> Vector:
+    """Load a first operand's doubles in their order. Merged loads would need moves at every use."""
+    return concat(
+        load_shared(a.address(row, k) + skip, _DOUBLE, True),
+        load_shared(a.address(row + 8, k) + skip, _DOUBLE, True),
+        load_shared(a.address(row, k + 1) + skip, _DOUBLE, True),
+        load_shared(a.address(row + 8, k + 1) + skip, _DOUBLE, True),
+    )
+
+
 def _doubles(variant: Variant, config: WarpsConfig) -> Feed:
     """Both operands may order K as they like, so a thread takes neighbours, in one access."""
     (fill, a_at, b_at), line_of = _filler(variant, config), _line_finder(variant, config)
@@ -165,9 +178,15 @@ def _doubles(variant: Variant, config: WarpsConfig) -> Feed:
     a_pair, b_pair = map(pair_reader, variant.is_k_major)
 
     @inlined
-    def of_a(a: Tile, row: int, k: int) -> Vector:
+    def converted(a: Tile, row: int, k: int) -> Vector:
         top, bottom = a_pair(a, row, k), a_pair(a, row + 8, k)
         return concat(top[:1], bottom[:1], top[1:], bottom[1:])
+
+    def of_complex128(a: Tile, row: int, k: int) -> Vector:
+        return operand(_one_by_one(a, row, k, 0), _one_by_one(a, row, k, 8))
+
+    of_doubles = of_complex128 if format.part else lambda a, row, k: _one_by_one(a, row, k, 0)
+    of_a = inlined(of_doubles) if format.real is FLOAT64 else converted
 
     @inlined
     def multiply(stage: int, step: int, sums: Accumulator, row: int, column: int) -> None:

@@ -71,7 +71,9 @@ class Job:
     @property
     def decoder(self) -> Decoder | None:
         if self.b.element and self.tensor_format:
-            return Decoder(self.b.element, isinstance(self.b.stored, Blocks), self.tensor_format)
+            return Decoder(
+                self.b.element, min(x.scale_lanes for x in self.sides), self.tensor_format
+            )
         return None
 
     @property

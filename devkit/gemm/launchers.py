@@ -108,8 +108,8 @@ def _add_warps(job: Job, config: WarpsConfig) -> None:
     (a,) = _copied(job, [job.a], format, needs_k)
     if decoder:
         sides, depth = list(job.sides), decoder.depth
-        codes = _in_chunks([side.codes for side in sides], UINT8)
-        given: list[object] = [*zip(codes, map(persistent.scales_of, sides), strict=True)]
+        codes = _in_chunks([job.b.codes, sides[-1].codes], UINT8)
+        given: list[object] = [*zip(codes, persistent.scales_of(job), strict=True)]
     else:
         sides = _copied(job, list(job.sides), format, needs_k)
         given = [*_in_chunks([side.stored for side in sides], format)]
@@ -136,8 +136,16 @@ def _add_thin(job: Job, config: ThinConfig) -> None:
     count = int(max(1, min(8 * job.multiprocessors // blocks, steps, _MOST_THIN_PARTS, affordable)))
     parts = job.plan.workspace((count, *job.out.shape), job.sums)
     written = Use(parts if is_b else parts.moveaxis(-1, -2), 1, is_written=True)
-    uses = matrix.use(1), vectors.use(1), written
-    args = *(use.argument("ragged" if use.is_ragged() else "A") for use in uses), np.int64(steps)
+    lanes = thin.lanes_of(job.sums)
+    uses = matrix.use(lanes), vectors.use(lanes)
+    is_whole = not (
+        job.a.depth % thin.depth_a_step(*way) or matrix.lines % thin.lines_a_block(*way)
+    )
+    is_regular = is_whole and vectors.lines == config.rows and all(map(Use.is_regular, uses))
+    read = (
+        u.argument("regular" if is_regular else "ragged" if u.is_ragged() else "A") for u in uses
+    )
+    args = *read, written.argument("A"), np.int64(steps)
     job.plan.launch(thin.kernel(*way, config.rows), count * blocks, thin.THREADS, args)
     passes.add_parts(job.plan, parts, job.fitted_stages(job.lanes), job.out, job.lanes)
 

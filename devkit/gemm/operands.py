@@ -79,6 +79,13 @@ class Operand:
         assert isinstance(self.stored, Array)
         return Operand(self.name, self.stored.moveaxis(-1, -2), not self.is_k_major)
 
+    @property
+    def scale_lanes(self) -> int:
+        """The MX scales that one aligned access reads, if there are any."""
+        if not isinstance(self.stored, Blocks):
+            return 0
+        return next((n for n in (4, 2) if Use(self.stored.scales, n).is_regular()), 1)
+
     def use(self, lanes: int) -> Use | Blocks:
         return self.stored if isinstance(self.stored, Blocks) else Use(self.stored, lanes)
 

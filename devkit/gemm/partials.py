@@ -14,27 +14,38 @@ from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.hints import DeviceArray
+from typing_ext.language.inline_ptx import ptx
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load, store
 from typing_ext.memory.shared_memory import element_address
+from typing_ext.threads.shuffles import WHOLE_WARP
 from typing_ext.threads.tagged import read_tagged, write_tagged
 
+from .configs import HopperConfig, SwappedConfig
 from .hints import Accumulator
-from .pieces import UNIT, Piece, Schedule, first_unit
+from .pieces import Piece, Schedule
 
 _FLAG_LANES = 32  # A warp's row of the workspace starts with a cache line for its flag.
 _RAISED, _MIXER = 0x9E3779B9, 0x85EBCA6B
+MOST_PARTS = 32  # A lane watches each flag.
+_fence = ptx("fence.acq_rel.gpu;", None, portable=lambda: cuda.threadfence())
 
 
-def partials_shape(blocks: int, warps: int, elements: int) -> tuple[int, int, int]:
-    """Return the shape of the workspace for so many blocks, whose tiles have so many elements."""
-    return blocks, warps, _FLAG_LANES + elements // warps
+def partials_shape(pieces: int, config: HopperConfig | SwappedConfig) -> tuple[int, int, int]:
+    """Return the shape of the workspace for so many parts of tiles."""
+    sums = config.rows * config.columns // config.warps
+    return pieces * config.cluster, config.warps, _FLAG_LANES + sums
 
 
 @inlined
 def _flag(partials: DeviceArray, block: int, warp: int) -> tuple[int, np.uint32]:
     address = element_address(partials, (block, warp, 0))
     return address, np.uint32(np.uint32(address) * _MIXER)
+
+
+@inlined
+def _is_low(address: int, mark: np.uint32, is_wanted: bool) -> bool:
+    return read_tagged(address, mark, is_wanted) != (_RAISED, mark)
 
 
 @functools.cache
@@ -55,25 +66,24 @@ def settler(cluster: int, is_balanced: bool) -> DeviceFunction:
         if piece.first + piece.steps < plan.steps:
             for j in unroll(sums.columns // 8):
                 store(partials, place(block, warp, j), sums[0, j])
-            cuda.threadfence()
+            _fence()
             cuda.syncwarp()
             if cuda.laneid == 0:
                 address, mark = _flag(partials, block, warp)
                 write_tagged(address, _RAISED, mark)
             return False
-        sharer = np.int32(block // cluster)
-        start = first_unit(plan, sharer) - piece.first // UNIT
-        while piece.first and first_unit(plan, sharer) > start:
-            sharer, block = np.int32(sharer - 1), block - cluster
-            address, mark = _flag(partials, block, warp)
-            while read_tagged(address, mark) != (_RAISED, mark):
+        if piece.first:
+            watches = 0 < cuda.laneid < plan.parts
+            address, mark = _flag(partials, block - cluster * cuda.laneid, warp)
+            while cuda.any_sync(WHOLE_WARP, watches & _is_low(address, mark, watches)):
                 cuda.nanosleep(20)
-            cuda.threadfence()
-            for j in unroll(sums.columns // 8):
-                sums[0, j] += load(partials, place(block, warp, j), 4)
-            cuda.syncwarp()
-            if cuda.laneid == 0:
+            if watches:
                 write_tagged(address, 0, np.uint32(0))
+            cuda.syncwarp()
+            _fence()
+            for other in range(1, plan.parts):
+                for j in unroll(sums.columns // 8):
+                    sums[0, j] += load(partials, place(block - cluster * other, warp, j), 4)
         return True
 
     return settle

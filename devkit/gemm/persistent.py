@@ -9,7 +9,7 @@ from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
 from ..memory.sizes import ceil_div
 from ..mx.argument import Blocks
-from ..runtime.arrays.array import Array
+from ..runtime.arrays.array import Array, Layout
 from ..runtime.launch.descriptors import obstacle
 from ..runtime.operations.tiling import Use
 from ..tile.tensor_map import RoundingMap, TensorMap
@@ -18,7 +18,6 @@ from .configs import HopperConfig, SwappedConfig
 from .job import Job, repacked_bytes
 from .operands import Operand
 from .partials import partials_shape
-from .pieces import UNIT, Schedule
 from .variant import Variant
 from .writers import InPairs, InRuns
 
@@ -31,12 +30,12 @@ def _array_of(operand: Operand) -> Array:
     return Use(operand.stored, 1).argument("A")
 
 
-def scales_of(operand: Operand) -> Blocks | tuple[()]:
-    """Return the argument from which a decoder reads the scales, if there are any."""
-    blocks = operand.stored
-    if not isinstance(blocks, Blocks):
-        return ()
-    return blocks.argument("ragged" if blocks.is_ragged() else "A")
+def scales_of(job: Job) -> tuple[Blocks | tuple[()], ...]:
+    """Return the arguments from which a decoder reads the scales of b and `second`, if any."""
+    sides = job.b.stored, job.sides[-1].stored
+    is_regular = all(isinstance(x, Blocks) and x.is_ragged() for x in sides)
+    layout: Layout = "regular" if is_regular else "A"
+    return tuple(x.argument(layout) if isinstance(x, Blocks) else () for x in sides)
 
 
 def formats_of(job: Job, config: Persistent) -> tuple[Format, Format]:
@@ -100,27 +99,22 @@ def _add(
 
     def multiply(job: Job, is_split: bool) -> None:
         variant, schedule = job.variant(formats, is_split, job.lanes), job.schedule(*tile, steps)
-        clusters = ceil_div(
-            schedule.whole, ceil_div(schedule.whole, most)
-        )  # More would save no round.
+        rounds = ceil_div(schedule.whole, most)
+        clusters = ceil_div(schedule.whole, rounds)  # More would save no round.
         partials: Array | tuple[()] = ()
-        if sharers := 0 if is_split else estimate.sharers:
-            whole, units = schedule.whole - schedule.whole % most, steps // UNIT
-            shares = divmod((schedule.whole - whole) * units, sharers)
-            schedule = Schedule(whole, *schedule[1:4], units, sharers, *shares)
-            clusters, variant = most if whole else sharers, replace(variant, is_balanced=True)
-            shape = partials_shape(
-                sharers * config.cluster, config.warps, config.rows * config.columns
+        if estimate.is_balanced:
+            cut, parts = schedule.whole % most, estimate.parts
+            schedule = schedule.balanced(cut, parts)
+            clusters, variant = (
+                most if rounds > 1 else cut * parts,
+                replace(variant, is_balanced=True),
             )
-            partials = Use(job.plan.workspace(shape, job.sums), 4, True).argument("regular")
-        start(
-            job,
-            variant,
-            clusters * config.cluster,
-            (job.ends_argument, partials, schedule.argument()),
-        )
+            workspace = job.plan.workspace(partials_shape(cut * parts, config), job.sums)
+            partials = Use(workspace, 4, True).argument("regular")
+        last = job.ends_argument, partials, schedule.argument()
+        start(job, variant, clusters * config.cluster, last)
 
-    if estimate.sharers:
+    if estimate.is_balanced:
         return multiply(job, False)
     return job.split_k(estimate.parts, job.sums, multiply)
 
@@ -169,7 +163,7 @@ def add_swapped(job: Job, config: SwappedConfig) -> None:
 
     def start(job: Job, variant: Variant, blocks: int, last: tuple[object, ...]) -> None:
         results = job.fitted_stages(job.lanes), job.result_argument(job.lanes)
-        args = *maps, tuple(map(scales_of, sides)), *results, *last
+        args = *maps, scales_of(job), *results, *last
         kernel = swapped.kernel(variant, config, decoder)
         job.plan.launch(kernel, blocks, config.threads, args, config.memory(decoder).end)
 

@@ -1,8 +1,8 @@
 """Which pieces of a product a block takes. A piece is some steps along K of one tile.
 
 Blocks, or clusters of them, take whole tiles in turn. In a *balanced* product the tiles that would
-leave the last round part empty are instead cut along K, evenly among some sharers. With groups,
-each group's rows start a tile of their own.
+leave the last round part empty are instead cut along K, all at the same places, so that blocks
+still find each other's operands in the L2 cache. With groups, each group starts a tile of its own.
 """
 
 import functools
@@ -18,24 +18,30 @@ from typing_ext.memory.position import grid_index
 from .variant import Variant
 
 _BAND_ROWS = 2048  # The tiles that run at one time cover about a square, which spares the L2.
-UNIT = 2  # Balancing cuts K at multiples of so many steps, so that no piece is shorter.
+_INVERSE_BITS = 20
 Cursor = tuple[np.int32, ...]  # the next work, and its group with that one's first row and work
 
 
 class Schedule(NamedTuple):
-    """A kernel argument. The first `whole` tiles are not cut, and the rest have `units` each.
+    """A kernel argument. After the `whole` tiles come `cut` more, each in so many `parts`.
 
-    Each of the `sharers` takes `share` of those units, and the first `surplus` one more.
+    A part has `share` steps, and the first `surplus` one more. `inverse` divides by the parts.
     """
 
     whole: int
     down: int
     across: int
     steps: int
-    units: int = 0
-    sharers: int = 0
+    cut: int = 0
+    parts: int = 1
     share: int = 0
     surplus: int = 0
+    inverse: int = 0
+
+    def balanced(self, cut: int, parts: int) -> "Schedule":
+        share, surplus = divmod(self.steps, parts)
+        inverse = -(-(1 << _INVERSE_BITS) // parts)
+        return Schedule(self.whole - cut, *self[1:4], cut, parts, share, surplus, inverse)
 
     def argument(self) -> "Schedule":
         return Schedule(*map(np.int32, self))  # type: ignore[arg-type]
@@ -52,25 +58,15 @@ class Piece(NamedTuple):
 
 
 @inlined
-def first_unit(plan: Schedule, sharer: int) -> np.int32:
-    return np.int32(sharer * plan.share + min(sharer, plan.surplus))
+def _cut(plan: Schedule, work: int) -> tuple[int, int, int]:
+    """Return the tile, first step and steps of some work that comes after the whole tiles.
 
-
-@inlined
-def _cut(plan: Schedule, sharer: int, turn: int) -> tuple[int, int, int]:
-    """Return the tile, first step and steps of a sharer's piece.
-
-    It starts with the later of its tiles, so that it has posted that before it waits for others.
+    After a division, ptxas would no longer keep the main loop's counters in uniform registers.
     """
-    start, end = first_unit(plan, sharer), first_unit(plan, sharer + 1)
-    tile = np.int32(np.uint32(end - 1) // np.uint32(plan.units) - turn)
-    low, high = max(start - tile * plan.units, 0), min(end - tile * plan.units, plan.units)
-    last = plan.steps if high == plan.units else UNIT * high
-    return (
-        plan.whole + tile,
-        UNIT * low,
-        last - UNIT * low if sharer < plan.sharers and low < high else 0,
-    )
+    tile = np.int32((work - plan.whole) * plan.inverse >> _INVERSE_BITS)
+    part = np.int32(work - plan.whole - tile * plan.parts)
+    steps = plan.share + (part < plan.surplus) if tile < plan.cut else 0
+    return plan.whole + tile, part * plan.share + min(part, plan.surplus), steps
 
 
 @inlined
@@ -111,9 +107,8 @@ def finder(variant: Variant, rows: int, tile_columns: int, cluster: int = 1) -> 
     def corner(work: int, down: int, across: int) -> tuple[int, int]:
         first = np.uint32(np.uint32(work) // np.uint32(band * across) * band)
         column, row = divmod(np.uint32(work - first * across), np.uint32(min(down - first, band)))  # type: ignore[arg-type]
-        return np.int64(first + row) * height + cuda.blockIdx.x % cluster * rows, np.int64(
-            column
-        ) * columns
+        top = np.int64(first + row) * height + cuda.blockIdx.x % cluster * rows
+        return top, np.int64(column) * columns
 
     @inlined
     def after(work: int) -> np.int32:
@@ -123,19 +118,18 @@ def finder(variant: Variant, rows: int, tile_columns: int, cluster: int = 1) -> 
     def in_matrices(
         shape: Shape, ends: tuple[()], plan: Schedule, cursor: Cursor
     ) -> tuple[Piece, Cursor]:
-        work, turn = cursor[0], cursor[1]
+        work = cursor[0]
         tile, first, count = work, 0, plan.steps if work < plan.whole else 0
         if is_balanced:  # noqa: SIM102  (Numba prunes only a plain test)
             if work >= plan.whole:
-                tile, first, count = _cut(plan, cuda.blockIdx.x // cluster, turn)
-                turn = np.int32(turn + 1)
+                tile, first, count = _cut(plan, work)
         matrix, within = divmod(np.uint32(tile), np.uint32(plan.down * plan.across))
         index = grid_index(shape, matrix, *corner(within, plan.down, plan.across))
         if is_split:  # The first axis counts the parts of K.
             first = count * index[0] // shape[0]
             count = count * (index[0] + 1) // shape[0] - first
         piece = Piece(index, np.int32(first), np.int32(count), zero, shape[-2])
-        return piece, (after(work), turn, zero, zero)
+        return piece, (after(work), zero, zero, zero)
 
     @inlined
     def in_groups(

@@ -35,6 +35,7 @@ from .variant import Variant
 from .writers import SCRATCH_BYTES, scratch_of, scratch_row, scratch_writer
 
 _HELPERS = 2
+_AT_ONCE = 2  # A helper waits for memory once in so many raw tiles.
 SIDE_LINES = 32  # With a gate, a warpgroup's lines are so many from each side.
 Rings = tuple[Pipeline, Pipeline]  # of A, and of the raw tiles
 
@@ -114,20 +115,25 @@ def _helper(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Device
         ring: Pipeline, b: DeviceMXArray, shape: Shape, ends: Ends, plan: Schedule, side: int
     ) -> None:
         count, (piece, cursor) = 0, find(shape, ends, plan, start())
-        own, held = SIDE_LINES * side + cuda.laneid, cuda.local.array(turns, scales)
+        own, held = SIDE_LINES * side + cuda.laneid, cuda.local.array((_AT_ONCE, turns), scales)
         while piece.steps:
-            for k in range(piece.first * depth, (piece.first + piece.steps) * depth, depth):
-                for turn in unroll(turns):
-                    line = SIDE_LINES * turn + cuda.laneid if is_gated else 64 * turn + own
-                    held[turn] = read(b, b_index(piece), piece.corner[-1] + line, k)
-                stage, full = tile.assist(ring, count)
-                for turn in unroll(turns):
-                    line = stage * lines + 64 * turn + own
-                    stash(shared_address(offset + line * FACTOR_BYTES), held[turn])
-                cuda.syncwarp()
-                if cuda.laneid == 0:
-                    tile.barrier_arrive(full)
-                count += 1
+            end = piece.first + piece.steps
+            for step in range(piece.first, end, _AT_ONCE):
+                for ahead in unroll(_AT_ONCE):
+                    for turn in unroll(turns):
+                        line = SIDE_LINES * turn + cuda.laneid if is_gated else 64 * turn + own
+                        line += piece.corner[-1]
+                        held[ahead, turn] = read(b, b_index(piece), line, (step + ahead) * depth)
+                for ahead in unroll(_AT_ONCE):
+                    if step + ahead < end:
+                        stage, full = tile.assist(ring, count)
+                        for turn in unroll(turns):
+                            line = stage * lines + 64 * turn + own
+                            stash(shared_address(offset + line * FACTOR_BYTES), held[ahead, turn])
+                        cuda.syncwarp()
+                        if cuda.laneid == 0:
+                            tile.barrier_arrive(full)
+                        count += 1
             piece, cursor = find(shape, ends, plan, cursor)
 
     return help_out

@@ -28,7 +28,7 @@ from ..mx.formats import BLOCK
 from ..mx.layout import TILE_COLUMNS
 from ..runtime.operations.tiling import is_inside, locate
 from ..tile.early_start import follow_earlier_kernel, prefetch
-from . import careful, runs
+from . import careful
 from .recipes import MEAN, Recipe
 from .runs import (
     MOST_THREADS,
@@ -46,21 +46,6 @@ from .runs import (
 from .teams import across_row, announce_start, await_starts
 
 rsqrt = FUNCTIONS["rsqrt"]
-
-
-from typing_ext.codegen.define import specialised
-from typing_ext.language.inline_ptx import ptx
-
-_l1 = ptx("prefetch.global.L1 [$0];", None, np.int64, portable=lambda address: None)
-
-
-@specialised
-def _warm(array, index):
-    return (
-        (lambda array, index: _l1(element_address(array, index)))
-        if hasattr(array, "ndim")
-        else lambda: None
-    )
 
 
 @inlined
@@ -94,7 +79,6 @@ def row_kernel(
         careful.measurer(precision, lanes, has_mean, team),
     )
     resident = 6 if lanes * precision.bits <= 256 else 5 if lanes * precision.bits <= 512 else 3
-    warms = runs.L1
     together = BLOCK if ends_in_mx else lanes  # Threads that share a block leave together.
     # `sums` may be an input, which a careful row reads again, so it is written last. Until then
     # the registers must hold the row as it was read.
@@ -210,12 +194,6 @@ def row_kernel(
                 v = fma(v, real(1), -centre)
             if column < end:
                 write(v * factor, weight, bias, epilog, out, with_column(index, column))
-        if warms:
-            at = rest
-            while at < length:
-                _warm(weight, at)
-                _warm(bias, at)
-                at = index_into(x, at + step)
         if is_long:
             at, count = rest, np.int32(0)
             while at < end:

@@ -28,8 +28,7 @@ from .recipes import LAYER_NORM, RMS_NORM, SOFTMAX, Recipe
 from .sharing import share_rows
 from .teams import POST_BYTES, ROUNDS
 
-AHEAD = 6e6
-REGULAR_LANES = 8
+_BYTES_AHEAD = 6_000_000  # Rows that wait in shared memory ask the L2 cache for a row so far on.
 
 
 def _require_floats(name: str, array: Array) -> None:
@@ -43,7 +42,7 @@ def _lanes(x: Array, epilog: Epilog, is_mx: bool) -> int:
         result_format(epilog._numba_type_, format_of_dtype(x.dtype), 16, len(x.shape))
         return BLOCK if any(reductions_of(slot) for slot, _ in epilog._arrays()) else 16
     is_ragged = x.dtype.itemsize < 4 and not Use(x, 8).is_regular()
-    return 16 if is_ragged and takes_lanes(epilog, x, 16) else REGULAR_LANES
+    return 16 if is_ragged and takes_lanes(epilog, x, 16) else 8
 
 
 def plan_rows(
@@ -107,7 +106,7 @@ def plan_rows(
         workspace = plan.workspace((*matrices_of(shape)[:2], ROUNDS * blocks * POST_BYTES), UINT8)
         plan.zero(workspace)
     stages, rounded_eps = fitted(epilog, shape, lanes), precision.dtype.type(eps)
-    ahead = np.uint32(-(-AHEAD // (shape[-1] * x.dtype.itemsize or 1)) if shared else 0)
+    ahead = np.uint32(-(-_BYTES_AHEAD // (shape[-1] * x.dtype.itemsize)) if shared else 0)
     args = Use(x, lanes), *inputs, stages, sums, result, rounded_eps, workspace, ahead
     kernel = row_kernel(recipe, precision, sharing, is_mx, residual_out is not None)
     cover(plan, kernel, args, (count, rows, blocks * block[0] if columns else 0), block, shared)

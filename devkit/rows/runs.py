@@ -35,7 +35,6 @@ MOST_THREADS, SHARED_THREADS = (
     256,
 )  # of a block that holds rows in registers, or in shared memory
 _BYTES_IN_FLIGHT = 64
-L1 = False
 OptionalArray = DeviceArray | tuple[()]  # An array that was not given comes as an empty tuple.
 Result = DeviceArray | DeviceMXArray
 

@@ -16,12 +16,12 @@ from .teams import MOST_CLUSTERED
 _BYTES_HELD = 256  # by a thread: half the registers that the largest block allows it
 _FEWEST_THREADS = 4  # a row: they hold an MX block, or fill two sectors
 _LONGEST_IN_REGISTERS = 256  # threads: with more, a multiprocessor would hold only one row
-_LONGEST_LIGHT, _LONGEST_RAGGED = 4096, 32
+_LONGEST_LIGHT = 4096  # threads, for rows with one reduction
+_LONGEST_RAGGED = WARP  # threads, for rows whose realignment needs registers too
 _SHARED_BYTES = 32 * 1024  # of a block, so that some blocks load while others wait for their team
 _STATIC_BYTES = 8 * 1024  # This much shared memory is left for the reductions.
 _BUSY_THREADS = 128  # a multiprocessor: with fewer, rows are better shared among more threads
 _LEAST_SPREAD = 8192  # One block is done with a shorter row before a team would have met.
-_THREADS = SHARED_THREADS
 
 
 class Choice(NamedTuple):
@@ -51,7 +51,7 @@ def _in_shared_memory(target: Target, runs: int, lanes: int, held: Format) -> Ch
     team, blocks = _team(
         target, wanted if wanted > 2 * MOST_CLUSTERED else min(wanted, MOST_CLUSTERED)
     )
-    turns = round_up(ceil_div(runs, blocks * _THREADS), batch)
+    turns = round_up(ceil_div(runs, blocks * SHARED_THREADS), batch)
     threads = round_up(ceil_div(runs, blocks * turns), WARP)
     shared = threads * turns * run_bytes
     if threads == WARP or shared + _STATIC_BYTES > most_shared_bytes(target.capability):

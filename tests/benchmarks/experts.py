@@ -25,7 +25,9 @@ def timed(layer, format=None):
     own = dk.mx.quantize(w, format, axis=1) if format else w
     values = own.dequantize().bfloat16() if format else w
     parts = x.float().tensor_split(ends[:-1].tolist())
-    expected = torch.cat([part @ matrix.float() for part, matrix in zip(parts, values, strict=True)])
+    expected = torch.cat(
+        [part @ matrix.float() for part, matrix in zip(parts, values, strict=True)]
+    )
     check(dk.matmul(x, own, groups=ends), expected)
     calls = {
         "devkit": lambda: dk.matmul(x, own, groups=ends),

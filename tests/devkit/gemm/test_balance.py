@@ -13,26 +13,27 @@ from .test_kernels import exact, marked, marks, small
 
 @pytest.fixture
 def share(monkeypatch, force):
-    def share(kernel, sm_count, sharers):
+    def share(kernel, sm_count, parts):
         force(kernel, sm_count)
-        monkeypatch.setattr(estimates, "best_split", lambda *_: estimates.Estimate(0, sharers))
+        monkeypatch.setattr(estimates, "best_split", lambda *_: estimates.Estimate(0, parts, True))
 
     return share
 
 
 @pytest.mark.parametrize(
-    "kernel, m, n, k, sm_count, sharers, dtype",
+    "kernel, m, n, k, sm_count, parts, dtype",
     [
-        ("small hopper", 20, 250, 700, 5, 5, np.float32),  # The middle block has both tiles.
+        ("small hopper", 20, 250, 700, 6, 3, np.float32),
         ("small hopper", 70, 256, 450, 3, 3, np.float16),  # A round of whole tiles comes first.
         ("odd hopper", 100, 192, 320, 4, 2, np.float16),
-        ("narrow hopper", 130, 60, 400, 6, 3, np.float32),
-        ("low swapped hopper", 20, 100, 1024, 3, 3, np.float32),
+        ("narrow hopper", 130, 60, 400, 6, 2, np.float32),
+        ("low swapped hopper", 20, 100, 1024, 5, 5, np.float32),
+        ("wide swapped hopper", 20, 300, 256, 4, 2, np.float32),
     ],
     ids=str,
 )
-def test_shared_tiles_add_up(rng, share, kernel, m, n, k, sm_count, sharers, dtype):
-    share(kernel, sm_count, sharers)
+def test_shared_tiles_add_up(rng, share, kernel, m, n, k, sm_count, parts, dtype):
+    share(kernel, sm_count, parts)
     a, other = small(rng, (m, k)), small(rng, (m, n))
     b = (
         spread_weights(rng, (k, n), "e4m3")

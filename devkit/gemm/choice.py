@@ -1,7 +1,7 @@
 """The rule that chooses a product's kernel and config."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from typing_ext.core.formats import BFLOAT16, FLOAT32
 
@@ -18,16 +18,14 @@ from .configs import (
     ThinConfig,
     WarpsConfig,
 )
+from .estimates import best_split
 from .job import Job
 from .persistent import formats_of, workspace_of
 
-_HOPPER = [
-    HopperConfig(rows, columns, cluster)
-    for rows in (128, 64)
-    for columns in (256, 192, 128, 64)
-    for cluster in (2, 1)
-]
-_SWAPPED = [SwappedConfig(rows) for rows in (16, 32, 64, 128, 256)]
+_HOPPER = [HopperConfig(rows, columns, 1) for rows in (128, 64) for columns in (256, 192, 128, 64)]
+_HOPPER += [HopperConfig(128, columns, 2) for columns in (256, 192, 128)]
+_SWAPPED = [SwappedConfig(rows, columns) for rows in (16, 32, 64, 128) for columns in (128, 64)]
+_SWAPPED.append(SwappedConfig(256))
 _SKINNY = [SkinnyConfig(warps) for warps in (12, 16, 8)]
 _SMALL, _LOW = WarpsConfig(32, 64, 32, 2), WarpsConfig(64, 128, 32)
 _WARPS = [WarpsConfig(), WarpsConfig(stages=2), WarpsConfig(64, 128, 32, 2)]
@@ -145,6 +143,29 @@ def can_run(job: Job, config: Config) -> bool:
     )
 
 
+def _by_estimate(job: Job, configs: Sequence[HopperConfig | SwappedConfig]) -> list[Config]:
+    usable = (c for c in configs if c.rows * c.cluster <= 2 * max(job.a.lines, 32))
+    return [*sorted(usable, key=lambda config: best_split(job, config).time)]
+
+
+def _for_hopper(job: Job) -> Iterator[Config]:
+    rows, is_decoded = job.group_rows, job.decoder and not job.is_fp8
+    is_one_round = (
+        math.prod(job.tiles(SkinnyConfig.rows, SkinnyConfig.columns)) <= job.multiprocessors
+    )
+    if rows <= SkinnyConfig.rows and job.b.chunk_lanes == 16 and is_one_round:
+        yield from _SKINNY
+    if is_decoded and rows <= _MOST_ROWS_DECODED:
+        yield from _by_estimate(job, _SWAPPED)
+    is_direct = not workspace_of(job, _HOPPER[0])
+    if not is_direct:
+        yield from _SKINNY
+    if is_direct or job.is_worth_a_copy:
+        yield from _by_estimate(job, _HOPPER)
+    if is_decoded:
+        yield from _by_estimate(job, _SWAPPED)
+
+
 def _ranked(job: Job) -> Iterator[Config]:
     """Yield configs, the fastest first. The emulator keeps to those that it runs quickly."""
     rows, columns, is_on_gpu = job.group_rows, job.b.lines, not job.plan.target.is_emulated
@@ -152,12 +173,8 @@ def _ranked(job: Job) -> Iterator[Config]:
         yield from _THIN
     if rows <= 32 and columns <= 64 and job.a.depth <= 128:
         yield _SMALL
-    if is_on_gpu and job.decoder and not (job.a.format and job.b.format and job.a.format.bits == 8):
-        if rows <= _MOST_ROWS_DECODED:
-            yield next((c for c in _SWAPPED if c.rows >= rows), _SWAPPED[-1])
-    if is_on_gpu and job.tensor_format:
-        if job.is_worth_a_copy or not workspace_of(job, _HOPPER[0]):
-            yield HopperConfig(128 if rows > 64 else 64, 256, 1)
+    if is_on_gpu and job.tensor_format and job.a.depth and job.plan.target.capability == (9, 0):
+        yield from _for_hopper(job)
     yield from _SKINNY
     if rows <= 64:
         yield _LOW

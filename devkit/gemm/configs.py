@@ -23,7 +23,7 @@ class HopperConfig:
 
     The last `deferred` chunks of a tile are written while the next tile is multiplied. With
     `promotes`, each step's FP8 products, which the tensor cores add in about 14 bits, go into
-    float32 sums.
+    float32 sums. Only the first of so many `shares` of the tiles of A and B is loaded.
     """
 
     rows: int
@@ -31,7 +31,7 @@ class HopperConfig:
     cluster: int
     deferred: int = 2
     promotes: bool = False
-    fewest_steps: ClassVar[int] = 8  # No part of K is shorter than this.
+    shares: tuple[int, int] = (1, 1)
 
     @property
     def warps(self) -> int:
@@ -84,7 +84,6 @@ class SwappedConfig:
     rows: int
     columns: int = 128
     cluster: ClassVar[int] = 1
-    fewest_steps: ClassVar[int] = 4
 
     @property
     def warps(self) -> int:
@@ -150,7 +149,12 @@ class WarpsConfig:
     columns: int = 128
     warp_rows: int = 64
     stages: int = 3
-    fewest_steps: ClassVar[int] = 8
+    fewest_steps: ClassVar[int] = 8  # No part of K is shorter than this.
+
+    @property
+    def copies_last(self) -> bool:
+        """Whether there are stages enough to start a step's copies amid its last products."""
+        return self.stages > 2
 
     @property
     def threads(self) -> int:
@@ -162,7 +166,8 @@ class WarpsConfig:
         return (256 if self.warp_rows > 32 else 512) // self.threads
 
     def shared_bytes(self, steps: int, sums: Format, decoder: Decoder | None) -> int:
-        stages = min(self.stages, steps) * (self.rows + self.columns) * PANEL_BYTES
+        count = self.stages if self.copies_last else min(self.stages, steps)
+        stages = count * (self.rows + self.columns) * PANEL_BYTES
         if decoder:
             stages = self.stages * self.rows * PANEL_BYTES
             stages += 2 * self.columns * (PANEL_BYTES + FACTOR_BYTES)

@@ -1,22 +1,90 @@
+"""How long the Hopper kernels take with a tile and a split of K. Choosing is taking the least.
+
+The figures are microseconds, fitted to timings on an H200. Those of a tile are for 128 x 256.
+"""
+
 import math
 from typing import NamedTuple
 
-FORCED = None
+from typing_ext.tensor_cores.tiles import PANEL_BYTES
+
+from ..memory.sizes import ceil_div
+from .configs import HopperConfig, SwappedConfig
+from .job import Job
+from .partials import MOST_PARTS, partials_shape
+
+_MULTIPLY, _STEP, _PROMOTE = 0.616, 0.031, 0.123  # a tile's step, any step, and 128 columns of FP8
+_DECODE, _UNHIDDEN = {64: 0.17, 128: 0.266}, 0.305  # so many columns, and the products beside that
+_NEXT_TILE, _WRITE, _WRITE_SWAPPED, _CLUSTER = 0.2, 1.28, 3.88, 0.41
+_JOIN, _JOIN_PART, _JOIN_TILE, _SECOND_KERNEL = 1.85, 0.07, 1.26, 2.4
+_L2_BYTES, _MEMORY_BYTES, _PARTS_BYTES = 13.7e6, 3.7e6, 1.57e6  # in a microsecond
+_BLOCKS_FOR_BANDWIDTH = 90  # Fewer leave the memory partly idle.
+_FEWEST_STEPS = {HopperConfig: 2, SwappedConfig: 1}  # of a part
 
 
 class Estimate(NamedTuple):
+    """A time, with K in so many `parts`. A second kernel adds them, unless it `is_balanced`."""
+
     time: float
     parts: int = 1
     is_balanced: bool = False
 
 
-def best_split(job, config, steps):
-    most = max(1, job.multiprocessors // config.cluster)
-    tiles = math.prod(job.tiles(config.rows * config.cluster, config.columns))
-    rest = tiles % most
-    if FORCED:
-        return FORCED(tiles, rest, most, steps)
-    if job.fixed_parts() or job.ends or not rest:
-        return Estimate(0)
-    parts = min(most // rest, steps // 4, 8)
-    return Estimate(0, parts, parts > 1)
+def _slower(one: float, other: float, sharpness: int) -> float:
+    """Return about the greater of two times that overlap, and more where they are close."""
+    return float((one**sharpness + other**sharpness) ** (1 / sharpness))
+
+
+def _step(job: Job, config: HopperConfig | SwappedConfig) -> tuple[int, float, float]:
+    """Return the depth of a step, the time to multiply it, and the time of one block's loads."""
+    area, lines = config.rows * config.columns / 2**15, config.columns / config.cluster
+    if isinstance(config, SwappedConfig):
+        assert job.decoder
+        depth, inner = job.decoder.depth, job.decoder.steps
+        time = inner * max(_MULTIPLY * area, _DECODE[config.columns] + _UNHIDDEN * area)
+    else:
+        assert job.tensor_format
+        depth, inner = PANEL_BYTES // (1 if job.is_fp8 else job.tensor_format.dtype.itemsize), 1
+        time = _MULTIPLY * area + _STEP
+        if job.promotes:  # With two warpgroups, one multiplies while the other adds.
+            time += _PROMOTE * config.columns / (128 if config.rows == 64 else 1024)
+    return depth, time, PANEL_BYTES * (config.rows * inner + lines) / _L2_BYTES
+
+
+def best_split(job: Job, config: HopperConfig | SwappedConfig) -> Estimate:
+    """Return the quickest way to share the product among the multiprocessors."""
+    (depth, multiply, load), cluster = _step(job, config), config.cluster
+    most, steps = max(1, job.multiprocessors // cluster), ceil_div(job.a.depth, depth)
+    count, down, across = job.tiles(config.rows * cluster, config.columns)
+    if job.ends:  # A group's last tile is half empty, on average.
+        down = max(min(job.ends.size, job.a.lines), down - job.ends.size // 2)
+    tiles, area = count * down * across, config.rows * config.columns / 2**15
+    size = math.prod(job.out.shape) * job.sums.dtype.itemsize
+    lines = job.a.lines + job.b.lines * len(job.sides)
+    memory = (count * lines * steps * PANEL_BYTES + size / 2) / _MEMORY_BYTES
+    is_swapped = isinstance(config, SwappedConfig)
+    each, once = (_WRITE_SWAPPED * area, 0.0) if is_swapped else (_NEXT_TILE, _WRITE * area)
+
+    def round_of(blocks: float, steps: int) -> float:
+        return steps * _slower(multiply, load * blocks * cluster, 4) + each
+
+    def time(parts: int) -> float:
+        cut = tiles % most if parts > 1 else 0
+        rounds = ceil_div(tiles - cut, most)
+        total = rounds * round_of((tiles - cut) / max(rounds, 1), steps)
+        total += round_of(cut * parts, ceil_div(steps, parts)) if cut else 0
+        idle = max(1, _BLOCKS_FOR_BANDWIDTH / (tiles * parts * cluster)) ** 0.5
+        return _slower(total, memory * idle, 6) + once + _CLUSTER * (cluster > 1)
+
+    ways, cut = [Estimate(time(1))], tiles % most
+    if cut and not (job.fixed_parts() or job.ends):
+        for parts in range(
+            2, min(most // cut, steps // _FEWEST_STEPS[type(config)], MOST_PARTS) + 1
+        ):
+            if 4 * math.prod(partials_shape(cut * parts, config)) <= job.room:
+                join = _JOIN + parts * (_JOIN_PART + _JOIN_TILE * area)
+                ways.append(Estimate(time(parts) + join, parts, True))
+            if tiles == cut and job.may_split and parts * size <= job.room:
+                join = _SECOND_KERNEL + parts * (_JOIN_PART + size / _PARTS_BYTES)
+                ways.append(Estimate(time(parts) + join, parts))
+    return min(ways)

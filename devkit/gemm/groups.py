@@ -76,16 +76,16 @@ def _matrix_of(array: Value, kind: types.Type, number: ir.Value) -> ir.Value:
     if kind == array.type:
         return array.llvm
     context, builder = array.context, array.builder
-    whole = context.make_array(array.type)(context, builder, array.llvm)
+    # As operands, these would count as read at any place, in every later use of their stages.
+    whole_type, kind = (types.Array(t.dtype, t.ndim, "A") for t in (array.type, kind))
+    whole = context.make_array(whole_type)(context, builder, array.llvm)
     (count, *shape), (step, *strides) = (
         cgutils.unpack_tuple(builder, n, 3) for n in (whole.shape, whole.strides)
     )
     number = builder.select(builder.icmp_signed("==", count, I64(1)), I64(0), number)
     start = builder.gep(builder.bitcast(whole.data, I8.as_pointer()), [builder.mul(number, step)])
-    matrix, data = (
-        context.make_array(kind)(context, builder),
-        builder.bitcast(start, whole.data.type),
-    )
+    matrix = context.make_array(kind)(context, builder)
+    data = builder.bitcast(start, whole.data.type)
     context.populate_array(
         matrix, data=data, shape=shape, strides=strides, itemsize=whole.itemsize, meminfo=None
     )

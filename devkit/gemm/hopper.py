@@ -61,7 +61,8 @@ def _producer(variant: Variant, config: HopperConfig, tiles: DeviceFunction) -> 
         PANEL_BYTES // variant.formats[0].dtype.itemsize,
         narrowers(variant.is_grouped)[0],
     )
-    size = (config.rows + config.columns) * PANEL_BYTES
+    a_parts, b_parts = config.shares[0], config.shares[1] * parts
+    size = (config.rows // a_parts + config.columns // config.shares[1]) * PANEL_BYTES
     b_axis, beside = int(not variant.is_k_major[1]), config.columns // 2 * (not variant.is_gated)
 
     @inlined
@@ -80,14 +81,15 @@ def _producer(variant: Variant, config: HopperConfig, tiles: DeviceFunction) -> 
             index, batch = piece.corner, b_index(piece)
             for k in range(piece.first * depth, (piece.first + piece.steps) * depth, depth):
                 stage, full = tile.acquire(ring, step, size)
-                tile.tma_load(a_tiles[stage], a, a_corner(a.array.shape, index, index[-2], k), full)
+                corner = a_corner(a.array.shape, index, index[-2], k)
+                tile.tma_load(a_tiles[stage].part(0, a_parts), a, corner, full)
                 if rank == 0:
                     corner = b_corner(b.array.shape, batch, index[-1], k)
-                    tile.tma_load(b_tiles[stage].part(0, parts, b_axis), b, corner, full, cluster)
+                    tile.tma_load(b_tiles[stage].part(0, b_parts, b_axis), b, corner, full, cluster)
                 if parts == 2 and rank == cluster - 1:
                     corner = b_corner(b.array.shape, batch, index[-1] + beside, k)
                     tile.tma_load(
-                        b_tiles[stage].part(1, parts, b_axis), second, corner, full, cluster
+                        b_tiles[stage].part(1, b_parts, b_axis), second, corner, full, cluster
                     )
                 step += 1
             piece, cursor = find(shape, ends, plan, cursor)

@@ -69,6 +69,15 @@ class Job:
         return FLOAT32 if is_tf32 else tensor_format(self.a, self.b)
 
     @property
+    def is_fp8(self) -> bool:
+        """Whether Hopper's tensor cores take both operands as the 8-bit floats that they are."""
+        return all(x.format and x.format.is_float and x.format.bits == 8 for x in (self.a, self.b))
+
+    @property
+    def promotes(self) -> bool:
+        return self.is_fp8 and not self.settings.fast_accumulation
+
+    @property
     def decoder(self) -> Decoder | None:
         if self.b.element and self.tensor_format:
             return Decoder(

@@ -14,7 +14,7 @@ from typing_ext.tensor_cores.tiles import PANEL_BYTES
 from ..memory.sizes import ceil_div
 from ..mx.argument import Blocks
 from ..runtime.arrays import Array
-from ..runtime.operations.tiling import Use
+from ..runtime.operations.tiling import Use, is_small
 from . import passes, persistent, plain, skinny, thin, warps
 from .configs import (
     Config,
@@ -94,7 +94,8 @@ def _copied(job: Job, operands: list[Operand], format: Format, needs_k: bool) ->
     turned = [x.turned() if needs_k and not x.is_k_major else x for x in operands]
     is_ready = _in_chunks([x.stored for x in turned], format)[0].layout == "regular"
     needed = sum(repacked_bytes(x, format) for x in turned)
-    if is_ready or not job.is_worth_a_copy or needed > job.room:
+    gains = job.is_worth_a_copy and is_small(turned[0].stored.shape)
+    if is_ready or not gains or needed > job.room:
         return turned
     return [job.repack(x, format, pads=True) for x in turned]
 

@@ -134,9 +134,8 @@ def natural_format(a: Operand, b: Operand) -> Format:
     if len({bool(format.part) for format in wide}) > 1:
         return promote(*wide)
     if len(wide) > 1 or INT8 in (a.format, b.format):
-        raise DTypeError(
-            f"a has dtype {a.format or 'MX'} and b has dtype {b.format or 'MX'}; convert one of them"
-        )
+        left, right = (x.format or "MX" for x in (a, b))
+        raise DTypeError(f"a has dtype {left} and b has dtype {right}; convert one of them")
     return wide.pop() if wide else BFLOAT16
 
 

@@ -95,7 +95,7 @@ def _add(
     """Share out the tiles, and call `start(job, variant, blocks, last_arguments)`."""
     formats, most = formats_of(job, config), max(1, job.multiprocessors // config.cluster)
     tile = config.rows * config.cluster, config.columns
-    estimate = estimates.best_split(job, config, steps)
+    estimate = estimates.best_split(job, config)
 
     def multiply(job: Job, is_split: bool) -> None:
         variant, schedule = job.variant(formats, is_split, job.lanes), job.schedule(*tile, steps)
@@ -119,29 +119,36 @@ def _add(
     return job.split_k(estimate.parts, job.sums, multiply)
 
 
+def _lines_to_load(operand: Operand, most: int) -> int:
+    """TMA is slow to fill in lines that do not exist, so a tile leaves most of them unwritten."""
+    fewer = (n for n in (8, 16, 32) if operand.is_k_major and operand.lines <= n)
+    return next(fewer, most)
+
+
 def add_hopper(job: Job, config: HopperConfig) -> None:
     formats, is_gated = formats_of(job, config), len(job.sides) > 1
     job.a, *sides = _repacked(job, config)
     job.sides, depth = tuple(sides), PANEL_BYTES // formats[0].dtype.itemsize
     steps, kind = ceil_div(job.a.depth, depth), RoundingMap if formats[0] is FLOAT32 else TensorMap
-    is_fp8 = formats[0].bits == 8 and formats[0].is_float
-    promotes = is_fp8 and not job.settings.fast_accumulation
+    lines = config.columns // config.parts_of_b(is_gated)
+    a_lines = _lines_to_load(job.a, config.rows) if config.cluster == 1 else config.rows
+    b_lines = _lines_to_load(job.b, lines) if lines == config.columns else lines
+    config = replace(
+        config, promotes=job.promotes, shares=(config.rows // a_lines, lines // b_lines)
+    )
 
     def mapped(operand: Operand, lines: int) -> TensorMap:
         return kind(_array_of(operand), lines if operand.is_k_major else depth)
 
-    lines = config.columns // config.parts_of_b(is_gated)
-    maps = mapped(job.a, config.rows), mapped(sides[0], lines), mapped(sides[-1], lines)
+    maps = mapped(job.a, a_lines), mapped(sides[0], b_lines), mapped(sides[-1], b_lines)
 
     def start(job: Job, variant: Variant, blocks: int, last: tuple[object, ...]) -> None:
         way = _store_strategy(job, variant, config)
         # What is held back needs registers, and a step of the next tile to hide behind.
         most = 1 if isinstance(way, InRuns) or is_gated else 2
-        holds = not (promotes or variant.is_split or steps < 2)
+        holds = not (job.promotes or variant.is_split or steps < 2)
         deferred = min(config.deferred, most, way.chunks) * holds
-        kernel = hopper.kernel(
-            way.variant, replace(config, deferred=deferred, promotes=promotes), way
-        )
+        kernel = hopper.kernel(way.variant, replace(config, deferred=deferred), way)
         out: Array | Blocks | TensorMap = job.result_argument(job.lanes)
         if isinstance(way, InPairs):
             assert isinstance(out, Array)

@@ -221,8 +221,8 @@ def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
             while count < end:
                 stage = tile.receive(rings[1], count)
                 for step in unroll(steps):
-                    b, goes_on = operand(stage, warp, step), step > 0 or count > first
                     a = tiles()[0][tile.receive(rings[0], count * steps + step)]
+                    b, goes_on = operand(stage, warp, step), step > 0 or count > first
                     tile.wgmma(sums, b, a.T, goes_on)
                     if step == steps - 1:
                         tile.release(rings[1], count)

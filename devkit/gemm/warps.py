@@ -30,7 +30,7 @@ def kernel(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> CU
     fill, multiply, dtype, steps = feed_for(variant, config, decoder)
     start, find = finder(variant, config.rows, config.columns)
     b_index, own_out, own_stages = narrowers(variant.is_grouped)
-    height, stages, across = config.warp_rows, config.stages, config.columns // 64
+    height, copies_last, across = config.warp_rows, config.copies_last, config.columns // 64
     width, scratch = variant.result_columns(64), scratch_bytes(variant.sums)
     write, ahead = InRuns(variant, 64).writer(0, 1), config.stages - 1
 
@@ -54,16 +54,24 @@ def kernel(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> CU
             piece.first * steps,
             piece.steps * steps,
         )
-        has_rows, filled, used = piece.corner[-2] + row < piece.end, 0, 1 % stages
-        for step in range(count + ahead):
+        corner, batch, used, filled = piece.corner, b_index(piece), 0, ahead
+        for step in range(ahead):
+            if step < count:
+                fill(step, first + step, a, b, second, corner, batch)
+            tile.commit_copies()
+        for step in range(first, first + count):
             tile.wait_copies(ahead - 1)
             cuda.syncthreads()
-            if step < count:
-                fill(filled, first + step, a, b, second, piece.corner, b_index(piece))
+            if copies_last:  # With no branch between them, ptxas interleaves the two.
+                multiply(used, step, sums, row, column)
+                fill(filled, step + ahead, a, b, second, corner, batch)
+            else:
+                if step + ahead < first + count:
+                    fill(filled, step + ahead, a, b, second, corner, batch)
+                multiply(used, step, sums, row, column)
             tile.commit_copies()
-            if step >= ahead and has_rows:
-                multiply(used, first + step - ahead, sums, row, column)
             filled, used = used, 0 if used == ahead else used + 1
+        tile.wait_copies()
         cuda.syncthreads()
         own, offset = tile.accumulator(16, 64, dtype), warp * scratch
         for i in range(height // 16):  # One copy of the epilog serves them all.
@@ -71,9 +79,9 @@ def kernel(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> CU
                 if constant == i:
                     for j in unroll(8):
                         own[0, j] = sums[constant, j]
-            corner = moved_by(piece.corner, row + 16 * i, column)
-            if corner[-2] < piece.end:
-                write(offset, own, 0, own_out(piece, out), corner, own_stages(piece, chains))
+            index = moved_by(corner, row + 16 * i, column)
+            if index[-2] < piece.end:
+                write(offset, own, 0, own_out(piece, out), index, own_stages(piece, chains))
 
     matmul_warps.starts_early = True
     return matmul_warps

@@ -15,7 +15,7 @@ from ..memory.sizes import ceil_div
 
 CONFIGS: list[Config] = [*filter(None, choice.CANDIDATES), *map(PlainConfig, (128, 64, 32))]
 CONFIGS_BY_NAME = {repr(config): config for config in CONFIGS}
-_LONGEST_STEP = 256  # No kernel takes more of K at once, so a part of this length is never empty.
+_LONGEST_STEP = 128  # Only a decoder takes more of K at once. No part may be empty.
 
 
 class Choice(NamedTuple):
@@ -42,7 +42,8 @@ class _SplitJob(Job):
             multiply(job, is_split)
 
         if self.wanted:
-            parts = min(self.wanted, ceil_div(self.a.depth, _LONGEST_STEP))
+            step = self.decoder.depth if self.decoder else _LONGEST_STEP
+            parts = min(self.wanted, ceil_div(self.a.depth, step))
         super().split_k(parts, format, noting)
 
 

@@ -84,7 +84,7 @@ def multiply(
 
 @specialised
 def _along_k(tile: types.Type, row: types.Type, k: types.Type) -> DeviceFunction:
-    """Return eight elements of a row as the hardware sees them, whichever way the tile is stored."""
+    """Return eight elements of a row as the hardware sees them, however the tile is stored."""
     if not tile.layout.is_transposed:
         return lambda tile, row, k: as_multiplied(tile.load(row, k, 8))
     zeros = vector(np.float32, 8)

@@ -38,8 +38,8 @@ from ..vectors.masks import select
 class Stage:
     """One step of an epilog. `rule` plans `f(v, at, *operands)`, or `f(v)` if it is pointwise.
 
-    A stage that `is_builtin` is devkit's own, and computes in its `floor` or a wider format. One that
-    `takes_two` is a gate, whose rule plans `f(first, second)`.
+    A stage that `is_builtin` is devkit's own, and computes in its `floor` or a wider format. One
+    that `takes_two` is a gate, whose rule plans `f(first, second)`.
     """
 
     name: str

@@ -23,7 +23,7 @@ CONFIGS = {
     "odd hopper": HopperConfig(128, 192, 1),
     "narrow hopper": HopperConfig(64, 64, 2),
     "swapped hopper": SwappedConfig(128),
-    "wide swapped hopper": SwappedConfig(32, 256),
+    "narrow swapped hopper": SwappedConfig(32, 64),
     "low swapped hopper": SwappedConfig(16),
     "tall swapped hopper": SwappedConfig(256),
     "doubles": DoublesConfig(64, 64, 16),

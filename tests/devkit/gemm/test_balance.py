@@ -28,7 +28,7 @@ def share(monkeypatch, force):
         ("odd hopper", 100, 192, 320, 4, 2, np.float16),
         ("narrow hopper", 130, 60, 400, 6, 2, np.float32),
         ("low swapped hopper", 20, 100, 1024, 5, 5, np.float32),
-        ("wide swapped hopper", 20, 300, 256, 4, 2, np.float32),
+        ("narrow swapped hopper", 20, 100, 256, 4, 2, np.float32),
     ],
     ids=str,
 )

@@ -1,4 +1,4 @@
-"""Quantised weights, decoded in registers. Every code and scale must give what `dequantize` does."""
+"""Quantised weights, decoded in registers. Every code and scale must match `dequantize`."""
 
 import numpy as np
 import pytest

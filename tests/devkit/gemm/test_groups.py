@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import devkit as dk
+from devkit import nvmath_api
 from devkit.gemm import matmul
 
 from .test_decoding import spread_weights
@@ -73,6 +74,13 @@ def test_wrong_ends_that_the_host_cannot_see_stay_inside(rng, force, monkeypatch
 
 
 @pytest.mark.slow
+def test_a_bias_for_each_group_leaves_c_an_ordinary_input():
+    a, c = np.ones((8, 8), np.float32), np.ones((8, 8), np.float32)
+    dk.matmul(a, np.stack([a, a]), c=np.ones((2, 1, 8), np.float32), groups=np.array([3, 8]))
+    options = {"inplace": True}
+    assert (nvmath_api.matmul(a, a, c, beta=1, options=options) == 9).all()
+
+
 def test_no_groups_no_rows_and_no_depth():
     out = np.full((4, 8), UNTOUCHED, np.float32)
     dk.matmul(np.ones((4, 6)), np.ones((0, 6, 8)), out=out, groups=np.zeros(0, int))

@@ -109,6 +109,18 @@ def test_an_mx_result(rng, force, kernel, n, layout):
     assert_array_equal(result.scales, expected.scales)
 
 
+def test_lines_that_tma_does_not_load_reach_no_result(rng, force):
+    force("small hopper")
+    dk.matmul(*(np.full(shape, np.nan, np.float16) for shape in ((64, 512), (512, 128))))
+    a, b = small(rng, (5, 200)), small(rng, (200, 12), order="F")
+    product, (rows, columns) = exact(a) @ exact(b), (np.zeros(n, np.float32) for n in (5, 12))
+    sums = dk.stages.row_sums(rows) | dk.stages.column_sums(columns)
+    result = dk.matmul(a, b, sums, dtype=dk.mx.DType())
+    expected = dk.mx.quantize(product.astype(np.float32))
+    assert_array_equal(result.dequantize(), expected.dequantize())
+    assert_array_equal(np.r_[rows, columns], np.r_[product.sum(1), product.sum(0)])
+
+
 @pytest.mark.parametrize("kernel", ["warps", "hopper", "plain", "skinny"])
 def test_mx_operands(rng, force, kernel):
     force(kernel)

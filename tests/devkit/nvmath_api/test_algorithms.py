@@ -50,7 +50,7 @@ def test_attributes_change_the_launches(long):
     assert (best.tile, best.split_k) == ((128, 128), 4)
     assert best.reduction_scheme == SCHEMES.COMPUTE_TYPE
     assert best.algorithm.workspace_size == 4 * 40 * 8 * 4
-    best.tile, best.split_k = best.capabilities.tile_ids[-1], 3
+    best.tile, best.split_k = (32, 128), 3
     assert plan_of(product).launches[0].geometry.grid[0] == 2 * 3
     assert_array_equal(product.execute(), np.matmul(*long))
     best.reduction_scheme = SCHEMES.NONE
@@ -74,7 +74,7 @@ def test_preferences_and_the_memory_limit_filter(long, caplog):
     halves = Matmul(*(x.astype(np.float16) for x in long))
     plain = halves.plan(preferences={"numerical_impl_mask": FLAGS.OP_TYPE_FMA})
     assert {x.capabilities.numerical_impl_flags for x in plain} == {FLAGS.OP_TYPE_FMA}
-    assert Matmul(*long).plan(preferences={"numerical_impl_mask": FLAGS.OP_TYPE_TENSOR_MASK})
+    assert Matmul(*long).plan(preferences={"numerical_impl_mask": FLAGS.OP_TYPE_TENSOR_IMMA})
     assert "numerical_impl_mask is ignored" in caplog.text
 
 

@@ -290,6 +290,38 @@ def matmul_into_mx(w):
     return lambda: dk.matmul(a, b, dk.relu6, out), z.clamp(0, 6)
 
 
+def matmul_of_quantised_weights(w):
+    a, b = factors(w)
+    z, format, layout = a.double() @ b.double(), w.pick(["e4m3", "e2m1"]), w.pick(["rows", "tiled"])
+    out = w.maybe_output("out", z.shape, a.dtype)
+    return lambda: dk.matmul(a, dk.mx.quantize(b, format, layout=layout, axis=0), out=out), z
+
+
+def matmul_of_other_types(w):
+    a, b = factors(w, [torch.int8, torch.float32, torch.float64])
+    a = a[..., : w.pick([1, 3, None]), :]
+    z, dtype = a.double() @ b.double(), torch.int32 if a.dtype == torch.int8 else a.dtype
+    out, precision = w.maybe_output("out", z.shape, dtype), w.pick([None, "tf32"])
+    options = {"precision": precision} if precision and a.dtype == torch.float32 else {}
+    return lambda: dk.matmul(a, b, out=out, **options), z
+
+
+def matmul_in_groups(w):
+    m, n, k = (w.extent(600 if dk.uses_gpu() else 70) for _ in range(3))
+    count, dtype, format = w.pick([1, 3, 9]), w.pick(FLOATS), w.pick([None, "e2m1"])
+    a, b = w.input("a", (m, k), dtype), w.input("b", (count, n, k), dtype).mT
+    cuts = sorted(w.rng.integers(0, m + 1, count - 1).tolist())
+    ends, out = w.input("ends", (count,), torch.int32, [*cuts, m]), w.output("out", (m, n), dtype)
+    z = torch.cat([x @ y for x, y in zip(a.double().tensor_split(cuts), b.double(), strict=True)])
+
+    def call():
+        return dk.matmul(
+            a, dk.mx.quantize(b, format, axis=1) if format else b, out=out, groups=ends
+        )
+
+    return call, z
+
+
 def sparse(w):
     size, trailing, is_transposed = w.extent(90), w.pick([(), (w.extent(20),)]), w.pick([0, 1])
     x, data = w.input("x", (size, *trailing), torch.float32), w.input("d", (2, size), torch.float32)
@@ -316,6 +348,7 @@ CASES = [
     *(swiglu, norms, softmax, rows_into_mx, sparse),
     *(quantize, quantize_both_axes_and_relayout, quantize_per_tensor),
     *(matmul, matmul_into_c, matmul_with_side_outputs, matmul_of_mx_with_a_gate, matmul_into_mx),
+    *(matmul_of_quantised_weights, matmul_of_other_types, matmul_in_groups),
 ]
 
 

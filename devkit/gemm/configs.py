@@ -83,6 +83,7 @@ class SwappedConfig:
 
     rows: int
     columns: int = 128
+    pace: int = 256
     cluster: ClassVar[int] = 1
 
     @property
@@ -93,12 +94,16 @@ class SwappedConfig:
     def threads(self) -> int:
         return 32 * self.warps + WARPGROUP
 
+    def span(self, decoder: Decoder) -> int:
+        """Return the steps that a stage of A holds. With few rows, waiting for each would tell."""
+        return max(1, min(decoder.steps, self.pace // self.rows))
+
     def memory(self, decoder: Decoder) -> SwappedMemory:
         """Return the layout in which the two pipelines reach furthest along K."""
 
         def layout(a_stages: int, raw_stages: int) -> SwappedMemory:
             sizes = (
-                a_stages * self.rows * PANEL_BYTES,
+                a_stages * self.span(decoder) * self.rows * PANEL_BYTES,
                 raw_stages * self.columns * PANEL_BYTES,
                 raw_stages * self.columns * FACTOR_BYTES,
                 self.warps // 4 * min(self.rows // 16, 4) * SCRATCH_BYTES,
@@ -111,7 +116,7 @@ class SwappedConfig:
         layouts = (
             layout(a_stages, raw_stages)
             for raw_stages in range(2, _MOST_STAGES + 1)
-            for a_stages in range(2, raw_stages * decoder.steps + 1)
+            for a_stages in range(2, raw_stages * decoder.steps // self.span(decoder) + 1)
         )
         return max((m for m in layouts if m.end <= MAX_SHARED_BYTES), key=lambda m: m[:2])
 

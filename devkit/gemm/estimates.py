@@ -14,8 +14,10 @@ from .job import Job
 from .partials import MOST_PARTS, partials_shape
 
 _MULTIPLY, _STEP, _PROMOTE = 0.616, 0.031, 0.123  # a tile's step, any step, and 128 columns of FP8
+_PROMOTE_IN_STEP = 0.05  # A cluster holds narrow tiles in step, so that they overlap less.
+_ALONE = 1.06  # One warpgroup leaves the tensor cores idle between its steps.
 _DECODE, _UNHIDDEN = {64: 0.17, 128: 0.266}, 0.305  # so many columns, and the products beside that
-_NEXT_TILE, _WRITE, _WRITE_SWAPPED, _CLUSTER = 0.2, 1.28, 3.88, 0.41
+_NEXT_TILE, _WRITE, _WRITE_SWAPPED, _CLUSTER = 0.45, 1.28, 3.88, 0.41
 _JOIN, _JOIN_PART, _JOIN_TILE, _SECOND_KERNEL = 1.85, 0.07, 1.26, 2.4
 _L2_BYTES, _MEMORY_BYTES, _PARTS_BYTES = 13.7e6, 3.7e6, 1.57e6  # in a microsecond
 _BLOCKS_FOR_BANDWIDTH = 90  # Fewer leave the memory partly idle.
@@ -45,9 +47,10 @@ def _step(job: Job, config: HopperConfig | SwappedConfig) -> tuple[int, float, f
     else:
         assert job.tensor_format
         depth, inner = PANEL_BYTES // (1 if job.is_fp8 else job.tensor_format.dtype.itemsize), 1
-        time = _MULTIPLY * area + _STEP
+        time = _MULTIPLY * area * (_ALONE if config.rows == 64 else 1) + _STEP
         if job.promotes:  # With two warpgroups, one multiplies while the other adds.
             time += _PROMOTE * config.columns / (128 if config.rows == 64 else 1024)
+            time += _PROMOTE_IN_STEP * (config.cluster > 1) * (config.columns < 256)
     return depth, time, PANEL_BYTES * (config.rows * inner + lines) / _L2_BYTES
 
 

@@ -43,26 +43,20 @@ Rings = tuple[Pipeline, Pipeline]  # of A, and of the raw tiles
 @functools.cache
 def _tile_maker(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
     """Return the function that gives the first stage's tile of A, and its raw tile."""
-    rows, lines, dtype, offset = (
-        config.rows,
-        config.columns,
-        decoder.format.dtype,
-        config.memory(decoder).raw,
-    )
+    rows, lines, dtype = config.rows, config.columns, decoder.format.dtype
+    offset, depth = config.memory(decoder).raw, config.span(decoder) * STEP
 
     @inlined
     def tiles() -> tuple[Tile, Tile]:
-        return tile.shared(dtype, rows, STEP), tile.shared(np.uint8, lines, PANEL_BYTES, offset)
+        return tile.shared(dtype, rows, depth), tile.shared(np.uint8, lines, PANEL_BYTES, offset)
 
     return tiles
 
 
 def _producer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
-    (start, find), tiles = (
-        finder(variant, config.rows, config.columns),
-        _tile_maker(config, decoder),
-    )
-    steps, b_index = decoder.steps, narrowers(variant.is_grouped)[0]
+    start, find = finder(variant, config.rows, config.columns)
+    tiles, b_index = _tile_maker(config, decoder), narrowers(variant.is_grouped)[0]
+    spans, depth = decoder.steps // config.span(decoder), config.span(decoder) * STEP
     parts = config.columns // SIDE_LINES if variant.is_gated else 1
 
     @inlined
@@ -86,12 +80,11 @@ def _producer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
                     tile.tma_load(
                         raw_tiles[stage].part(part, parts), second if part & 1 else b, corner, full
                     )
-                for step in unroll(steps):
-                    stage, full = tile.acquire(rings[0], count * steps + step, a_tiles.nbytes)
-                    k = (turn * steps + step) * STEP
-                    tile.tma_load(
-                        a_tiles[stage], a, broadcast_index(a.array.shape, index, index[-2], k), full
-                    )
+                for span in unroll(spans):
+                    stage, full = tile.acquire(rings[0], count * spans + span, a_tiles.nbytes)
+                    k = (turn * spans + span) * depth
+                    corner = broadcast_index(a.array.shape, index, index[-2], k)
+                    tile.tma_load(a_tiles[stage], a, corner, full)
                 count += 1
             piece, cursor = find(shape, ends, plan, cursor)
 
@@ -102,10 +95,8 @@ def _helper(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Device
     """Return the loop of a warp that brings the scales. The two warps are a gate's two sides."""
     if not decoder.is_scaled:
         return inlined(lambda ring, b, shape, ends, plan, side: None)
-    (start, find), b_index = (
-        finder(variant, config.rows, config.columns),
-        narrowers(variant.is_grouped)[0],
-    )
+    start, find = finder(variant, config.rows, config.columns)
+    b_index = narrowers(variant.is_grouped)[0]
     (read, stash, _), depth, lines = decoder.functions, decoder.depth, config.columns
     offset, turns, is_gated = config.memory(decoder).factors, lines // 64, variant.is_gated
     scales = vector(np.uint8, depth // 32)
@@ -141,10 +132,8 @@ def _helper(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Device
 
 def _writer(variant: Variant, config: SwappedConfig, memory: SwappedMemory) -> DeviceFunction:
     """Return the function by which a warpgroup transposes its sums, 64 rows at a time."""
-    write_scratch, scratch_at = (
-        scratch_writer(variant.lanes, variant.is_gated, FLOAT32),
-        scratch_of(FLOAT32),
-    )
+    write_scratch = scratch_writer(variant.lanes, variant.is_gated, FLOAT32)
+    scratch_at = scratch_of(FLOAT32)
     height, width, offset = min(config.rows, 64), variant.result_columns(64), memory.scratch
     chunks, meetings = config.rows // height, memory.meetings
 
@@ -184,14 +173,12 @@ def _writer(variant: Variant, config: SwappedConfig, memory: SwappedMemory) -> D
 
 
 def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
-    (start, find), tiles = (
-        finder(variant, config.rows, config.columns),
-        _tile_maker(config, decoder),
-    )
+    start, find = finder(variant, config.rows, config.columns)
+    tiles, span = _tile_maker(config, decoder), config.span(decoder)
     memory, share, steps = config.memory(decoder), decoder.functions.share, decoder.steps
     write, settle = _writer(variant, config, memory), settler(1, variant.is_balanced)
     rows, lines, offset, dtype = config.rows, config.columns, memory.factors, decoder.format.dtype
-    _, own_out, own_stages = narrowers(variant.is_grouped)
+    spans, (_, own_out, own_stages) = steps // span, narrowers(variant.is_grouped)
 
     @inlined
     def operand(stage: int, warp: int, step: int) -> Vector:
@@ -221,17 +208,18 @@ def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
             while count < end:
                 stage = tile.receive(rings[1], count)
                 for step in unroll(steps):
-                    a = tiles()[0][tile.receive(rings[0], count * steps + step)]
                     b, goes_on = operand(stage, warp, step), step > 0 or count > first
-                    tile.wgmma(sums, b, a.T, goes_on)
+                    # With no wait here, ptxas would sink the decoding and serialise the products.
+                    a = tiles()[0][tile.receive(rings[0], count * spans + step // span)]
+                    tile.wgmma(sums, b, a.part(step % span, span, 1).T, goes_on)
                     if step == steps - 1:
                         tile.release(rings[1], count)
                     tile.wgmma_wait(sums, 1)
-                    if goes_on:
-                        tile.release(rings[0], count * steps + step - 1)
+                    if goes_on and step % span == 0:
+                        tile.release(rings[0], count * spans + step // span - 1)
                 count = np.int32(count + 1)
             tile.wgmma_wait(sums)
-            tile.release(rings[0], count * steps - 1)
+            tile.release(rings[0], count * spans - 1)
             if settle(sums, partials, plan, piece, warp):
                 write(sums, own_out(piece, out), piece.corner, own_stages(piece, stages), warp)
             piece, cursor = find(out.shape, ends, plan, cursor)
@@ -246,12 +234,7 @@ def kernel(variant: Variant, config: SwappedConfig, decoder: Decoder) -> CUDADis
         role(variant, config, decoder) for role in (_producer, _helper, _consumer)
     )
     memory, warps, helpers = config.memory(decoder), config.warps, _HELPERS * decoder.is_scaled
-    a_ring, a_stages, raw_ring, raw_stages = (
-        memory.a_ring,
-        memory.a_stages,
-        memory.raw_ring,
-        memory.raw_stages,
-    )
+    a_ring, raw_ring, (a_stages, raw_stages) = memory.a_ring, memory.raw_ring, memory[:2]
     meetings, is_short_of_registers = memory.meetings, config.rows > 128
 
     @cuda.jit(launch_bounds=(config.threads, 1))

@@ -1,6 +1,7 @@
 """RMSNorm, LayerNorm and softmax along the last axis."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,8 +10,10 @@ from typing_ext.core.formats import UINT8, format_of_dtype
 from typing_ext.language.totals import reductions_of
 
 from ..cache.compiled import result_format
-from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
+from ..epilogs.chain import Epilog, EpilogLike, identity, optional_epilog
 from ..epilogs.fusion import declare_epilog, fitted, takes_lanes, widened
+from ..epilogs.passes import add_epilog_pass
+from ..memory.sizes import round_up
 from ..mx.argument import Blocks
 from ..mx.array import MXArray
 from ..mx.formats import BLOCK, LibraryArray
@@ -22,12 +25,13 @@ from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.overlaps import Role
 from ..runtime.operations.plan import LaunchPlan
-from ..runtime.operations.tiling import Use, cover, matrices_of
+from ..runtime.operations.tiling import Use, cover, is_small, matrices_of
 from .kernel import row_kernel
 from .recipes import LAYER_NORM, RMS_NORM, SOFTMAX, Recipe
 from .sharing import share_rows
 from .teams import POST_BYTES, ROUNDS
 
+_FEWEST_FOR_PADDING, _ROWS_FOR_PADDING = 1 << 23, 16  # elements, and rows
 _BYTES_AHEAD = 6_000_000  # Rows that wait in shared memory ask the L2 cache for a row so far on.
 
 
@@ -43,6 +47,16 @@ def _lanes(x: Array, epilog: Epilog, is_mx: bool) -> int:
         return BLOCK if any(reductions_of(slot) for slot, _ in epilog._arrays()) else 16
     is_ragged = x.dtype.itemsize < 4 and not Use(x, 8).is_regular()
     return 16 if is_ragged and takes_lanes(epilog, x, 16) else 8
+
+
+def _padded(plan: LaunchPlan, use: Use | tuple[()], x: Array) -> Use | Array | tuple[()]:
+    """Copy a weight or bias into whole runs, if so many rows would each have to realign it."""
+    is_worth_it = x.size >= _FEWEST_FOR_PADDING and x.size >= _ROWS_FOR_PADDING * x.shape[-1]
+    if not (use and is_worth_it and is_small(x.shape)) or use.is_regular():
+        return use
+    padded = plan.workspace((round_up(x.shape[-1], BLOCK),), format_of_dtype(use.array.dtype))
+    add_epilog_pass(plan, use.array, identity, replace(padded, shape=use.shape))
+    return Use(padded, use.lanes).argument("regular")
 
 
 def plan_rows(
@@ -84,8 +98,8 @@ def plan_rows(
 
     inputs = (
         optional("residual", residual, shape),
-        optional("weight", weight, shape[-1:]),
-        optional("bias", bias, shape[-1:]),
+        _padded(plan, optional("weight", weight, shape[-1:]), x),
+        _padded(plan, optional("bias", bias, shape[-1:]), x),
     )
     sums = optional("residual_out", residual_out, shape, Role.OUTPUT)
     computed = declare_epilog(plan, epilog, given, lanes, shape)

@@ -16,7 +16,7 @@ from .teams import MOST_CLUSTERED
 _BYTES_HELD = 256  # by a thread: half the registers that the largest block allows it
 _FEWEST_THREADS = 4  # a row: they hold an MX block, or fill two sectors
 _LONGEST_IN_REGISTERS = 256  # threads: with more, a multiprocessor would hold only one row
-_LONGEST_LIGHT = 4096  # threads, for rows with one reduction
+_LONGEST_LIGHT = MOST_THREADS  # for rows with one reduction
 _LONGEST_RAGGED = WARP  # threads, for rows whose realignment needs registers too
 _SHARED_BYTES = 32 * 1024  # of a block, so that some blocks load while others wait for their team
 _STATIC_BYTES = 8 * 1024  # This much shared memory is left for the reductions.

@@ -118,14 +118,19 @@ def _forms(format: Format) -> list[tuple[tuple[int, int], str]]:
 
 @functools.cache
 def _instruction(format: Format) -> DeviceFunction:
-    sums, q = vector(SUMS_OF[format].dtype, 4), _share(format)
-    operands = vector(format.dtype, 4 * q), vector(format.dtype, 2 * q), sums
+    sums = vector(SUMS_OF[format].dtype, 4)
+    dtype, words = format.dtype, np.float64 if format is FLOAT64 else np.uint32
+    operands, by_lanes = (vector(words, 4), vector(words, 2), sums), inlined(_by_lanes(format))
 
     def or_newer(older: DeviceFunction, form: tuple[tuple[int, int], str]) -> DeviceFunction:
         newer = ptx(form[1], sums, *operands, portable=older, cc=form[0])
         return lambda a, b, c: newer(a, b, c)
 
-    return inlined(functools.reduce(or_newer, _forms(format), _by_lanes(format)))
+    def portable(a: Vector, b: Vector, c: Vector) -> Vector:
+        return by_lanes(a.view(dtype), b.view(dtype), c)
+
+    on_words = inlined(functools.reduce(or_newer, _forms(format), portable))
+    return inlined(lambda a, b, c: on_words(a.view(words), b.view(words), c))
 
 
 def _complex(a: Vector, b: Vector, c: Vector) -> Vector:

@@ -95,10 +95,8 @@ def issue(sums: Accumulator, a: SharedTile | Vector, b: SharedTile, accumulate: 
 
         def multiply(held: list[ir.Value]) -> list[ir.Value]:
             adds = builder.zext(accumulate.cast(types.boolean), I32)
+            emit_ptx(builder, "wgmma.fence.sync.aligned;", "", [], False)
             for step in range(steps):
-                # With a fence each, a step may start while the next one's registers are computed.
-                if step == 0 or isinstance(a.type, Vector):
-                    emit_ptx(builder, "wgmma.fence.sync.aligned;", "", [], False)
                 tiles = *first_operand(a, step), _descriptor(b, b.type.layout.is_transposed, step)
                 held = _in_place(builder, text, held, *tiles, I32(1) if step else adds)
             emit_ptx(builder, "wgmma.commit_group.sync.aligned;", "", [], False)

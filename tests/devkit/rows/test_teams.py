@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
-from devkit.rows import sharing
+from devkit.rows import operations, sharing
 from devkit.rows.operations import plan_rows
 from devkit.rows.recipes import SOFTMAX
 from devkit.runtime.calls import forget_plans, plan_of
@@ -64,3 +64,14 @@ def test_an_odd_shared_row_ends_in_mx_behind_an_epilog(team, rng):
     q = dk.rms_norm(x, epilog=epilog, dtype=dk.mx.DType(layout="tiled"))
     assert_array_equal(saved, np.maximum(dk.rms_norm(x, dtype=np.float32), 0))
     assert_is_mx_of(q, saved)
+
+
+@pytest.mark.parametrize("columns", [1001, 9003])
+def test_many_odd_rows_read_a_padded_copy_of_their_weight(monkeypatch, rng, columns):
+    x, (weight, bias) = exact_rows(rng, (16, columns)), exact_rows(rng, (2, columns))
+    options = {"bias": bias[::-1], "dtype": dk.mx.DType()}
+    expected = dk.layer_norm(x, weight, **options).dequantize()
+    monkeypatch.setattr(operations, "_FEWEST_FOR_PADDING", 0)
+    forget_plans()
+    assert_array_equal(dk.layer_norm(x, weight, **options).dequantize(), expected)
+    forget_plans()

@@ -101,6 +101,26 @@ def test_it_assembles(kernel, cc):
     assert bool(re.search("(?i)warning|performance loss", built.report)) == is_slow, built.report
 
 
+@pytest.mark.parametrize("cc", ARCHITECTURES, ids=str)
+@pytest.mark.parametrize(
+    "dtype, lanes, sums, oldest",
+    [
+        (np.float32, 2, np.float32, (8, 0)),
+        (np.int8, 8, np.int32, (7, 5)),
+        (np.float64, 2, np.float64, (8, 0)),
+    ],
+)
+def test_mma_of_other_types_assembles(dtype, lanes, sums, oldest, cc):
+    both = 2 * lanes
+
+    @cuda.jit
+    def product(x, c):
+        dk.store(c, 0, tile.mma(dk.load(x, 0, both), dk.load(x, 0, lanes), dk.load(c, 0, 4)))
+
+    ptx = dk.summary(product, np.zeros(16, dtype), np.zeros(4, sums), cc=cc).ptx
+    assert ("mma.sync" in ptx) == (cc >= oldest)
+
+
 @pytest.mark.parametrize("cc", [cc for cc in ARCHITECTURES if cc >= (9, 0)])
 def test_a_tensor_map_is_an_aligned_parameter(cc):
     ptx = dk.summary(with_tma, MAP, MAP, cc=cc).ptx

@@ -134,12 +134,12 @@ def _panel_steps(panel: Panel, lanes: int, threads: int) -> _PanelSteps:
     turns, lines = side * chunks // threads, threads // chunks
 
     @inlined
-    def slot(line: int, row: int) -> Index:
+    def slot(line: int, row: int) -> tuple[np.uint32, np.uint32]:
         """Permute each line's chunks, so that the lines of neighbouring runs use other banks."""
         return np.uint32(line), np.uint32(row ^ (np.uint32(line) // width & 7) * width)
 
     @inlined
-    def own_chunk(turn: int) -> Index:
+    def own_chunk(turn: int) -> tuple[np.uint32, np.uint32]:
         thread = np.uint32(cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x)
         return np.uint32(thread // chunks + turn * lines), np.uint32(thread % chunks * width)
 

@@ -36,7 +36,13 @@ CANDIDATES: list[Config | None] = [
     None,
     *_HOPPER,
     HopperConfig(128, 256, 2, deferred=0),
-    *(*_SWAPPED, *_SKINNY, _SMALL, _LOW, *_WARPS, *_DOUBLES, *_THIN),
+    *_SWAPPED,
+    *_SKINNY,
+    _SMALL,
+    _LOW,
+    *_WARPS,
+    *_DOUBLES,
+    *_THIN,
 ]
 _TMA_EXTENT_LIMIT = 2**31 - 256  # Coordinates have 32 bits, and a tile may reach past the edge.
 _MOST_ROWS_DECODED = 2048  # With more, decoding B once is quicker than decoding it for each tile.

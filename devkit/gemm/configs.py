@@ -14,7 +14,7 @@ from ..tile.pipelines import STAGE_BYTES
 from .decoders import FACTOR_BYTES, Decoder
 from .writers import SCRATCH_BYTES, scratch_bytes
 
-WARPGROUP, _MOST_STAGES = 128, 8
+WARPGROUP, _MOST_STAGES, _LINES_A_STAGE = 128, 8, 256
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,6 @@ class SwappedConfig:
 
     rows: int
     columns: int = 128
-    pace: int = 256
     cluster: ClassVar[int] = 1
 
     @property
@@ -96,7 +95,7 @@ class SwappedConfig:
 
     def span(self, decoder: Decoder) -> int:
         """Return the steps that a stage of A holds. With few rows, waiting for each would tell."""
-        return max(1, min(decoder.steps, self.pace // self.rows))
+        return max(1, min(decoder.steps, _LINES_A_STAGE // self.rows))
 
     def memory(self, decoder: Decoder) -> SwappedMemory:
         """Return the layout in which the two pipelines reach furthest along K."""

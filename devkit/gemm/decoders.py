@@ -42,7 +42,7 @@ def _by_bytes(low: int, high: int, selector: int) -> int:
     result = 0
     for place in range(4):
         digit = selector >> 4 * place
-        byte = np.int64(high if digit & 4 else low) >> 8 * (digit & 3) & 0xFF
+        byte = int(high if digit & 4 else low) >> 8 * (digit & 3) & 0xFF
         result |= (0xFF * (byte >> 7) if digit & 8 else byte) << 8 * place
     return result
 
@@ -115,7 +115,7 @@ def _scale_reader(count: int, lanes: int) -> DeviceFunction:
 @inlined
 def _stash(address: int, scales: Vector) -> None:
     bits = maximum(scales.astype(np.uint16) << 7, _SMALLEST_FACTOR)
-    store_shared(address, where(scales == NAN_BYTE, _NAN_FACTOR, bits))
+    store_shared(address, where(scales < NAN_BYTE, bits, _NAN_FACTOR))
 
 
 @inlined

@@ -19,8 +19,8 @@ from typing_ext.vectors.rearrange import concat
 from .. import tile
 from ..runtime.arrays import DTypeLike
 from .configs import DoublesConfig, WarpsConfig
-from .decoders import FACTOR_BYTES, Decoder
-from .hints import Accumulator, Matrix, Tile
+from .decoders import FACTOR_BYTES, STEP, Decoder
+from .hints import Accumulator, Coded, Matrix, Tile
 from .variant import Variant, corner_finder, orienter, stored_shape
 
 _DOUBLE = vector(np.float64, 1)
@@ -58,10 +58,8 @@ def _filler(variant: Variant, config: WarpsConfig) -> tuple[DeviceFunction, ...]
     pitch, threads = (config.rows + config.columns) * PANEL_BYTES, config.threads
     a_at = _stages_of(variant, 0, config.rows, 0, pitch)
     b_at = _stages_of(variant, 1, config.columns, config.rows * PANEL_BYTES, pitch)
-    (a_corner, b_corner), depth = (
-        map(corner_finder, variant.is_k_major),
-        PANEL_BYTES // variant.formats[0].dtype.itemsize,
-    )
+    a_corner, b_corner = map(corner_finder, variant.is_k_major)
+    depth = PANEL_BYTES // variant.formats[0].dtype.itemsize
     as_a, as_b = (orienter(not is_k_major) for is_k_major in variant.is_k_major)
     parts, axis = 1 + variant.is_gated, int(not variant.is_k_major[1])
 
@@ -117,9 +115,9 @@ def _decoded(variant: Variant, config: WarpsConfig, decoder: Decoder) -> Feed:
 
     @inlined
     def fill(
-        stage: int, step: int, a: Matrix, b: Matrix, second: Matrix, index: Index, batch: Index
+        stage: int, step: int, a: Matrix, b: Coded, second: Coded, index: Index, batch: Index
     ) -> None:
-        tile.copy_async(a_at(stage), a, a_corner(a.shape, index, index[-2], step * 64), threads)
+        tile.copy_async(a_at(stage), a, a_corner(a.shape, index, index[-2], step * STEP), threads)
         if step % steps == 0:
             (raw, factors), turn = raw_at(step), step // steps
             corner = broadcast_index(b[0].shape, batch, index[-1], turn * PANEL_BYTES)
@@ -133,11 +131,8 @@ def _decoded(variant: Variant, config: WarpsConfig, decoder: Decoder) -> Feed:
 
     @inlined
     def multiply(stage: int, step: int, sums: Accumulator, row: int, column: int) -> None:
-        a, (raw, factors), held = (
-            as_a(a_at(stage)),
-            raw_at(step),
-            cuda.local.array((down, 4), operand),
-        )
+        a, (raw, factors) = as_a(a_at(stage)), raw_at(step)
+        held = cuda.local.array((down, 4), operand)
         for i in unroll(down):
             for k in unroll(4):
                 held[i, k] = tile.load_a(a, row + 16 * i, 16 * k)

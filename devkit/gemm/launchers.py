@@ -142,7 +142,7 @@ def _add_thin(job: Job, config: ThinConfig) -> None:
     is_whole = not (
         job.a.depth % thin.depth_a_step(*way) or matrix.lines % thin.lines_a_block(*way)
     )
-    is_regular = is_whole and vectors.lines == config.rows and all(map(Use.is_regular, uses))
+    is_regular = is_whole and vectors.lines == config.rows and all(u.is_regular() for u in uses)
     read = (
         u.argument("regular" if is_regular else "ragged" if u.is_ragged() else "A") for u in uses
     )

@@ -6,7 +6,8 @@ still find each other's operands in the L2 cache. With groups, each group starts
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import numpy as np
 from numba import cuda
@@ -17,9 +18,11 @@ from typing_ext.memory.position import grid_index
 
 from .variant import Variant
 
+# These narrow an integer in device code, where it stays an ordinary number.
+int32, uint32, int64 = cast(tuple[Callable[[int], int], ...], (np.int32, np.uint32, np.int64))
 _BAND_ROWS = 2048  # The tiles that run at one time cover about a square, which spares the L2.
 _INVERSE_BITS = 20
-Cursor = tuple[np.int32, ...]  # the next work, and its group with that one's first row and work
+Cursor = tuple[int, ...]  # the next work, and its group with that one's first row and work
 
 
 class Schedule(NamedTuple):
@@ -44,7 +47,7 @@ class Schedule(NamedTuple):
         return Schedule(self.whole - cut, *self[1:4], cut, parts, share, surplus, inverse)
 
     def argument(self) -> "Schedule":
-        return Schedule(*map(np.int32, self))  # type: ignore[arg-type]
+        return Schedule(*map(int32, self))
 
 
 class Piece(NamedTuple):
@@ -63,8 +66,8 @@ def _cut(plan: Schedule, work: int) -> tuple[int, int, int]:
 
     After a division, ptxas would no longer keep the main loop's counters in uniform registers.
     """
-    tile = np.int32((work - plan.whole) * plan.inverse >> _INVERSE_BITS)
-    part = np.int32(work - plan.whole - tile * plan.parts)
+    tile = int32((work - plan.whole) * plan.inverse >> _INVERSE_BITS)
+    part = int32(work - plan.whole - tile * plan.parts)
     steps = plan.share + (part < plan.surplus) if tile < plan.cut else 0
     return plan.whole + tile, part * plan.share + min(part, plan.surplus), steps
 
@@ -79,12 +82,12 @@ def _next_group(
     """
     work, group, start, first = cursor
     while group < len(ends):
-        end = np.int32(min(max(np.int64(ends[group]), start), rows))
-        down = np.int32(np.uint32(end - start + height - 1) // np.uint32(height))
+        end = int32(min(max(int64(ends[group]), start), rows))
+        down = int32(uint32(end - start + height - 1) // uint32(height))
         if work < first + down * across:
             return (work, group, start, first), end, down
-        group, start, first = np.int32(group + 1), end, np.int32(first + down * across)
-    return (work, group, start, first), start, np.int32(0)
+        group, start, first = int32(group + 1), end, int32(first + down * across)
+    return (work, group, start, first), start, int32(0)
 
 
 class Finder(NamedTuple):
@@ -100,19 +103,19 @@ class Finder(NamedTuple):
 @functools.cache
 def finder(variant: Variant, rows: int, tile_columns: int, cluster: int = 1) -> Finder:
     columns, height = variant.result_columns(tile_columns), rows * cluster
-    band, zero = max(1, _BAND_ROWS // height), np.int32(0)
+    band, zero = max(1, _BAND_ROWS // height), int32(0)
     is_split, is_balanced = variant.is_split, variant.is_balanced
 
     @inlined
     def corner(work: int, down: int, across: int) -> tuple[int, int]:
-        first = np.uint32(np.uint32(work) // np.uint32(band * across) * band)
-        column, row = divmod(np.uint32(work - first * across), np.uint32(min(down - first, band)))  # type: ignore[arg-type]
-        top = np.int64(first + row) * height + cuda.blockIdx.x % cluster * rows
-        return top, np.int64(column) * columns
+        first = uint32(uint32(work) // uint32(band * across) * band)
+        column, row = divmod(uint32(work - first * across), uint32(min(down - first, band)))
+        top = int64(first + row) * height + cuda.blockIdx.x % cluster * rows
+        return top, int64(column) * columns
 
     @inlined
-    def after(work: int) -> np.int32:
-        return np.int32(work + cuda.gridDim.x // cluster)
+    def after(work: int) -> int:
+        return int32(work + cuda.gridDim.x // cluster)
 
     @inlined
     def in_matrices(
@@ -123,12 +126,12 @@ def finder(variant: Variant, rows: int, tile_columns: int, cluster: int = 1) -> 
         if is_balanced:  # noqa: SIM102  (Numba prunes only a plain test)
             if work >= plan.whole:
                 tile, first, count = _cut(plan, work)
-        matrix, within = divmod(np.uint32(tile), np.uint32(plan.down * plan.across))
+        matrix, within = divmod(uint32(tile), uint32(plan.down * plan.across))
         index = grid_index(shape, matrix, *corner(within, plan.down, plan.across))
         if is_split:  # The first axis counts the parts of K.
             first = count * index[0] // shape[0]
             count = count * (index[0] + 1) // shape[0] - first
-        piece = Piece(index, np.int32(first), np.int32(count), zero, shape[-2])
+        piece = Piece(index, int32(first), int32(count), zero, shape[-2])
         return piece, (after(work), zero, zero, zero)
 
     @inlined
@@ -139,8 +142,8 @@ def finder(variant: Variant, rows: int, tile_columns: int, cluster: int = 1) -> 
             ends, shape[0], height, plan.across, cursor
         )
         row, column = corner(work - first, max(down, 1), plan.across) if down else (0, 0)
-        piece = Piece((start + row, column), zero, np.int32(plan.steps if down else 0), group, end)
+        piece = Piece((start + row, column), zero, int32(plan.steps if down else 0), group, end)
         return piece, (after(work), group, start, first)
 
-    start = inlined(lambda: (np.int32(cuda.blockIdx.x // cluster), zero, zero, zero))
+    start = inlined(lambda: (int32(cuda.blockIdx.x // cluster), zero, zero, zero))
     return Finder(start, in_groups if variant.is_grouped else in_matrices)

@@ -1,7 +1,7 @@
 """Turns alpha, the operands' scales and beta C into stages in front of the gate and the epilog."""
 
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from ..epilogs import stages
 from ..epilogs.chain import Epilog, identity
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike, checks
-from ..runtime.arrays.array import Shape
+from ..runtime.arrays.array import Scalar, Shape
 
 Scale = complex | np.number[Any] | ArrayLike
 
@@ -40,9 +40,8 @@ class Scaling(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether these specs hold only integers, so that integer sums stay exact."""
-        kinds = (
-            x.dtype if isinstance(x, Array) else np.dtype(x.kind) for x in self if x is not None
-        )  # type: ignore[attr-defined]
+        given = cast(list[Array | Scalar], [x for x in self if x is not None])
+        kinds = (x.dtype if isinstance(x, Array) else np.dtype(x.kind) for x in given)
         return all(dtype.kind in "iub" for dtype in kinds)
 
     @classmethod

@@ -30,11 +30,12 @@ from .decoders import FACTOR_BYTES, STEP, Decoder
 from .groups import narrowers
 from .hints import Accumulator, DeviceTensorMap, Ends, Matrix, Pipeline, Stages, Tile
 from .partials import settler
-from .pieces import Schedule, finder
+from .pieces import Schedule, finder, int32
 from .variant import Variant
 from .writers import SCRATCH_BYTES, scratch_of, scratch_row, scratch_writer
 
 _HELPERS = 2
+_MOST_ROWS_BY_WARPS = 32  # With so few, wgmma takes as long as with more, and mma.sync is quicker.
 _AT_ONCE = 2  # A helper waits for memory once in so many raw tiles.
 SIDE_LINES = 32  # With a gate, a warpgroup's lines are so many from each side.
 Rings = tuple[Pipeline, Pipeline]  # of A, and of the raw tiles
@@ -172,13 +173,11 @@ def _writer(variant: Variant, config: SwappedConfig, memory: SwappedMemory) -> D
     return write
 
 
-def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
-    start, find = finder(variant, config.rows, config.columns)
-    tiles, span = _tile_maker(config, decoder), config.span(decoder)
-    memory, share, steps = config.memory(decoder), decoder.functions.share, decoder.steps
-    write, settle = _writer(variant, config, memory), settler(1, variant.is_balanced)
-    rows, lines, offset, dtype = config.rows, config.columns, memory.factors, decoder.format.dtype
-    spans, (_, own_out, own_stages) = steps // span, narrowers(variant.is_grouped)
+def _multiplier(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+    """Return the function by which a warp multiplies the raw tiles from `first` to `end`."""
+    tiles, span, steps = _tile_maker(config, decoder), config.span(decoder), decoder.steps
+    spans, share, dtype = steps // span, decoder.functions.share, decoder.format.dtype
+    rows, lines, offset = config.rows, config.columns, config.memory(decoder).factors
 
     @inlined
     def operand(stage: int, warp: int, step: int) -> Vector:
@@ -192,6 +191,53 @@ def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
         return words.view(dtype)
 
     @inlined
+    def by_wgmma(rings: Rings, sums: Accumulator, first: int, end: int, warp: int) -> None:
+        count = first
+        while count < end:
+            stage = tile.receive(rings[1], count)
+            for step in unroll(steps):
+                b, goes_on = operand(stage, warp, step), step > 0 or count > first
+                # With no wait here, ptxas would sink the decoding and serialise the products.
+                a = tiles()[0][tile.receive(rings[0], count * spans + step // span)]
+                tile.wgmma(sums, b, a.part(step % span, span, 1).T, goes_on)
+                if step == steps - 1:
+                    tile.release(rings[1], count)
+                tile.wgmma_wait(sums, 1)
+                if goes_on and step % span == 0:
+                    tile.release(rings[0], count * spans + step // span - 1)
+            count = int32(count + 1)
+        tile.wgmma_wait(sums)
+        tile.release(rings[0], count * spans - 1)
+
+    @inlined
+    def by_warps(rings: Rings, sums: Accumulator, count: int, end: int, warp: int) -> None:
+        for j in unroll(rows // 8):
+            sums[0, j] = 0
+        while count < end:
+            stage, a = tile.receive(rings[1], count), tiles()[0][tile.receive(rings[0], count)].T
+            for step in unroll(steps):
+                b = operand(stage, warp, step)
+                for k in unroll(4):
+                    for j in unroll(0, rows // 8, 2):
+                        left, right = tile.load_b(a, STEP * step + 16 * k, 8 * j)
+                        sums[0, j] = tile.mma(b[8 * k : 8 * k + 8], left, sums[0, j])
+                        sums[0, j + 1] = tile.mma(b[8 * k : 8 * k + 8], right, sums[0, j + 1])
+            tile.release(rings[1], count)
+            tile.release(rings[0], count)
+            count = int32(count + 1)
+
+    return by_warps if rows <= _MOST_ROWS_BY_WARPS else by_wgmma
+
+
+def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+    (start, find), rows = finder(variant, config.rows, config.columns), config.rows
+    multiply, write = _multiplier(config, decoder), _writer(variant, config, config.memory(decoder))
+    settle, (_, own_out, own_stages) = (
+        settler(1, variant.is_balanced),
+        narrowers(variant.is_grouped),
+    )
+
+    @inlined
     def consume(
         rings: Rings,
         stages: Stages,
@@ -201,25 +247,11 @@ def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
         plan: Schedule,
         warp: int,
     ) -> None:
-        sums, count = tile.accumulator(16, rows), np.int32(0)
+        sums, count = tile.accumulator(16, rows), int32(0)
         piece, cursor = find(out.shape, ends, plan, start())
         while piece.steps:
-            first, end = count, np.int32(count + piece.steps)
-            while count < end:
-                stage = tile.receive(rings[1], count)
-                for step in unroll(steps):
-                    b, goes_on = operand(stage, warp, step), step > 0 or count > first
-                    # With no wait here, ptxas would sink the decoding and serialise the products.
-                    a = tiles()[0][tile.receive(rings[0], count * spans + step // span)]
-                    tile.wgmma(sums, b, a.part(step % span, span, 1).T, goes_on)
-                    if step == steps - 1:
-                        tile.release(rings[1], count)
-                    tile.wgmma_wait(sums, 1)
-                    if goes_on and step % span == 0:
-                        tile.release(rings[0], count * spans + step // span - 1)
-                count = np.int32(count + 1)
-            tile.wgmma_wait(sums)
-            tile.release(rings[0], count * spans - 1)
+            first, count = count, int32(count + piece.steps)
+            multiply(rings, sums, first, count, warp)
             if settle(sums, partials, plan, piece, warp):
                 write(sums, own_out(piece, out), piece.corner, own_stages(piece, stages), warp)
             piece, cursor = find(out.shape, ends, plan, cursor)

@@ -27,8 +27,8 @@ from ..runtime.operations.overlaps import Role
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use, cover, is_small, matrices_of
 from .kernel import row_kernel
-from .recipes import LAYER_NORM, RMS_NORM, SOFTMAX, Recipe
-from .sharing import share_rows
+from .recipes import LAYER_NORM, MEAN, RMS_NORM, SOFTMAX, Recipe
+from .sharing import Work, share_rows
 from .teams import POST_BYTES, ROUNDS
 
 _FEWEST_FOR_PADDING, _ROWS_FOR_PADDING = 1 << 23, 16  # elements, and rows
@@ -113,8 +113,9 @@ def plan_rows(
             _require_floats("out", result)
         result = Use(result, lanes, is_written=True)
     is_light = not recipe.centre and Use(x, lanes).is_regular()
+    work: Work = "light" if is_light else "heavy" if recipe.centre is MEAN else "usual"
     held = given if residual is None else precision
-    sharing, block, blocks, shared = share_rows(target, shape, lanes, precision, held, is_light)
+    sharing, block, blocks, shared = share_rows(target, shape, lanes, precision, held, work)
     workspace: Array | tuple[()] = ()
     if sharing.team == "memory":
         workspace = plan.workspace((*matrices_of(shape)[:2], ROUNDS * blocks * POST_BYTES), UINT8)

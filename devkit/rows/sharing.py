@@ -1,6 +1,6 @@
 """Choosing how many threads and blocks share a row."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from typing_ext.core.formats import Format
 
@@ -22,6 +22,7 @@ _SHARED_BYTES = 32 * 1024  # of a block, so that some blocks load while others w
 _STATIC_BYTES = 8 * 1024  # This much shared memory is left for the reductions.
 _BUSY_THREADS = 128  # a multiprocessor: with fewer, rows are better shared among more threads
 _LEAST_SPREAD = 8192  # One block is done with a shorter row before a team would have met.
+Work = Literal["light", "usual", "heavy"]
 
 
 class Choice(NamedTuple):
@@ -60,15 +61,18 @@ def _in_shared_memory(target: Target, runs: int, lanes: int, held: Format) -> Ch
 
 
 def share_rows(
-    target: Target, shape: Shape, lanes: int, precision: Format, held: Format, is_light: bool
+    target: Target, shape: Shape, lanes: int, precision: Format, held: Format, work: Work
 ) -> Choice:
     """Choose for rows that are computed in `precision`, and whose values the format `held` has.
 
-    Aligned rows with one reduction are `light`: their threads wait too little to need company.
+    Aligned rows with one reduction are "light": their threads wait too little to need company.
+    Those with a mean are "heavy", and run quicker in more threads while a warp still holds them.
     """
     count, height, columns = matrices_of(shape)
     rows, runs = max(count * height, 1), max(ceil_div(columns, lanes), _FEWEST_THREADS)
     most_turns = max(1, _BYTES_HELD // (lanes * precision.dtype.itemsize))
+    if work == "heavy" and 2 * runs <= WARP * most_turns:
+        most_turns = max(1, most_turns // 2)
     turns = min(most_turns, 1 << (runs // _FEWEST_THREADS).bit_length() - 1)
     spare = target.multiprocessors // rows  # for each row, if there are too few to fill the card
     is_spread = spare > 1 and columns >= _LEAST_SPREAD
@@ -82,15 +86,12 @@ def share_rows(
     threads = ceil_div(runs, turns)
     if threads <= WARP:
         width = 1 << (threads - 1).bit_length()
+        if 4 * runs <= 3 * turns * width:  # Widths such as 768 are common, and registers scarce.
+            turns -= turns // 4
         return Choice(Sharing(lanes, turns, None, None, precision), (width, THREADS // width, 1))
 
-    longest = (
-        _LONGEST_LIGHT
-        if is_light
-        else _LONGEST_IN_REGISTERS
-        if shape[-1] % lanes == 0
-        else _LONGEST_RAGGED
-    )
+    longest = _LONGEST_RAGGED if columns % lanes else _LONGEST_IN_REGISTERS
+    longest = _LONGEST_LIGHT if work == "light" else longest
     is_long = threads > (widest if spare else longest)
     if is_long and (choice := _in_shared_memory(target, runs, lanes, held)):
         return choice

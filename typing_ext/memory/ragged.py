@@ -96,7 +96,9 @@ class RaggedRun(Run):
         else:
             super().store(v)
 
-    def _once(self, name: str, body: Callable[..., Words], words: Words, results: int) -> Words:
+    def _once(
+        self, name: str, body: Callable[..., Words | None], words: Words, results: int
+    ) -> Words:
         """Call `body(run, words)` as a function that is written once a module."""
 
         def emit(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:

@@ -29,10 +29,9 @@ _CLUSTER_DIMENSION, _EARLY_START = 4, 6  # These number a CUlaunchAttribute.
 @functools.cache
 def _attributes(is_early: bool, cluster: int) -> ctypes.Array[ctypes.Array[ctypes.c_uint32]]:
     """Return a launch's attributes. They stay alive, since recorded launches point to them."""
-    rows = [(_EARLY_START, 0, 1)] * is_early + [(_CLUSTER_DIMENSION, 0, cluster, 1, 1)] * bool(
-        cluster
-    )
-    return (ctypes.c_uint32 * 18 * len(rows))(*rows)
+    rows: list[tuple[int, ...]] = [(_EARLY_START, 0, 1)] * is_early
+    rows += [(_CLUSTER_DIMENSION, 0, cluster, 1, 1)] * bool(cluster)
+    return (ctypes.c_uint32 * 18 * len(rows))(*rows)  # type: ignore[misc]
 
 
 class LaunchConfig(ctypes.Structure):

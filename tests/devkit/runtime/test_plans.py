@@ -15,9 +15,10 @@ from devkit.gemm.matmul import plan_matmul
 from devkit.gemm.planning import Product
 from devkit.runtime.arrays import Array, Buffer, row_major_strides
 from devkit.runtime.calls import plan_of
-from devkit.runtime.device.architecture import most_shared_bytes
+from devkit.runtime.device.architecture import architecture_for, most_shared_bytes
 from devkit.runtime.device.target import Target
 from devkit.runtime.operations.plan import WORKSPACE
+from typing_ext.compat import assembly
 
 H100, A100 = Target("H100", 0, (9, 0), 132), Target("A100", 0, (8, 0), 108)
 T4 = Target("T4", 0, (7, 5), 40)
@@ -102,6 +103,21 @@ def test_a_plan_depends_on_specs_and_not_on_addresses_or_values():
 def test_the_kernels_of_a_product(target, m, n, k, dtype, expected):
     plan = product_plan(on_card(m, k, dtype=dtype), weights(k, n, dtype=dtype), target=target)
     assert names(plan) == expected
+
+
+@pytest.mark.parametrize("format", ["e2m1", "e4m3"])
+@pytest.mark.parametrize("rows", [64, 16, 128, 2048])
+def test_weights_are_decoded_in_the_main_loop_and_its_products_overlap(rows, format):
+    codes = weights(4096 // (1 + (format == "e2m1")), 14336, dtype=np.uint8)
+    if format == "e4m3":
+        codes = replace(codes, dtype=np.dtype(float8_e4m3fn))
+    scales = weights(128, 14336, dtype=np.uint8)
+    b = dk.mx.MXArray._of_checked(codes, scales, format, "rows", -2, 4096)
+    plan = product_plan(on_card(rows, 4096), b)
+    assert names(plan) == "swapped" and plan.workspace_bytes < codes.size
+    (launch,) = plan.launches
+    built = assembly.assemble(launch.kernel, launch.signature, architecture_for((9, 0)))
+    assert "Performance Loss" not in built.report
 
 
 @pytest.mark.parametrize("columns, by_tma", [(104, True), (100, False), (1, False)])

@@ -197,9 +197,9 @@ def documented(page, dtype):
 
 
 def exceeding(errors, figures):
-    """Return the errors that are beyond the manual's figures, which are the emulator's.
+    """Return the errors that are beyond the manual's figures.
 
-    A GPU's approximate instructions, on which libdevice builds, are a little less accurate.
+    Those of complex functions are the emulator's, and a GPU's instructions are less accurate.
     """
     assert errors.keys() == figures.keys()
     slack = {

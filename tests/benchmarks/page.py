@@ -20,10 +20,11 @@ SECTIONS = {
             "of bfloat16 cuBLAS's speed",
         ),
         "matmul_ragged": ("4099 x 2880 x 5003", "of cuBLAS's speed"),
-        "matmul_elsewhere": (
-            "Small products, float32 and mma.sync, the lowest",
-            "of cuBLAS's speed",
-        ),
+        "matmul_grouped": ("Experts", "of torch._grouped_mm's speed"),
+        "matmul_grouped_mxfp4": ("Experts in MXFP4", "of bfloat16 torch._grouped_mm's speed"),
+        "matmul_int8": ("int8", "of torch._int_mm's speed"),
+        "matmul_tf32": ("TF32", "of cuBLAS's speed"),
+        "matmul_mma_sync": ("The kernel of other cards", "of cuBLAS's speed"),
     },
     "Memory-bound jobs": {
         "kernel_bias_gelu": ("Bias + GELU in a user's kernel", COPY),
@@ -34,6 +35,7 @@ SECTIONS = {
         "mx_both_axes": ("MXFP8 along both axes", COPY),
         "mx_dequantize": ("Dequantising, the slower way", COPY),
         "mx_narrow": ("MXFP4", COPY),
+        "fp8_per_tensor": ("FP8 with one scale", COPY),
         "rmsnorm_mx": ("RMSNorm into MXFP8", COPY),
         "layernorm_mx": ("Residual + LayerNorm into MXFP8", COPY),
         "swiglu_mx": ("SwiGLU into MXFP8", COPY),
@@ -51,7 +53,7 @@ SECTIONS = {
     "Arithmetic": {
         "packed_fma": ("half2 and bfloat16x2 FMA", "of CUDA C++'s speed"),
         "block_reduce": ("Block reduction", "of CUB's speed"),
-        "block_sort": ("Block sort, the lowest of four", "of CUB's speed"),
+        "block_sort": ("Block sort, the mean of four", "of CUB's speed"),
         "grid_scan": ("Running totals of a whole array", "of CUB's speed"),
         "rgb_resize": ("Bilinear resize of RGB bytes", "of plain Numba's speed"),
         "n_body": ("Gravity between all pairs", "of plain Numba's speed"),

@@ -126,11 +126,9 @@ class _PanelSteps(NamedTuple):
 @functools.cache
 def _panel_steps(panel: Panel, lanes: int, threads: int) -> _PanelSteps:
     side, width, dtype = panel.side, panel.lanes, panel.format.dtype
-    chunks, chunk, run = (
-        side // width,
-        vector(dtype, width),
-        vector(panel.format.widened.dtype, lanes),
-    )
+    chunks = side // width
+    chunk = vector(dtype, width)
+    run = vector(panel.format.widened.dtype, lanes)
     turns, lines = side * chunks // threads, threads // chunks
 
     @inlined

@@ -126,10 +126,8 @@ class Pass:
         if panels[1] and turned[1]:
             out = Use(turned[1].moveaxis(axis, -1), panels[1].lanes, is_written=True)
         shape = moved(self.x.shape, axis, -2)
-        (count, rows, columns), block = (
-            self.reach or matrices_of(shape),
-            kernels.transposing_block(side, lanes),
-        )
+        count, rows, columns = self.reach or matrices_of(shape)
+        block = kernels.transposing_block(side, lanes)
         threads = count, ceil_div(rows, side) * block[1], ceil_div(columns, side) * block[0]
         kernel = kernels.transposing(lanes, self.sink, axis, *panels)
         args = x, fitted(self.epilog, self.x.shape, lanes), out, shape

@@ -72,10 +72,8 @@ def _suits_hopper(job: Job, config: HopperConfig) -> bool:
     if not _suits_tma(job, config) or (job.plan.target.is_emulated and config.cluster > 1):
         return False
     # Each side of a gate, and each load of a B that lies along N, has whole panels.
-    is_gated, is_along_n = (
-        len(job.sides) > 1,
-        formats_of(job, config)[1].bits == 16 and not job.b.is_k_major,
-    )
+    is_gated = len(job.sides) > 1
+    is_along_n = formats_of(job, config)[1].bits == 16 and not job.b.is_k_major
     return not (is_gated or is_along_n) or config.columns // config.parts_of_b(is_gated) % 64 == 0
 
 
@@ -155,6 +153,7 @@ def _by_estimate(job: Job, configs: Sequence[HopperConfig | SwappedConfig]) -> l
 
 
 def _for_hopper(job: Job) -> Iterator[Config]:
+    """The kernel for few rows starts soonest, and wins on 8-bit weights while it has one round."""
     rows, is_decoded = job.group_rows, job.decoder and not job.is_fp8
     is_one_round = (
         math.prod(job.tiles(SkinnyConfig.rows, SkinnyConfig.columns)) <= job.multiprocessors

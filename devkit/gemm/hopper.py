@@ -57,10 +57,8 @@ def _producer(variant: Variant, config: HopperConfig, tiles: DeviceFunction) -> 
     a_corner, b_corner = map(corner_finder, variant.is_k_major)
     cluster, parts = config.cluster, config.parts_of_b(variant.is_gated)
     start, find = finder(variant, config.rows, config.columns, cluster)
-    depth, b_index = (
-        PANEL_BYTES // variant.formats[0].dtype.itemsize,
-        narrowers(variant.is_grouped)[0],
-    )
+    depth = PANEL_BYTES // variant.formats[0].dtype.itemsize
+    b_index = narrowers(variant.is_grouped)[0]
     a_parts, b_parts = config.shares[0], config.shares[1] * parts
     size = (config.rows // a_parts + config.columns // config.shares[1]) * PANEL_BYTES
     b_axis, beside = int(not variant.is_k_major[1]), config.columns // 2 * (not variant.is_gated)
@@ -158,10 +156,8 @@ def _consumer(
 
         @inlined
         def write(sums: Accumulator, out: Matrix, stages: Stages, piece: Piece, warp: int) -> None:
-            offset, index = (
-                scratch_offset + warp * SCRATCH_BYTES,
-                moved_by(piece.corner, 16 * warp, 0),
-            )
+            offset = scratch_offset + warp * SCRATCH_BYTES
+            index = moved_by(piece.corner, 16 * warp, 0)
             write_chunks(offset, sums, 0, own_out(piece, out), index, own_stages(piece, stages))
 
         return write

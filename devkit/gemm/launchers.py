@@ -127,10 +127,8 @@ def _add_warps(job: Job, config: WarpsConfig) -> None:
 def _add_thin(job: Job, config: ThinConfig) -> None:
     is_b = job.a.lines <= job.b.lines
     vectors, matrix = (job.a, job.b) if is_b else (job.b, job.a)
-    vectors, way = (
-        vectors if vectors.is_k_major else vectors.turned(),
-        (job.sums, matrix.is_k_major),
-    )
+    vectors = vectors if vectors.is_k_major else vectors.turned()
+    way = (job.sums, matrix.is_k_major)
     steps = ceil_div(job.a.depth, thin.depth_a_step(*way))
     blocks = math.prod(job.out.shape[:-2]) * ceil_div(matrix.lines, thin.lines_a_block(*way))
     affordable = job.room / (math.prod(job.out.shape) * job.sums.dtype.itemsize)

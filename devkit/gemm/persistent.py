@@ -105,10 +105,8 @@ def _add(
         if estimate.is_balanced:
             cut, parts = schedule.whole % most, estimate.parts
             schedule = schedule.balanced(cut, parts)
-            clusters, variant = (
-                most if rounds > 1 else cut * parts,
-                replace(variant, is_balanced=True),
-            )
+            clusters = most if rounds > 1 else cut * parts
+            variant = replace(variant, is_balanced=True)
             workspace = job.plan.workspace(partials_shape(cut * parts, config), job.sums)
             partials = Use(workspace, 4, True).argument("regular")
         last = job.ends_argument, partials, schedule.argument()

@@ -59,10 +59,8 @@ def kernel(variant: Variant, config: PlainConfig) -> CUDADispatcher:
     )
     half, row_of_sums = COLUMNS // 2, vector(dtype, 2 * LANES)
     beside, a_width, b_width = half * (not is_gated), rows + _PADDING, COLUMNS + _PADDING
-    (start, find), (b_index, own_out, own_stages) = (
-        finder(variant, rows, COLUMNS),
-        narrowers(variant.is_grouped),
-    )
+    start, find = finder(variant, rows, COLUMNS)
+    b_index, own_out, own_stages = narrowers(variant.is_grouped)
 
     @cuda.jit(launch_bounds=(config.threads, 2))
     def matmul_plain(
@@ -101,10 +99,8 @@ def kernel(variant: Variant, config: PlainConfig) -> CUDADispatcher:
             both = sums[0]
             for i in unroll(1, own):
                 both = sums[i] if i == turn % own else both
-            v, at = (
-                both[:LANES] if turn < own else both[LANES:],
-                moved_by(index, row + turn % own, column + turn // own * half),
-            )
+            v = both[:LANES] if turn < own else both[LANES:]
+            at = moved_by(index, row + turn % own, column + turn // own * half)
             write_run(out, at, stages, v, both[LANES:])
             flush_warp(stages[-1], at, _SIDE, 2, turn % own == own - 1)
 

@@ -85,11 +85,9 @@ def checked_job(
     if ends:
         groups.check_shapes(ends, a_shape, b_shape)
     # With groups, the product's first axis is theirs. The scales and c see it; the result lacks it.
-    product, natural, sums = (
-        _product_shape(a, b, a_shape, b_shape),
-        natural_format(a, b),
-        sums_format(a, b),
-    )
+    product = _product_shape(a, b, a_shape, b_shape)
+    natural = natural_format(a, b)
+    sums = sums_format(a, b)
     if is_gated and (b.lines % 2 or len(b_shape) == 1):
         raise ValueError(f"a gate needs an even number of columns, and b has shape {b_shape}")
     scaled = *product[:-1], b.lines // 2 if is_gated else b.lines

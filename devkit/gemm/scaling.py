@@ -65,10 +65,8 @@ class Scaling(NamedTuple):
 
 def by_lines(name: str, scales: list[Scale | None], axis: int, product: Shape) -> Epilog:
     """Return the stages that scale the product's rows (axis -2) or columns (axis -1)."""
-    chain, lines = (
-        identity,
-        (*product[:-2], *((product[-2], 1) if axis == -2 else (1, product[-1]))),
-    )
+    chain = identity
+    lines = (*product[:-2], *((product[-2], 1) if axis == -2 else (1, product[-1])))
     for array in (arrays.require(name, scale) for scale in scales if scale is not None):
         is_batch = len(array.shape) > 1 and checks.broadcasts(array.shape, lines)
         if not (array.size == 1 or array.shape == (product[axis],) or is_batch):

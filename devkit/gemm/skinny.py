@@ -169,14 +169,10 @@ def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> 
     ) -> None:
         index, first, count, _, _ = find(out.shape, ends, plan, begin())[0]
         warp, sums = cuda.threadIdx.x >> 5, tile.accumulator(COLUMNS, ROWS)
-        start, turns = (
-            (4 * (first + warp) + (cuda.laneid & 3)) * run,
-            (count - warp + warps - 1) // warps,
-        )
-        scales, next_scales = (
-            cuda.local.array(_LINES, np.uint32),
-            cuda.local.array(_LINES, np.uint32),
-        )
+        start = (4 * (first + warp) + (cuda.laneid & 3)) * run
+        turns = (count - warp + warps - 1) // warps
+        scales = cuda.local.array(_LINES, np.uint32)
+        next_scales = cuda.local.array(_LINES, np.uint32)
         if turns > 0:
             for j in unroll(_LINES):
                 at = line_at(b, index, j, start)

@@ -232,10 +232,8 @@ def _multiplier(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
 def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
     (start, find), rows = finder(variant, config.rows, config.columns), config.rows
     multiply, write = _multiplier(config, decoder), _writer(variant, config, config.memory(decoder))
-    settle, (_, own_out, own_stages) = (
-        settler(1, variant.is_balanced),
-        narrowers(variant.is_grouped),
-    )
+    settle = settler(1, variant.is_balanced)
+    _, own_out, own_stages = narrowers(variant.is_grouped)
 
     @inlined
     def consume(

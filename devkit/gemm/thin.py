@@ -45,11 +45,9 @@ def kernel(format: Format, is_k_major: bool, count: int) -> CUDADispatcher:
     If the matrix is contiguous along K, a warp takes one line. Otherwise a thread takes a run of
     lines, and the block's warps take turns along K.
     """
-    lanes, lines, depth = (
-        lanes_of(format),
-        lines_a_block(format, is_k_major),
-        depth_a_step(format, is_k_major),
-    )
+    lanes = lanes_of(format)
+    lines = lines_a_block(format, is_k_major)
+    depth = depth_a_step(format, is_k_major)
     values = vector(format.dtype, lanes)
 
     @inlined

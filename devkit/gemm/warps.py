@@ -49,11 +49,9 @@ def kernel(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> CU
         if piece.corner[-2] >= piece.end:  # The groups need fewer blocks than they might have.
             return
         row, column = warp // across * height, warp % across * width
-        sums, first, count = (
-            tile.accumulator(height, 64, dtype),
-            piece.first * steps,
-            piece.steps * steps,
-        )
+        sums = tile.accumulator(height, 64, dtype)
+        first = piece.first * steps
+        count = piece.steps * steps
         corner, batch, used, filled = piece.corner, b_index(piece), 0, ahead
         for step in range(ahead):
             if step < count:

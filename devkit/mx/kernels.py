@@ -64,11 +64,9 @@ def down_columns(
     runs_a_row = width // lanes
     rows_a_turn = panel.threads // runs_a_row
     turns = PANEL_ROWS // rows_a_turn
-    run, kept, column_run = (
-        vector(given.dtype, lanes),
-        vector(held, lanes),
-        vector(np.float32, _HEIGHT),
-    )
+    run = vector(given.dtype, lanes)
+    kept = vector(held, lanes)
+    column_run = vector(np.float32, _HEIGHT)
     # The spare row and columns spread both phases over the banks.
     staged_shape = _BANDS, _HEIGHT + 1, width + 16 // held.itemsize
 

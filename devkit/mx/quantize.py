@@ -59,10 +59,8 @@ def _down_columns(
     )
     count, columns, rows = covered(down.shape, down.layout)
     panels = ceil_div(rows, kernels.PANEL_ROWS), ceil_div(columns, panel.columns)
-    args, threads = (
-        (Use(x, lanes), fitted(epilog, x.shape, lanes), seed, down, across or ()),
-        panel.threads,
-    )
+    args = (Use(x, lanes), fitted(epilog, x.shape, lanes), seed, down, across or ())
+    threads = panel.threads
     cover(plan, kernel, args, (count, panels[0], panels[1] * threads), (threads, 1, 1))
 
 

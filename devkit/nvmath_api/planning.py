@@ -220,10 +220,8 @@ def plan_product(
     product = Product(left.operand(by_columns), right.operand(by_columns), chain, None, scaling)
     job = _job(plan, product, out, recipe)
     if all(problem.shape):
-        plan.suitable, plan.tuning_key = (
-            suitable_configs(job),
-            tuned.key_of(target, operands, recipe),
-        )
+        plan.suitable = suitable_configs(job)
+        plan.tuning_key = tuned.key_of(target, operands, recipe)
         if wanted == Choice() and now.follows_tuning:
             wanted = tuned.recall(plan.tuning_key)
         plan.choice = add_chosen(job, wanted, now.forces_float32)

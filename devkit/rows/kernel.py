@@ -74,10 +74,8 @@ def row_kernel(
     of_lanes, operation, neutral = recipe.centre or MEAN
     read, hold, of_row = reader(precision, lanes), holder(precision, lanes, room), across_row(team)
     is_cluster, meets_in_memory = team == "cluster", team == "memory"
-    is_trusted, measure = (
-        careful.trust_test(precision),
-        careful.measurer(precision, lanes, has_mean, team),
-    )
+    is_trusted = careful.trust_test(precision)
+    measure = careful.measurer(precision, lanes, has_mean, team)
     resident = 6 if lanes * precision.bits <= 256 else 5 if lanes * precision.bits <= 512 else 3
     together = BLOCK if ends_in_mx else lanes  # Threads that share a block leave together.
     # `sums` may be an input, which a careful row reads again, so it is written last. Until then
@@ -117,10 +115,8 @@ def row_kernel(
             posts = element_address(workspace, (matrix, row, 0))
         if is_cluster:
             announce_start()
-        rest, end = (
-            index_into(x, first + turns * step),
-            index_into(x, length + together - 1 & -together),
-        )
+        rest = index_into(x, first + turns * step)
+        end = index_into(x, length + together - 1 & -together)
         held = cuda.local.array(room, values)
         if holds_some:
             hold(held, x, residual, with_column(index, first), step)

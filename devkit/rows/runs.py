@@ -30,10 +30,8 @@ from ..mx.access import with_column
 from ..reduce.warp import block_size, thread_rank
 from ..runtime.device.geometry import Team
 
-MOST_THREADS, SHARED_THREADS = (
-    512,
-    256,
-)  # of a block that holds rows in registers, or in shared memory
+MOST_THREADS = 512  # of a block that holds rows in registers
+SHARED_THREADS = 256  # of one that holds them in shared memory
 _BYTES_IN_FLIGHT = 64
 OptionalArray = DeviceArray | tuple[()]  # An array that was not given comes as an empty tuple.
 Result = DeviceArray | DeviceMXArray
@@ -140,11 +138,9 @@ def from_global(precision: Format, lanes: int) -> Rereading:
 @functools.cache
 def from_shared(precision: Format, held: Format, lanes: int) -> Rereading:
     """Each thread has slots of its own in the dynamic shared memory, so it needs no barrier."""
-    values, kept, size = (
-        vector(precision.dtype, lanes),
-        vector(held.dtype, lanes),
-        held.dtype.itemsize,
-    )
+    values = vector(precision.dtype, lanes)
+    kept = vector(held.dtype, lanes)
+    size = held.dtype.itemsize
     batch = turns_in_flight(held, lanes)
     hold = holder(held, lanes, batch)
 

@@ -191,10 +191,8 @@ def _add_to_run(run: Run, v: Registers) -> Registers:
 def _add_to_element(run: Run, lane: int, v: Registers) -> Registers:
     """Add to the lanes of one element, which is itself a vector or a complex number."""
     builder, (is_inside, pointer) = run.builder, run.element(lane)
-    row, length = (
-        builder.bitcast(pointer, I8.as_pointer()),
-        builder.select(is_inside, I64(v.count), I64(0)),
-    )
+    row = builder.bitcast(pointer, I8.as_pointer())
+    length = builder.select(is_inside, I64(v.count), I64(0))
     inner = Run(
         builder, v.format, v.count, row, I64(v.format.dtype.itemsize), I64(0), length, False
     )

@@ -173,12 +173,10 @@ class RaggedRun(Run):
         return shifted_words(self.builder, fetched[:-1], fetched[-1], self._chunk.words, unit)
 
     def _get(self, filler: Words) -> Words:
-        builder, chunk, (start, skip), inside = (
-            self.builder,
-            self._chunk,
-            self._start(),
-            self._lanes_inside(),
-        )
+        builder = self.builder
+        chunk = self._chunk
+        start, skip = self._start()
+        inside = self._lanes_inside()
         is_whole = builder.icmp_unsigned(">=", inside, I32(self.count))
 
         def aligned() -> Words:

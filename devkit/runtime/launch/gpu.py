@@ -118,10 +118,8 @@ class GpuLauncher:
         config = LaunchConfig((*geometry.grid, *geometry.block, geometry.shared), self.stream)
         is_early = geometry.is_early and self.target.capability >= (9, 0)
         if attributes := _attributes(is_early, geometry.cluster):
-            config.attributes, config.attribute_count = (
-                ctypes.addressof(attributes),
-                len(attributes),
-            )
+            config.attributes = ctypes.addressof(attributes)
+            config.attribute_count = len(attributes)
         return config
 
     def start(self, launch: Launch, loaded: Any, values: Values) -> None:

@@ -9,12 +9,13 @@ from numba import cuda
 from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.formats import COMPLEX, FLOAT64
 from typing_ext.core.hints import Index, Vector
+from typing_ext.language.inline_ptx import ptx
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import broadcast_index
 from typing_ext.memory.shared_memory import load_shared, shared_address
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 from typing_ext.vectors.classes import vector
-from typing_ext.vectors.rearrange import concat
+from typing_ext.vectors.rearrange import bitcast, concat, map_lanes
 
 from .. import tile
 from ..runtime.arrays import DTypeLike
@@ -77,19 +78,42 @@ def _filler(variant: Variant, config: WarpsConfig) -> tuple[DeviceFunction, ...]
     return fill, inlined(lambda stage: as_a(a_at(stage))), inlined(lambda stage: as_b(b_at(stage)))
 
 
+def _half_a_unit_up(x: np.float32) -> np.uint32:
+    bits = bitcast(x, np.uint32)
+    return np.uint32(bits + 0x1000 if x == x else bits)
+
+
+_lane_to_tf32 = ptx(
+    "cvt.rna.tf32.f32 $0, $1;",
+    np.uint32,
+    np.float32,
+    portable=_half_a_unit_up,
+    cc=(8, 0),
+    pure=True,
+)
+
+
+@inlined
+def _to_tf32(v: Vector) -> Vector:
+    """The tensor cores drop the low bits, which alone would shrink every product."""
+    return map_lanes(_lane_to_tf32, v).view(np.float32)
+
+
 def _direct(variant: Variant, config: WarpsConfig) -> Feed:
     (fill, a_at, b_at), line_of = _filler(variant, config), _line_finder(variant, config)
     dtype, down = variant.formats[0].dtype, config.warp_rows // 16
     depth, operand = 32 // dtype.itemsize, vector(dtype, 16 // dtype.itemsize)
+    rounded = _to_tf32 if dtype == np.float32 else inlined(lambda v: v)
 
     @inlined
     def multiply(stage: int, step: int, sums: Accumulator, row: int, column: int) -> None:
         a, b, held = a_at(stage), b_at(stage).T, cuda.local.array(down, operand)
         for k in unroll(0, 4 * depth, depth):
             for i in unroll(down):
-                held[i] = tile.load_a(a, row + 16 * i, k)
+                held[i] = rounded(tile.load_a(a, row + 16 * i, k))
             for j in unroll(0, 8, 2):
                 left, right = tile.load_b(b, k, line_of(column, 8 * j))
+                left, right = rounded(left), rounded(right)
                 for i in unroll(down):
                     sums[i, j] = tile.mma(held[i], left, sums[i, j])
                     sums[i, j + 1] = tile.mma(held[i], right, sums[i, j + 1])

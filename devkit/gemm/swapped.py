@@ -35,7 +35,6 @@ from .variant import Variant
 from .writers import SCRATCH_BYTES, scratch_of, scratch_row, scratch_writer
 
 _HELPERS = 2
-_MOST_ROWS_BY_WARPS = 32  # With so few, wgmma takes as long as with more, and mma.sync is quicker.
 _AT_ONCE = 2  # A helper waits for memory once in so many raw tiles.
 SIDE_LINES = 32  # With a gate, a warpgroup's lines are so many from each side.
 Rings = tuple[Pipeline, Pipeline]  # of A, and of the raw tiles
@@ -177,7 +176,7 @@ def _multiplier(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
     """Return the function by which a warp multiplies the raw tiles from `first` to `end`."""
     tiles, span, steps = _tile_maker(config, decoder), config.span(decoder), decoder.steps
     spans, share, dtype = steps // span, decoder.functions.share, decoder.format.dtype
-    rows, lines, offset = config.rows, config.columns, config.memory(decoder).factors
+    lines, offset = config.columns, config.memory(decoder).factors
 
     @inlined
     def operand(stage: int, warp: int, step: int) -> Vector:
@@ -191,7 +190,7 @@ def _multiplier(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
         return words.view(dtype)
 
     @inlined
-    def by_wgmma(rings: Rings, sums: Accumulator, first: int, end: int, warp: int) -> None:
+    def multiply(rings: Rings, sums: Accumulator, first: int, end: int, warp: int) -> None:
         count = first
         while count < end:
             stage = tile.receive(rings[1], count)
@@ -209,24 +208,7 @@ def _multiplier(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
         tile.wgmma_wait(sums)
         tile.release(rings[0], count * spans - 1)
 
-    @inlined
-    def by_warps(rings: Rings, sums: Accumulator, count: int, end: int, warp: int) -> None:
-        for j in unroll(rows // 8):
-            sums[0, j] = 0
-        while count < end:
-            stage, a = tile.receive(rings[1], count), tiles()[0][tile.receive(rings[0], count)].T
-            for step in unroll(steps):
-                b = operand(stage, warp, step)
-                for k in unroll(4):
-                    for j in unroll(0, rows // 8, 2):
-                        left, right = tile.load_b(a, STEP * step + 16 * k, 8 * j)
-                        sums[0, j] = tile.mma(b[8 * k : 8 * k + 8], left, sums[0, j])
-                        sums[0, j + 1] = tile.mma(b[8 * k : 8 * k + 8], right, sums[0, j + 1])
-            tile.release(rings[1], count)
-            tile.release(rings[0], count)
-            count = int32(count + 1)
-
-    return by_warps if rows <= _MOST_ROWS_BY_WARPS else by_wgmma
+    return multiply
 
 
 def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:

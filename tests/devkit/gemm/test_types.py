@@ -63,7 +63,7 @@ def test_tf32_keeps_ten_bits(rng, force, kernel):
     a, b = (rng.standard_normal(shape, np.float32) for shape in ((40, 100), (100, 72)))
     expected = a.astype(float) @ b
     error = np.linalg.norm(dk.matmul(a, b, precision="tf32") - expected) / np.linalg.norm(expected)
-    assert 1e-5 < error < (4e-4 if dk.uses_gpu() else 1e-3)
+    assert 1e-5 < error < (4e-4 if dk.uses_gpu() or kernel == "warps" else 1e-3)
 
 
 @pytest.mark.parametrize("orders", ["CC", "FF"])

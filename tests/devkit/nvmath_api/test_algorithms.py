@@ -46,7 +46,7 @@ def test_every_algorithm_gives_the_product(rng, dtype):
 
 def test_attributes_change_the_launches(long):
     product = Matmul(*long)
-    best = product.plan()[0]
+    best = product.plan(preferences={"numerical_impl_mask": FLAGS.OP_TYPE_FMA})[0]
     assert (best.tile, best.split_k) == ((128, 128), 4)
     assert best.reduction_scheme == SCHEMES.COMPUTE_TYPE
     assert best.algorithm.workspace_size == 4 * 40 * 8 * 4

@@ -59,8 +59,8 @@ def accelerate(bodies, out):
     for first in range(0, len(bodies), THREADS):
         tile[cuda.threadIdx.x] = dk.load(bodies, (first + cuda.threadIdx.x, 0), 4)
         cuda.syncthreads()
-        for group in range(0, THREADS, 16):
-            for j in dk.unroll(16):
+        for group in range(0, THREADS, 64):
+            for j in dk.unroll(64):
                 other = tile[group + j]
                 d = other.xyz - own
                 softened = dk.concat(RADIUS, d)  # The sum then starts from the softening.

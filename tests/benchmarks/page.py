@@ -111,11 +111,17 @@ def sweep_rows(report):
         yield f"| {work} (`{group}`) | {peer} | {mean:.2f} | {cases[worst]:.2f} ({worst.strip()}) |"
 
 
+def kept_from(report):
+    if kept := report.get("kept"):
+        yield f"Those that `kept` names in the JSON file are from commit {kept['commit']}."
+
+
 def text(report):
     lines = [
         "# Performance",
         "",
         f"From one run on an {report['card']}, at commit {report['commit']}.",
+        *kept_from(report),
         "`make benchmarks` writes this page from [benchmarks.json](benchmarks.json), which has the",
         "versions. The method is in [Benchmarks](benchmarks.md). Ratios that lose are in bold.",
         "",

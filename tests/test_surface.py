@@ -16,13 +16,14 @@ PUBLIC = {
     "isnan log log2 map_lanes mean_and_variance np_float16x2 np_float16x4 pow ptx random round "
     "rsqrt shuffle shuffle_down shuffle_up shuffle_xor sin sqrt trunc unroll view warp_reduce "
     "warp_scan welford welford_merge layer_norm rms_norm softmax swiglu "
-    "cross norm load_tile block_fft block_sort grid_scan "
+    "cross norm load_tile block_fft block_sort grid_scan reduce_into "
     "Finding Profiler Timing Tuned autotune benchmark cpp sparse matmul stages tile",
     dk.cpp: "Code CompileError Kernel compile function kernel pointer",
     dk.sparse: "CSR DIA matmul matrix",
     dk.stages: "add amax column_sums gelu_backward gelu_tanh_backward relu_backward relu_mask "
     "row_sums save scale silu_backward",
     dk.tile: "TensorMap accumulator acquire barrier barrier_arrive barrier_expect barrier_wait "
+    "assist "
     "cluster commit_copies copy_async drain fragment_place load_a load_b mma multiply pipeline "
     "receive release set_registers shared store store_fragments tma_fence tma_load tma_store "
     "tma_wait wait_copies wgmma wgmma_wait",

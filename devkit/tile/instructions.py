@@ -25,7 +25,6 @@ from typing_ext.core.hints import Vector
 from typing_ext.core.types import Vector as VectorType
 from typing_ext.core.types import describe
 from typing_ext.language.inline_ptx import ptx
-from typing_ext.threads.shuffles import shuffle
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
@@ -55,27 +54,22 @@ def as_multiplied(v: VectorType) -> DeviceFunction:
 def _by_lanes(format: Format) -> DeviceFunction:
     dtype, q, fragment = format.dtype, _share(format), vector(SUMS_OF[format].dtype, 4)
 
-    def posted_words(a: Vector, b: Vector) -> Vector:
-        words = concat(a, b, b).view(np.uint32)
-        post(words)
-        return words
+    # Doubles are too many to post at once, so they go as two products of half the depth.
+    shares = 1 if format is FLOAT64 else 2
+    first, end = 2 * shares * q, 3 * shares * q
 
-    # Doubles are too many to post at once.
-    offer = inlined((lambda a, b: concat(a, b)) if format is FLOAT64 else posted_words)
-    held_by = inlined(
-        (lambda own, lane: shuffle(own, lane))
-        if format is FLOAT64
-        else lambda own, lane: as_multiplied(peek(own, lane).view(dtype))
-    )
+    @inlined
+    def held_by(own: Vector, lane: int) -> Vector:
+        return as_multiplied(peek(own, lane).view(dtype))
 
+    @inlined
     def multiply(a: Vector, b: Vector, c: Vector) -> Vector:
-        own, (row, column) = offer(a, b), fragment_place()
+        own, (row, column) = concat(a, b, b).view(np.uint32), fragment_place()
+        post(own)
         for holder in range(4):
-            rows = held_by(own, 4 * row + holder)
-            top = concat(rows[:q], rows[2 * q : 3 * q])
-            bottom = concat(rows[q : 2 * q], rows[3 * q : 4 * q])
-            left = held_by(own, 4 * column + holder)[4 * q : 6 * q]
-            right = held_by(own, 4 * column + 4 + holder)[4 * q : 6 * q]
+            top, bottom = by_rows(held_by(own, 4 * row + holder))
+            left = held_by(own, 4 * column + holder)[first:end]
+            right = held_by(own, 4 * column + 4 + holder)[first:end]
             c += fragment(
                 (top * left).sum(),
                 (top * right).sum(),
@@ -84,7 +78,13 @@ def _by_lanes(format: Format) -> DeviceFunction:
             )
         return c
 
-    return multiply
+    if format is FLOAT64:
+        by_rows = inlined(lambda v: (v[:1], v[1:2]))
+        return lambda a, b, c: multiply(a[2:], b[1:], multiply(a[:2], b[:1], c))
+    by_rows = inlined(
+        lambda v: (concat(v[:q], v[2 * q : 3 * q]), concat(v[q : 2 * q], v[3 * q : 4 * q]))
+    )
+    return multiply.py_func
 
 
 def _forms(format: Format) -> list[tuple[tuple[int, int], str]]:

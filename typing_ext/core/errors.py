@@ -58,7 +58,7 @@ def _line_being_compiled() -> str:
     while frame:
         location = getattr(frame.f_locals.get("self"), "loc", None)
         file = getattr(location, "filename", None)
-        if location and file and not is_library_file(file):
+        if location and isinstance(file, str) and not is_library_file(file):
             return f" ({file}, line {location.line})"
         frame = frame.f_back
     return ""

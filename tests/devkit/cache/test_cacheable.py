@@ -51,9 +51,14 @@ CALLS = {
     "hopper": lambda: dk.matmul(X, X, dk.bias(ROW) | dk.relu, alpha=2, c=X),
     "gated": lambda: dk.matmul(X, X, gate=dk.silu, dtype=np.float32),
     "fp8": lambda: dk.matmul(X.astype(float8_e4m3fn), X.astype(float8_e4m3fn).T, a_scale=ROW),
-    "skinny": lambda: dk.matmul(X[:4], X.T),
+    "skinny": lambda: dk.matmul(X[:4], X.astype(float8_e4m3fn).T),
+    "swapped": lambda: dk.matmul(X, X.astype(float8_e4m3fn).T),
     "warps": lambda: dk.matmul(X[:, 1:], X[1:]),
-    "plain": lambda: dk.matmul(ROW[None], X.astype(np.float32)),
+    "thin": lambda: dk.matmul(ROW[None], X.astype(np.float32)),
+    "doubles": lambda: dk.matmul(X.astype(np.complex128), X.astype(np.complex128)),
+    "plain": lambda: dk.matmul(X[:, :0], X[:0]),
+    "groups": lambda: dk.matmul(X, X[None], groups=INDICES[-1:]),
+    "sums": lambda: dk.apply(X[:, 1:], dk.stages.row_sums(ROW)),
     "rms_norm": lambda: dk.rms_norm(X, ROW),
     "layer_norm": lambda: dk.layer_norm(X, ROW, ROW),
     "softmax": lambda: dk.softmax(X),
@@ -73,7 +78,7 @@ def keys_of_our_kernels():
 @pytest.mark.slow
 def test_our_own_kernels_have_the_same_keys_in_another_process():
     keys = keys_of_our_kernels()
-    kinds = {f"matmul_{kind}" for kind in ("hopper", "skinny", "warps", "plain")}
+    kinds = {f"matmul_{kind}" for kind in ("hopper", "swapped", "skinny", "warps", "thin", "plain")}
     assert len(keys) >= len(CALLS) and kinds <= set(keys.values())
     program = f"import devkit; from {__name__} import *; print(keys_of_our_kernels())"
     assert output_of(program, PYTHONHASHSEED="1") == str(keys)

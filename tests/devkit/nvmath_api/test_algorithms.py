@@ -39,7 +39,7 @@ def test_every_algorithm_gives_the_product(rng, dtype):
     algorithms = product.plan(preferences={"limit": 64})
     assert len(set(algorithms)) == len(algorithms) > 1
     assert sorted({x.algorithm_id for x in algorithms}) == product.applicable_algorithm_ids()
-    for algorithm in {(x.algorithm_id, x.tile): x for x in algorithms}.values():
+    for algorithm in {(x.algorithm_id, x.tile[0] > 64): x for x in algorithms}.values():
         algorithm.split_k = 2
         assert_array_equal(product.execute(algorithm=algorithm), a @ b)
 

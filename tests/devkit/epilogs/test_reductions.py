@@ -38,6 +38,7 @@ def whole(rng, shape, dtype=np.float16, low=-9, high=9):
     return rng.integers(low, high, shape).astype(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shapes",
     [[(70, 1001), (3, 5), (1, 9001), (700, 17)], [(520, 64), (9, 2048)], [(3, 5, 21)], [(77,)]],
@@ -60,6 +61,7 @@ def test_rows_and_everything_without_columns(rng, shape):
     assert largest == 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0)])
 def test_totals_of_a_transposed_view(rng, order):
     x = whole(rng, (9, 70, 67)).transpose(order)
@@ -110,6 +112,7 @@ def test_totals_behind_a_gate(rng, result):
     totals.check(np.maximum(z[:, :96], 0) * z[:, 96:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"layout": "tiled"}, {"axis": 0}], ids=str)
 def test_totals_in_front_of_quantize(rng, options):
     for x in whole(rng, (70, 100)), whole(rng, (70, 100)).T:
@@ -120,6 +123,7 @@ def test_totals_in_front_of_quantize(rng, options):
         assert_array_equal(q.scales, plain.scales)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape, dtype", [((9, 70), None), ((3, 3000), dk.mx.DType()), ((1, 40000), None)], ids=str
 )

@@ -20,6 +20,7 @@ def share(monkeypatch, force):
     return share
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel, m, n, k, sm_count, parts, dtype",
     [

@@ -22,6 +22,7 @@ def spread_weights(rng, shape, format, layout="rows"):
     return dk.mx.quantize(w, format, layout=layout, axis=-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["e2m1", "e4m3", "e5m2", "e2m3", "e3m2"])
 @pytest.mark.parametrize("kernel", ["low swapped hopper", "small warps"])
 def test_every_code_under_every_scale(rng, force, kernel, format):
@@ -44,6 +45,7 @@ def test_every_code_under_every_scale(rng, force, kernel, format):
     assert not np.isfinite(wild[0, is_lost.any(1)]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format, layout", [("e2m1", "rows"), ("e4m3", "tiled"), ("e2m1", "tiled")])
 @pytest.mark.parametrize("kernel", DECODING)
 def test_ragged_tiles_and_an_epilog(rng, force, kernel, format, layout):
@@ -55,6 +57,7 @@ def test_ragged_tiles_and_an_epilog(rng, force, kernel, format, layout):
     assert_array_equal(dk.matmul(a, b, marked(other), dtype=np.float32), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pairs, layout", [("halves", "tiled"), ("interleaved", "rows")])
 @pytest.mark.parametrize("kernel", ["swapped hopper", "warps"])
 def test_a_gate_into_mx(rng, force, kernel, pairs, layout):
@@ -66,6 +69,7 @@ def test_a_gate_into_mx(rng, force, kernel, pairs, layout):
     assert_array_equal(exact(result), exact(dk.mx.quantize(np.clip(first, 0, 6) * second)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype, weights", [(np.float16, float8_e4m3fn), (bfloat16, float8_e5m2)])
 @pytest.mark.parametrize("kernel", ["swapped hopper", "warps"])
 def test_fp8_weights_with_no_scales_in_batches(rng, force, kernel, dtype, weights):

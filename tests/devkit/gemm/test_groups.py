@@ -20,6 +20,7 @@ def by_experts(a, b):
     return np.einsum("mk,mkn->mn", exact(a)[:ROWS], exact(b)[EXPERT])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel, weights, result",
     [
@@ -48,6 +49,7 @@ def test_each_group_has_its_weights_bias_and_scales(rng, force, kernel, weights,
     assert (out[ROWS:] == UNTOUCHED).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["warps", "hopper", "swapped hopper", "plain"])
 def test_a_gate_of_two_into_mx_with_totals(rng, force, kernel):
     force(kernel)

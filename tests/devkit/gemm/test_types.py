@@ -33,6 +33,7 @@ def test_int8_is_exact_past_the_integers_of_float32(rng, force, kernel, orders):
     assert_array_equal(dk.matmul(a, b), a.astype(np.int32) @ b.astype(np.int32), strict=True)
 
 
+@pytest.mark.slow
 def test_int8_stays_whole_until_a_float_comes(rng):
     a, b, z = bytes_of(rng, 9, 40, 24)
     c, rows = rng.integers(2**28, 2**29, z.shape, np.int32), 2 ** rng.integers(0, 3, 9, np.int32)

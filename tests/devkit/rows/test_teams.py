@@ -41,6 +41,7 @@ def test_long_or_few_rows_are_spread_with_little_workspace(target, team):
     assert softmax_plan(target, 1, 10**7).launches[0].geometry.grid[0] > 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ours, reference", PAIRS)
 def test_shared_rows_in_place(team, rng, ours, reference):
     for shape in (1, 8200), (3, 40001), (2, 2, 70000), (1, 600_000 if dk.uses_gpu() else 90_000):
@@ -58,6 +59,7 @@ def test_the_blocks_of_a_row_take_the_careful_way_together(team, rng, dtype):
     assert_allclose(dk.layer_norm(x, eps=1e-30, out=x), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_odd_shared_row_ends_in_mx_behind_an_epilog(team, rng):
     x, saved = exact_rows(rng, (2, 40003)), np.zeros((2, 40003), np.float32)
     epilog = dk.relu | dk.stages.save(saved)
@@ -66,6 +68,7 @@ def test_an_odd_shared_row_ends_in_mx_behind_an_epilog(team, rng):
     assert_is_mx_of(q, saved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [1001, 9003])
 def test_many_odd_rows_read_a_padded_copy_of_their_weight(monkeypatch, rng, columns):
     x, (weight, bias) = exact_rows(rng, (16, columns)), exact_rows(rng, (2, columns))

@@ -207,13 +207,18 @@ class UnboundStage:
 EpilogLike = Epilog | UnboundStage
 
 
+def is_our_stage(function: Callable[..., object]) -> bool:
+    """Return whether a function makes a built-in stage. One made by `exec` may have no module."""
+    return (function.__module__ or "").startswith("devkit.epilogs.")
+
+
 def require_epilog(name: str, value: EpilogLike) -> Epilog:
     """Return the argument called `name` as an epilog, or raise a TypeError that says why not."""
     if isinstance(value, Epilog):
         return value
     if isinstance(value, UnboundStage):
         return value()
-    if inspect.isfunction(value) and value.__module__.startswith("devkit.epilogs."):
+    if inspect.isfunction(value) and is_our_stage(value):
         raise TypeError(f"{name} needs its operands, as in {value.__name__}(...)")
     raise TypeError(
         f"{name} must be an epilog, such as devkit.gelu or a function decorated with "

@@ -11,7 +11,7 @@ from typing_ext.compat import CUDADispatcher
 from typing_ext.core.hints import Vector
 from typing_ext.language.epilog import stage_of
 
-from ..epilogs.chain import Epilog, EpilogLike, Step, require_epilog
+from ..epilogs.chain import Epilog, EpilogLike, Step, is_our_stage, require_epilog
 from ..mx.formats import BLOCK
 from ..runtime.arrays.array import Array, Scalar
 from .operands import Operand
@@ -33,7 +33,7 @@ def _of_two(function: Callable[[Vector, Vector], Vector]) -> Epilog:
 def gate_of(gate: Gate) -> Epilog:
     """Return an activation, or a function of two vectors, as a chain."""
     function = gate.py_func if isinstance(gate, CUDADispatcher) else gate
-    if inspect.isfunction(function) and not function.__module__.startswith("devkit.epilogs."):
+    if inspect.isfunction(function) and not is_our_stage(function):
         return _of_two(function)
     return require_epilog("gate", gate)  # type: ignore[arg-type]
 

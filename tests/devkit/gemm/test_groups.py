@@ -76,6 +76,14 @@ def test_wrong_ends_that_the_host_cannot_see_stay_inside(rng, force, monkeypatch
 
 
 @pytest.mark.slow
+def test_a_function_with_no_module_is_a_gate_and_no_epilog():
+    names, a, b = {}, np.ones((3, 8), np.float16), np.ones((8, 4), np.float16)
+    exec("def plus(first, second): return first + second", names)
+    assert_array_equal(dk.matmul(a, b, gate=names["plus"]), np.full((3, 2), 16))
+    with pytest.raises(TypeError, match="must be an epilog"):
+        dk.matmul(a, b, names["plus"])
+
+
 def test_a_bias_for_each_group_leaves_c_an_ordinary_input():
     a, c = np.ones((8, 8), np.float32), np.ones((8, 8), np.float32)
     dk.matmul(a, np.stack([a, a]), c=np.ones((2, 1, 8), np.float32), groups=np.array([3, 8]))

@@ -13,12 +13,17 @@ from .configs import HopperConfig, SwappedConfig
 from .job import Job
 from .partials import MOST_PARTS, partials_shape
 
-_MULTIPLY, _STEP, _PROMOTE = 0.616, 0.031, 0.123  # a tile's step, any step, and 128 columns of FP8
+_MULTIPLY = 0.616  # A tile's products of one step along K take this long.
+_STEP = 0.031  # Any step adds this, whatever its tile.
+_PROMOTE = 0.123  # A warpgroup adds 128 columns of FP8 products to its float32 sums.
 _PROMOTE_IN_STEP = 0.05  # A cluster holds narrow tiles in step, so that they overlap less.
 _ALONE = 1.06  # One warpgroup leaves the tensor cores idle between its steps.
-_DECODE, _UNHIDDEN = {64: 0.17, 128: 0.266}, 0.305  # so many columns, and the products beside that
-_NEXT_TILE, _WRITE, _WRITE_SWAPPED, _CLUSTER = 0.45, 1.28, 3.88, 0.41
-_JOIN, _JOIN_PART, _JOIN_TILE, _SECOND_KERNEL = 1.85, 0.07, 1.26, 2.4
+_DECODE = {64: 0.17, 128: 0.266}  # Decoding a step of so many columns takes this long.
+_UNHIDDEN = 0.305  # So much of a tile's products does not overlap with that decoding.
+_NEXT_TILE, _CLUSTER = 0.45, 0.41  # These start each tile, and a launch in clusters.
+_WRITE, _WRITE_SWAPPED = 1.28, 3.88  # The Hopper and the swapped kernel write a tile.
+_JOIN, _SECOND_KERNEL = 1.85, 2.4  # Parts of K meet in the same launch, or in another.
+_JOIN_PART, _JOIN_TILE = 0.07, 1.26  # Each part adds a wait, and the reading of its tile.
 _L2_BYTES, _MEMORY_BYTES, _PARTS_BYTES = 13.7e6, 3.7e6, 1.57e6  # in a microsecond
 _BLOCKS_FOR_BANDWIDTH = 90  # Fewer leave the memory partly idle.
 _FEWEST_STEPS = {HopperConfig: 2, SwappedConfig: 1}  # of a part
@@ -81,9 +86,8 @@ def best_split(job: Job, config: HopperConfig | SwappedConfig) -> Estimate:
 
     ways, cut = [Estimate(time(1))], tiles % most
     if cut and not (job.fixed_parts() or job.ends):
-        for parts in range(
-            2, min(most // cut, steps // _FEWEST_STEPS[type(config)], MOST_PARTS) + 1
-        ):
+        most_parts = min(most // cut, steps // _FEWEST_STEPS[type(config)], MOST_PARTS)
+        for parts in range(2, most_parts + 1):
             if 4 * math.prod(partials_shape(cut * parts, config)) <= job.room:
                 join = _JOIN + parts * (_JOIN_PART + _JOIN_TILE * area)
                 ways.append(Estimate(time(parts) + join, parts, True))

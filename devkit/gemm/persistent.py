@@ -41,7 +41,7 @@ def scales_of(job: Job) -> tuple[Blocks | tuple[()], ...]:
 def formats_of(job: Job, config: Persistent) -> tuple[Format, Format]:
     a, b, format = job.a.format, job.b.format, job.tensor_format
     assert format
-    is_native = isinstance(config, HopperConfig) and a and b and a.bits == b.bits == 8
+    is_native = isinstance(config, HopperConfig) and job.is_fp8
     return (a, b) if a and b and is_native else (format, format)
 
 
@@ -160,10 +160,8 @@ def add_hopper(job: Job, config: HopperConfig) -> None:
 def add_swapped(job: Job, config: SwappedConfig) -> None:
     decoder, sides = job.decoder, (job.b, job.sides[-1])
     assert decoder
-    (job.a,), lines = (
-        _repacked(job, config),
-        swapped.SIDE_LINES if len(job.sides) > 1 else config.columns,
-    )
+    (job.a,) = _repacked(job, config)
+    lines = swapped.SIDE_LINES if len(job.sides) > 1 else config.columns
     maps = TensorMap(_array_of(job.a), config.rows), *(TensorMap(x.codes, lines) for x in sides)
 
     def start(job: Job, variant: Variant, blocks: int, last: tuple[object, ...]) -> None:

@@ -23,9 +23,11 @@ def _number(name: str, value: object) -> complex:
     raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
-def as_int32(x: complex | None) -> Any:
+def as_int32(x: complex | None) -> complex | None:
     """Return a float that an int32 holds as that, and anything else as it is."""
-    return np.int32(x) if isinstance(x, float) and x.is_integer() and abs(x) < 2**31 else x
+    if isinstance(x, float) and x.is_integer() and abs(x) < 2**31:
+        return cast(int, np.int32(x))
+    return x
 
 
 class Scaling(NamedTuple):

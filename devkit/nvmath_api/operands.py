@@ -63,7 +63,7 @@ class Operands(NamedTuple):
         alpha *= a * b
         numbers = None if alpha == 1 else alpha, beta * c if beta else None
         if arrays.outline("a", self.a)[0] == np.int8:  # Whole numbers keep its sums exact.
-            numbers = tuple(map(as_int32, numbers))
+            numbers = as_int32(numbers[0]), as_int32(numbers[1])
         return self._replace(alpha=numbers[0], beta=numbers[1])
 
 

@@ -1,7 +1,7 @@
 """`load` and `store`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from llvmlite import ir
 
@@ -39,11 +39,18 @@ def to_memory(value: Value, format: Format, count: int) -> Registers:
     return convert(stored, UINT8 if format is BOOL else format).repeated(count)
 
 
-def _run_for(array: Value, index: Value, place: list[ir.Value], count: int, **options: Any) -> Run:
+def _run_for(
+    array: Value,
+    index: Value,
+    place: list[ir.Value],
+    count: int,
+    broadcasts: bool = False,
+    mask: Sequence[ir.Value] = (),
+) -> Run:
     """Do as `run_at` does. At a position, an operand has its fit and reports no access."""
     if not (isinstance(array.type, OperandArray) and isinstance(index.type, Position)):
-        return run_at(array, place, count, **options)
-    run = run_at(with_fit(array, array.type.fit), place, count, **options)
+        return run_at(array, place, count, broadcasts, mask)
+    run = run_at(with_fit(array, array.type.fit), place, count, broadcasts, mask)
     return replace(run, is_invariant=run.is_regular)
 
 

@@ -23,7 +23,7 @@ class HopperConfig:
 
     The last `deferred` chunks of a tile are written while the next tile is multiplied. With
     `promotes`, each step's FP8 products, which the tensor cores add in about 14 bits, go into
-    float32 sums. Only the first of so many `shares` of the tiles of A and B is loaded.
+    float32 sums. A's tile comes in so many `boxes`, and of B's only the first of so many `shares`.
     """
 
     rows: int
@@ -31,7 +31,8 @@ class HopperConfig:
     cluster: int
     deferred: int = 2
     promotes: bool = False
-    shares: tuple[int, int] = (1, 1)
+    boxes: int = 1
+    shares: int = 1
 
     @property
     def warps(self) -> int:

@@ -8,7 +8,7 @@ from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.formats import COMPLEX, FLOAT64
-from typing_ext.core.hints import Index, Vector
+from typing_ext.core.hints import DeviceArray, Index, Vector
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import broadcast_index
@@ -25,17 +25,23 @@ from .hints import Accumulator, Coded, Matrix, Tile
 from .variant import Variant, corner_finder, orienter, stored_shape
 
 _DOUBLE = vector(np.float64, 1)
+_FRAGMENTS, HELD = 8, 4  # A warp has so many fragments of B, and holds back the last ones.
+Held = tuple[DeviceArray, DeviceArray]  # These are fragments of A, and of B.
 
 
 class Feed(NamedTuple):
     """`fill(stage, step, a, b, second, index, batch)` starts a step's copies, and
-    `multiply(stage, step, sums, row, column)` adds its products to sums of `dtype`.
+    `multiply(stage, step, sums, held, row, column)` adds its products to sums of `dtype`.
 
-    The schedule counts `steps` of these as one.
+    The operands of a step's last products wait in `held`, so that the tensor cores have work right
+    after the next barrier. Those are vectors of the `operands` classes, of A and of B, and
+    `flush(sums, held)` multiplies them. The schedule counts `steps` of these steps as one.
     """
 
     fill: DeviceFunction
     multiply: DeviceFunction
+    flush: DeviceFunction
+    operands: tuple[DeviceFunction, DeviceFunction]
     dtype: DTypeLike
     steps: int = 1
 
@@ -99,26 +105,62 @@ def _to_tf32(v: Vector) -> Vector:
     return map_lanes(_lane_to_tf32, v).view(np.float32)
 
 
-def _direct(variant: Variant, config: WarpsConfig) -> Feed:
+def _feed_of(
+    variant: Variant,
+    config: WarpsConfig,
+    of_a: DeviceFunction,
+    of_b: DeviceFunction,
+    dtype: DTypeLike,
+    lanes: int,
+    turns: int,
+) -> Feed:
+    """Return the feed whose step is so many `turns` of mma.sync, with `lanes` of A in each.
+
+    `of_a(tile, row, turn)` loads a fragment of A, and `of_b(tile, line, turn)` two of B.
+    """
     (fill, a_at, b_at), line_of = _filler(variant, config), _line_finder(variant, config)
-    dtype, down = variant.formats[0].dtype, config.warp_rows // 16
-    depth, operand = 32 // dtype.itemsize, vector(dtype, 16 // dtype.itemsize)
-    rounded = _to_tf32 if dtype == np.float32 else inlined(lambda v: v)
+    first, second, down = vector(dtype, lanes), vector(dtype, lanes // 2), config.warp_rows // 16
+    at_once = _FRAGMENTS - HELD
 
     @inlined
-    def multiply(stage: int, step: int, sums: Accumulator, row: int, column: int) -> None:
-        a, b, held = a_at(stage), b_at(stage).T, cuda.local.array(down, operand)
-        for k in unroll(0, 4 * depth, depth):
+    def flush(sums: Accumulator, held: Held) -> None:
+        for j in unroll(HELD):
             for i in unroll(down):
-                held[i] = rounded(tile.load_a(a, row + 16 * i, k))
-            for j in unroll(0, 8, 2):
-                left, right = tile.load_b(b, k, line_of(column, 8 * j))
-                left, right = rounded(left), rounded(right)
-                for i in unroll(down):
-                    sums[i, j] = tile.mma(held[i], left, sums[i, j])
-                    sums[i, j + 1] = tile.mma(held[i], right, sums[i, j + 1])
+                sums[i, at_once + j] = tile.mma(held[0][i], held[1][j], sums[i, at_once + j])
 
-    return Feed(fill, multiply, variant.sums.dtype)
+    @inlined
+    def multiply(
+        stage: int, step: int, sums: Accumulator, held: Held, row: int, column: int
+    ) -> None:
+        a, b = a_at(stage), b_at(stage)
+        flush(sums, held)
+        for turn in unroll(turns):
+            for i in unroll(down):
+                held[0][i] = of_a(a, row + 16 * i, turn)
+            for j in unroll(0, _FRAGMENTS, 2):
+                pair = of_b(b, line_of(column, 8 * j), turn)
+                for side in unroll(2):
+                    if turn == turns - 1 and j >= at_once:
+                        held[1][j + side - at_once] = pair[side]
+                    else:
+                        for i in unroll(down):
+                            sums[i, j + side] = tile.mma(held[0][i], pair[side], sums[i, j + side])
+
+    is_double = isinstance(config, DoublesConfig)
+    return Feed(fill, multiply, flush, (first, second), dtype if is_double else variant.sums.dtype)
+
+
+def _direct(variant: Variant, config: WarpsConfig) -> Feed:
+    dtype = variant.formats[0].dtype
+    depth, rounded = 32 // dtype.itemsize, _to_tf32 if dtype == np.float32 else inlined(lambda v: v)
+
+    @inlined
+    def of_b(b: Tile, line: int, turn: int) -> tuple[Vector, Vector]:
+        left, right = tile.load_b(b.T, turn * depth, line)
+        return rounded(left), rounded(right)
+
+    of_a = inlined(lambda a, row, turn: rounded(tile.load_a(a, row, turn * depth)))
+    return _feed_of(variant, config, of_a, of_b, dtype, depth // 2, 4)
 
 
 def _decoded(variant: Variant, config: WarpsConfig, decoder: Decoder) -> Feed:
@@ -154,7 +196,7 @@ def _decoded(variant: Variant, config: WarpsConfig, decoder: Decoder) -> Feed:
                     stash(factors + line * FACTOR_BYTES, scales)
 
     @inlined
-    def multiply(stage: int, step: int, sums: Accumulator, row: int, column: int) -> None:
+    def multiply(stage: int, step: int, sums: Accumulator, _: Held, row: int, column: int) -> None:
         a, (raw, factors) = as_a(a_at(stage)), raw_at(step)
         held = cuda.local.array((down, 4), operand)
         for i in unroll(down):
@@ -166,60 +208,67 @@ def _decoded(variant: Variant, config: WarpsConfig, decoder: Decoder) -> Feed:
                 for i in unroll(down):
                     sums[i, j] = tile.mma(held[i, k], b[4 * k : 4 * k + 4], sums[i, j])
 
-    return Feed(fill, multiply, np.float32, steps)
+    return Feed(
+        fill, multiply, inlined(lambda sums, held: None), (operand, operand), np.float32, steps
+    )
 
 
 @inlined
-def _one_by_one(a: Tile, row: int, k: int, skip: int) -> Vector:
+def _one_by_one(a: Tile, row: int, k: tuple[int, int], skip: int) -> Vector:
     """Load a first operand's doubles in their order. Merged loads would need moves at every use."""
     return concat(
-        load_shared(a.address(row, k) + skip, _DOUBLE, True),
-        load_shared(a.address(row + 8, k) + skip, _DOUBLE, True),
-        load_shared(a.address(row, k + 1) + skip, _DOUBLE, True),
-        load_shared(a.address(row + 8, k + 1) + skip, _DOUBLE, True),
+        load_shared(a.address(row, k[0]) + skip, _DOUBLE, True),
+        load_shared(a.address(row + 8, k[0]) + skip, _DOUBLE, True),
+        load_shared(a.address(row, k[1]) + skip, _DOUBLE, True),
+        load_shared(a.address(row + 8, k[1]) + skip, _DOUBLE, True),
     )
 
 
 def _doubles(variant: Variant, config: WarpsConfig) -> Feed:
-    """Both operands may order K as they like, so a thread takes neighbours, in one access."""
-    (fill, a_at, b_at), line_of = _filler(variant, config), _line_finder(variant, config)
-    format, down = variant.formats[0], config.warp_rows // 16
+    """Both operands may order K as they like, so each thread takes the places that load fastest.
+
+    Those are neighbours, or for float64 places that meet no bank twice however a tile lies.
+    """
+    format = variant.formats[0]
     dtype = (COMPLEX[FLOAT64] if format.part else FLOAT64).dtype
     own, operand = PANEL_BYTES // format.dtype.itemsize // 4, vector(dtype, 4)
+    are_neighbours = format is not FLOAT64
+
+    @inlined
+    def places(turn: int) -> tuple[int, int]:
+        t = cuda.laneid & 3
+        if are_neighbours:
+            return t * own + 2 * turn, t * own + 2 * turn + 1
+        k = t & 1 | (t ^ 2 * turn) << 1 | t >> 1 << 3
+        return k, k ^ 2
 
     def pair_reader(is_k_major: bool) -> DeviceFunction:
-        if is_k_major:
-            return inlined(lambda t, line, k: t.load(line, k, 2).astype(dtype))
+        if is_k_major and are_neighbours:
+            return inlined(lambda t, line, k: t.load(line, k[0], 2).astype(dtype))
         return inlined(
-            lambda t, line, k: concat(t.load(line, k, 1), t.load(line, k + 1, 1)).astype(dtype)
+            lambda t, line, k: concat(t.load(line, k[0], 1), t.load(line, k[1], 1)).astype(dtype)
         )
 
     a_pair, b_pair = map(pair_reader, variant.is_k_major)
 
     @inlined
-    def converted(a: Tile, row: int, k: int) -> Vector:
+    def converted(a: Tile, row: int, k: tuple[int, int]) -> Vector:
         top, bottom = a_pair(a, row, k), a_pair(a, row + 8, k)
         return concat(top[:1], bottom[:1], top[1:], bottom[1:])
 
-    def of_complex128(a: Tile, row: int, k: int) -> Vector:
+    def of_complex128(a: Tile, row: int, k: tuple[int, int]) -> Vector:
         return operand(_one_by_one(a, row, k, 0), _one_by_one(a, row, k, 8))
 
     of_doubles = of_complex128 if format.part else lambda a, row, k: _one_by_one(a, row, k, 0)
-    of_a = inlined(of_doubles) if format.real is FLOAT64 else converted
+    read_a = inlined(of_doubles) if format.real is FLOAT64 else converted
 
     @inlined
-    def multiply(stage: int, step: int, sums: Accumulator, row: int, column: int) -> None:
-        a, b, held = a_at(stage), b_at(stage), cuda.local.array(down, operand)
-        line, first = cuda.laneid >> 2 & 7, (cuda.laneid & 3) * own
-        for k in unroll(0, own, 2):
-            for i in unroll(down):
-                held[i] = of_a(a, row + 16 * i + line, first + k)
-            for j in unroll(8):
-                pair = b_pair(b, line_of(column, 8 * j) + line, first + k)
-                for i in unroll(down):
-                    sums[i, j] = tile.mma(held[i], pair, sums[i, j])
+    def of_b(b: Tile, line: int, turn: int) -> tuple[Vector, Vector]:
+        first = line + (cuda.laneid >> 2 & 7)
+        return b_pair(b, first, places(turn)), b_pair(b, first + 8, places(turn))
 
-    return Feed(fill, multiply, dtype)
+    of_a = inlined(lambda a, row, turn: read_a(a, row + (cuda.laneid >> 2 & 7), places(turn)))
+    return _feed_of(variant, config, of_a, of_b, dtype, 4, own // 2)
 
 
 def feed_for(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> Feed:

@@ -21,6 +21,7 @@ from typing_ext.threads.shuffles import shuffle
 from .. import tile
 from ..tile.early_start import follow_earlier_kernel
 from ..tile.tensor_map import TensorMapType
+from .boxes import boxes_of
 from .configs import WARPGROUP, HopperConfig
 from .groups import narrowers
 from .hints import Accumulator, DeviceTensorMap, Ends, Matrix, Pipeline, Stages, Tile
@@ -59,8 +60,9 @@ def _producer(variant: Variant, config: HopperConfig, tiles: DeviceFunction) -> 
     start, find = finder(variant, config.rows, config.columns, cluster)
     depth = PANEL_BYTES // variant.formats[0].dtype.itemsize
     b_index = narrowers(variant.is_grouped)[0]
-    a_parts, b_parts = config.shares[0], config.shares[1] * parts
-    size = (config.rows // a_parts + config.columns // config.shares[1]) * PANEL_BYTES
+    (boxes_in, load_rows), b_parts = boxes_of(config.rows, config.boxes), config.shares * parts
+    box_size = config.rows // config.boxes * PANEL_BYTES
+    b_size = config.columns // config.shares * PANEL_BYTES
     b_axis, beside = int(not variant.is_k_major[1]), config.columns // 2 * (not variant.is_gated)
 
     @inlined
@@ -77,10 +79,11 @@ def _producer(variant: Variant, config: HopperConfig, tiles: DeviceFunction) -> 
         (a_tiles, b_tiles), step, (piece, cursor) = tiles(), 0, find(shape, ends, plan, start())
         while piece.steps:
             index, batch = piece.corner, b_index(piece)
+            boxes = boxes_in(piece)
             for k in range(piece.first * depth, (piece.first + piece.steps) * depth, depth):
-                stage, full = tile.acquire(ring, step, size)
+                stage, full = tile.acquire(ring, step, boxes * box_size + b_size)
                 corner = a_corner(a.array.shape, index, index[-2], k)
-                tile.tma_load(a_tiles[stage].part(0, a_parts), a, corner, full)
+                load_rows(a_tiles[stage], a, corner, full, boxes)
                 if rank == 0:
                     corner = b_corner(b.array.shape, batch, index[-1], k)
                     tile.tma_load(b_tiles[stage].part(0, b_parts, b_axis), b, corner, full, cluster)

@@ -14,6 +14,7 @@ from ..runtime.launch.descriptors import obstacle
 from ..runtime.operations.tiling import Use
 from ..tile.tensor_map import RoundingMap, TensorMap
 from . import estimates, hopper, swapped
+from .boxes import box_lines, one_box
 from .configs import HopperConfig, SwappedConfig
 from .job import Job, repacked_bytes
 from .operands import Operand
@@ -117,22 +118,16 @@ def _add(
     return job.split_k(estimate.parts, job.sums, multiply)
 
 
-def _lines_to_load(operand: Operand, most: int) -> int:
-    """TMA is slow to fill in lines that do not exist, so a tile leaves most of them unwritten."""
-    fewer = (n for n in (8, 16, 32) if operand.is_k_major and operand.lines <= n)
-    return next(fewer, most)
-
-
 def add_hopper(job: Job, config: HopperConfig) -> None:
     formats, is_gated = formats_of(job, config), len(job.sides) > 1
     job.a, *sides = _repacked(job, config)
     job.sides, depth = tuple(sides), PANEL_BYTES // formats[0].dtype.itemsize
     steps, kind = ceil_div(job.a.depth, depth), RoundingMap if formats[0] is FLOAT32 else TensorMap
     lines = config.columns // config.parts_of_b(is_gated)
-    a_lines = _lines_to_load(job.a, config.rows) if config.cluster == 1 else config.rows
-    b_lines = _lines_to_load(job.b, lines) if lines == config.columns else lines
+    a_lines = box_lines(job.a, config.rows)
+    b_lines = one_box(job.b, lines) if lines == config.columns else lines
     config = replace(
-        config, promotes=job.promotes, shares=(config.rows // a_lines, lines // b_lines)
+        config, promotes=job.promotes, boxes=config.rows // a_lines, shares=lines // b_lines
     )
 
     def mapped(operand: Operand, lines: int) -> TensorMap:

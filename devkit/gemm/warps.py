@@ -16,7 +16,7 @@ from .. import tile
 from ..tile.early_start import follow_earlier_kernel
 from .configs import WarpsConfig
 from .decoders import Decoder
-from .feeds import feed_for
+from .feeds import HELD, feed_for
 from .groups import narrowers
 from .hints import Ends, Matrix, Stages
 from .pieces import Schedule, finder
@@ -27,7 +27,7 @@ from .writers import InRuns, scratch_bytes
 @functools.cache
 def kernel(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> CUDADispatcher:
     """Return the kernel. With a decoder, `b` and `second` are each the codes and the MX array."""
-    fill, multiply, dtype, steps = feed_for(variant, config, decoder)
+    fill, multiply, flush, (of_a, of_b), dtype, steps = feed_for(variant, config, decoder)
     start, find = finder(variant, config.rows, config.columns)
     b_index, own_out, own_stages = narrowers(variant.is_grouped)
     height, copies_last, across = config.warp_rows, config.copies_last, config.columns // 64
@@ -50,6 +50,11 @@ def kernel(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> CU
             return
         row, column = warp // across * height, warp % across * width
         sums = tile.accumulator(height, 64, dtype)
+        held = cuda.local.array(height // 16, of_a), cuda.local.array(HELD, of_b)
+        for i in unroll(height // 16):
+            held[0][i] = of_a(0)
+        for j in unroll(HELD):
+            held[1][j] = of_b(0)
         first = piece.first * steps
         count = piece.steps * steps
         corner, batch, used, filled = piece.corner, b_index(piece), 0, ahead
@@ -61,14 +66,15 @@ def kernel(variant: Variant, config: WarpsConfig, decoder: Decoder | None) -> CU
             tile.wait_copies(ahead - 1)
             cuda.syncthreads()
             if copies_last:  # With no branch between them, ptxas interleaves the two.
-                multiply(used, step, sums, row, column)
+                multiply(used, step, sums, held, row, column)
                 fill(filled, step + ahead, a, b, second, corner, batch)
             else:
                 if step + ahead < first + count:
                     fill(filled, step + ahead, a, b, second, corner, batch)
-                multiply(used, step, sums, row, column)
+                multiply(used, step, sums, held, row, column)
             tile.commit_copies()
             filled, used = used, 0 if used == ahead else used + 1
+        flush(sums, held)
         tile.wait_copies()
         cuda.syncthreads()
         own, offset = tile.accumulator(16, 64, dtype), warp * scratch

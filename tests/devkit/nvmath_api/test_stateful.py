@@ -51,7 +51,8 @@ def test_released_operands_are_freed_and_the_plan_stays(rng, reset):
     product = Matmul(a, b, alpha=2)
     product.plan(epilog=MatmulEpilog.BIAS, epilog_inputs={"bias": bias})
     product.execute()
-    gc.collect()  # Numba's compiler leaves cycles that hold the frames of the first call.
+    while gc.collect():  # Numba's compiler leaves cycles that hold the frames of the first call.
+        pass
     del a, b, bias
     product.release_operands()
     product.release_operands()

@@ -1,5 +1,6 @@
 """Device functions for Numba-CUDA: vector types, fused epilogs, MXFP8 and a VMM allocator."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from typing_ext.core.errors import KernelTypeError
@@ -124,7 +125,12 @@ __all__ = [
 ]
 __all__ += vectors.NAMED | _FUNCTIONS
 globals().update(vectors.NAMED | _FUNCTIONS)
-__getattr__ = vectors.named
+
+
+def __getattr__(name: str) -> object:
+    """Make a vector class, or import `devkit.torch`, when it is first used."""
+    return importlib.import_module(".torch", __name__) if name == "torch" else vectors.named(name)
+
 
 if TYPE_CHECKING:
     from ._for_editors import *  # noqa: F403

@@ -1,9 +1,11 @@
-"""The command line: `python -m devkit cache` and `python -m devkit doctor`."""
+"""The command line: `python -m devkit` with `cache`, `doctor` or `inspect`."""
 
 import argparse
 import time
+from pathlib import Path
 
 from .cache import store
+from .mx.checkpoints.mapping import describe_weights
 from .tools import doctor, tables
 
 
@@ -38,17 +40,31 @@ def _doctor() -> bool:
     return any(check.has_failed for check in checks)
 
 
+def _inspect(path: Path) -> None:
+    weights, rows = describe_weights(path.expanduser()), [("name", "shape", "format", "bytes")]
+    for name, (shape, format, size, *_) in weights.items():
+        shown = name if name.isprintable() else ascii(name)
+        rows.append((shown, " x ".join(map(str, shape)) or "scalar", format, f"{size:,}"))
+    print(tables.as_text(rows))
+    print(f"{len(weights)} tensors, {sum(w.nbytes for w in weights.values()) / 2**20:,.1f} MiB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m devkit")
     commands = parser.add_subparsers(dest="command", required=True)
     cache = commands.add_parser("cache", help="list or clear compiled kernels and tuning results")
     cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
     commands.add_parser("doctor", help="report versions, device and plugin, and what to fix")
+    inspect = commands.add_parser("inspect", help="list the tensors of a checkpoint")
+    inspect.add_argument("path", type=Path, help="a folder, an index or a safetensors file")
     options = parser.parse_args()
     if options.command == "doctor":
         parser.exit(_doctor())
     try:
-        {"list": _list_cache, "clear": _clear_cache}[options.action]()
+        if options.command == "inspect":
+            _inspect(options.path)
+        else:
+            {"list": _list_cache, "clear": _clear_cache}[options.action]()
     except (OSError, ValueError) as error:
         parser.exit(1, f"devkit: {error}\n")
 

@@ -1,8 +1,8 @@
-"""A GPT-2 whose MLP blocks run on a fused LayerNorm, MXFP8 matmuls and GELU.
+"""A Hugging Face language model on quantised weights, in each format beside bfloat16.
 
-    python -m samples.13_language_model [MODEL]
+    python -m samples.13_language_model [MODEL] [--formats NAME ...]
 
-MODEL is a name on Hugging Face or a folder, of the GPT-2 family. Needs torch and transformers.
+MODEL is any causal model, by its name on Hugging Face or its folder. Needs torch and transformers.
 """
 
 import argparse
@@ -15,103 +15,74 @@ import devkit as dk
 
 from .course import ON_GPU
 
+FORMATS = {
+    "MXFP8": {"format": "e4m3"},
+    "block-FP8": {"format": "e4m3", "block": (128, 128)},
+    "NVFP4": {"format": "nvfp4"},
+    "MXFP4": {"format": "e2m1"},
+}
 TEXT = (
     "A graphics card spends most of its time waiting for memory. The fewer bytes a program "
-    "moves, the sooner it is done, and so the weights of a large model are stored in eight bits."
+    "moves, the sooner it is done, and so the weights of a large model are often stored in eight "
+    "bits or even in four. Each small block of numbers then shares one scale, which keeps the "
+    "large values from drowning the small ones. The model that results is a little less sure of "
+    "the next word, but it fits on a smaller card, and it answers sooner than it did before."
 )
 
 
-class FusedMLP(torch.nn.Module):
-    """Takes the place of a block's second norm and its MLP, with weights in MXFP8."""
-
-    def __init__(self, block, activations):
-        super().__init__()
-        self.norm, up, down = block.ln_2, block.mlp.c_fc, block.mlp.c_proj
-        self.up, self.down = (dk.mx.quantize(layer.weight, axis=0) for layer in (up, down))
-        self.after_up, self.after_down = dk.bias(up.bias) | dk.gelu_tanh_fast, dk.bias(down.bias)
-        self.inner = activations
-
-    def forward(self, x):
-        rows, norm = x.flatten(0, -2), self.norm
-        normed = dk.layer_norm(rows, norm.weight, norm.bias, eps=norm.eps, dtype=self.inner)
-        hidden = dk.matmul(normed, self.up, self.after_up, dtype=self.inner)
-        return dk.matmul(hidden, self.down, self.after_down, dtype=x.dtype).view(x.shape)
+def perplexity(model, ids):
+    return model(ids, labels=ids).loss.exp().item()
 
 
-def fused(model, activations):
-    model = copy.deepcopy(model)
-    for block in model.transformer.h:
-        block.mlp, block.ln_2 = FusedMLP(block, activations), torch.nn.Identity()
-    return model
+def mebibytes(model):
+    return sum(x.nbytes for x in (*model.parameters(), *model.buffers())) / 2**20
 
 
-def compare_logits(name, logits, exact):
-    error = ((logits.float() - exact).norm() / exact.norm()).item()
-    agreement = (logits.argmax(-1) == exact.argmax(-1)).float().mean().item()
-    print(f"{name:<14} relative error of the logits {error:.4f}, top-1 agreement {agreement:.0%}")
-    return error
+def microseconds(model, ids):
+    """Time a forward pass in a CUDA graph, as a server would run it."""
+    mask = torch.ones(1, 1, *ids.shape[1:] * 2, dtype=torch.bool, device=ids.device).tril()
+    model(ids, attention_mask=mask, use_cache=False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        model(ids, attention_mask=mask, use_cache=False)
+    return dk.benchmark(graph.replay).median * 1e6
 
 
-def mlp_blocks(model):
-    def run(x):
-        for block in model.transformer.h:
-            x = block.mlp(block.ln_2(x))
-        return x
-
-    return run
-
-
-def weight_bytes(model):
-    mlps = [block.mlp for block in model.transformer.h]
-    if isinstance(mlps[0], FusedMLP):
-        return sum(q.data.nbytes + q.scales.nbytes for mlp in mlps for q in (mlp.up, mlp.down))
-    return sum(mlp.c_fc.weight.nbytes + mlp.c_proj.weight.nbytes for mlp in mlps)
-
-
-def compare_speed(original, ours, tokens):
-    """Measure all the MLP blocks in a CUDA graph, as a server would run them."""
-    x = torch.randn(tokens, original.config.n_embd, device="cuda", dtype=original.dtype)
-    print(f"The MLP blocks on {tokens} tokens:")
-    for name, model, run in [
-        *((name, model, mlp_blocks(model)) for name, model in ours.items()),
-        ("torch", original, mlp_blocks(original)),
-        ("torch.compile", original, torch.compile(mlp_blocks(original), dynamic=False)),
-    ]:
-        run(x)
-        torch.cuda.reset_peak_memory_stats()
-        run(x)
-        working = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            run(x)
-        time, weights = dk.benchmark(graph.replay).median, weight_bytes(model)
-        memory = f"{weights >> 20} MiB of weights, {working / 2**20:.1f} of activations"
-        print(f"  {name:<14} {time * 1e6:8.1f} us, {memory}")
+def report(name, model, tokenizer, ids):
+    """Print one format's figures, and how it continues the text. The emulator is not timed."""
+    found, prompt = perplexity(model, ids), ids[:, :4]
+    times = (
+        f"{microseconds(model, ids[:, :n]):6.0f} us for {n}" for n in (1, ids.shape[1]) * ON_GPU
+    )
+    print(f"{name:<10} perplexity {found:6.1f}", f"{mebibytes(model):6.0f} MiB", *times, sep=", ")
+    options = {"do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    tokens = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=16 if ON_GPU else 1,
+        **options,
+    )
+    print(f"{'':<10} {tokenizer.decode(tokens[0])!r}")
+    return found
 
 
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="distilbert/distilgpt2")
-    name, device = parser.parse_args().model, "cuda" if ON_GPU else "cpu"
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    options, device = parser.parse_args(), "cuda" if ON_GPU else "cpu"
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="bfloat16")
     except (OSError, ValueError) as error:
-        parser.exit(2, f"{name}: {str(error).splitlines()[0]}\n")
-    if model.config.model_type != "gpt2" or "gelu" not in model.config.activation_function:
-        parser.exit(2, f"{name} is not a GPT-2 with GELU\n")
+        parser.exit(2, f"{options.model}: {str(error).splitlines()[0]}\n")
 
-    ids = tokens.input_ids[:, :32].to(device)
-    exact = model.to(device)(ids).logits
-    model.bfloat16()
-    # Hopper has no MX instructions, so MX activations only cost time there.
-    ours = {"MXFP8 weights": fused(model, model.dtype), "all in MXFP8": fused(model, dk.mx.DType())}
-    compare_logits("bfloat16", model(ids).logits, exact)
-    for name, variant in ours.items():
-        assert compare_logits(name, variant(ids).logits, exact) < 0.1
+    ids = tokenizer(TEXT, return_tensors="pt").input_ids[:, : 128 if ON_GPU else 16].to(device)
+    exact = report("bfloat16", model.to(device), tokenizer, ids)
+    for name in options.formats:
+        converted = dk.torch.convert(copy.deepcopy(model), **FORMATS[name])
+        assert report(name, converted, tokenizer, ids) < 3 * exact
     print("The result is right.")
-    for count in (16, 8192) if ON_GPU else ():
-        compare_speed(model, ours, count)
 
 
 if __name__ == "__main__":

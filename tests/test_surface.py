@@ -43,7 +43,7 @@ PUBLIC = {
     dk.mx: "MXArray block_amax decode_scale encode_scale quantize quantize_block tiled_offset "
     "tiled_size DType FP8Array apply_mxfp8_scale create_mxfp8_scale dequantize_block "
     "get_mxfp8_scale_offset invert_mxfp8_scale invert_scale load load_file quantize_both_axes "
-    "quantize_per_tensor save_file store zeros_like",
+    "quantize_per_tensor save_file store zeros_like load_checkpoint",
     dk.memory: "MemoryManager Stats install stats trim GrowableArray allow_peer cupy_allocator "
     "hold leak_report plot_timeline reset_peaks timeline use_for_torch",
 }

@@ -23,7 +23,7 @@ from typing_ext.vectors.classes import vector
 from ..epilogs.chain import Epilog
 from ..memory.sizes import ceil_div, round_up
 from ..mx.argument import Blocks
-from ..mx.formats import BLOCK, Element
+from ..mx.formats import BLOCK, Element, scheme_of
 from ..mx.scales import decode_scale
 from ..runtime.arrays import Array
 from ..runtime.calls import run
@@ -50,7 +50,7 @@ def packets_in(buffer: Array, elements: int, element: Element) -> Blocks:
     scales = replace(
         buffer, address=buffer.address + room, shape=(count, room // BLOCK), strides=(size, 1)
     )
-    return Blocks(data, scales, (count, room), element, "rows")
+    return Blocks(data, scales, (count, room), scheme_of(element.name), "rows")
 
 
 def _argument(packets: Blocks, is_written: bool = False) -> Blocks:

@@ -73,6 +73,8 @@ def _suits_hopper(job: Job, config: HopperConfig) -> bool:
         return False
     # Each side of a gate, and each load of a B that lies along N, has whole panels.
     is_gated = len(job.sides) > 1
+    if job.scales_sums and config.columns == 192:  # Its halves would not end where blocks do.
+        return False
     is_along_n = formats_of(job, config)[1].bits == 16 and not job.b.is_k_major
     return not (is_gated or is_along_n) or config.columns // config.parts_of_b(is_gated) % 64 == 0
 
@@ -92,6 +94,7 @@ def _suits_skinny(job: Job, config: SkinnyConfig) -> bool:
         and job.tensor_format is not None
         and job.tensor_format.bits == 16
         and not job.ends
+        and all(x.scale_lanes > 1 for x in job.sides if x.scheme and x.scheme.length < run)
         and _fits_shared_memory(job, config.shared_bytes)
         and all(x.is_k_major and x.use(run).is_regular() for x in (job.a, *job.sides))
         and job.a.lines <= 2 * config.rows

@@ -11,7 +11,7 @@ from typing_ext.tensor_cores.tiles import PANEL_BYTES
 from ..runtime.device.geometry import MAX_SHARED_BYTES
 from ..tile.barriers import BARRIER_BYTES
 from ..tile.pipelines import STAGE_BYTES
-from .decoders import FACTOR_BYTES, Decoder
+from .decoders import Decoder
 from .writers import SCRATCH_BYTES, scratch_bytes
 
 WARPGROUP, _MOST_STAGES, _LINES_A_STAGE = 128, 8, 256
@@ -23,7 +23,8 @@ class HopperConfig:
 
     The last `deferred` chunks of a tile are written while the next tile is multiplied. With
     `promotes`, each step's FP8 products, which the tensor cores add in about 14 bits, go into
-    float32 sums. A's tile comes in so many `boxes`, and of B's only the first of so many `shares`.
+    float32 sums, times block FP8's scales if it `is_scaled`.
+    A's tile comes in so many `boxes`, and of B's only the first of so many `shares`.
     """
 
     rows: int
@@ -31,6 +32,7 @@ class HopperConfig:
     cluster: int
     deferred: int = 2
     promotes: bool = False
+    is_scaled: bool = False
     boxes: int = 1
     shares: int = 1
 
@@ -105,7 +107,7 @@ class SwappedConfig:
             sizes = (
                 a_stages * self.span(decoder) * self.rows * PANEL_BYTES,
                 raw_stages * self.columns * PANEL_BYTES,
-                raw_stages * self.columns * FACTOR_BYTES,
+                raw_stages * self.columns * decoder.factor_bytes,
                 self.warps // 4 * min(self.rows // 16, 4) * SCRATCH_BYTES,
                 a_stages * STAGE_BYTES,
                 raw_stages * STAGE_BYTES,
@@ -175,7 +177,7 @@ class WarpsConfig:
         stages = count * (self.rows + self.columns) * PANEL_BYTES
         if decoder:
             stages = self.stages * self.rows * PANEL_BYTES
-            stages += 2 * self.columns * (PANEL_BYTES + FACTOR_BYTES)
+            stages += 2 * self.columns * (PANEL_BYTES + decoder.factor_bytes)
         return max(stages, self.threads // 32 * scratch_bytes(sums))
 
 

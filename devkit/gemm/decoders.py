@@ -1,8 +1,8 @@
 """Turning quantised weights in shared memory into operands of the tensor cores, in registers.
 
-A *raw* tile has 128 bytes of codes for each of some lines of B. Beside it lie `FACTOR_BYTES` for
-each line: the scales of those codes, as bfloat16. Every operand of 16-bit floats gives thread t of
-four the elements 2t and 2t + 1 of each eight along K, and a decoder returns those.
+A *raw* tile has 128 bytes of codes for each of some lines of B. Beside it lie *factors* for each
+line: the scales of those codes, as bfloat16 unless they are float32. Every operand of 16-bit floats
+gives thread t of four the elements 2t and 2t + 1 of each eight along K, and so does a decoder.
 """
 
 import functools
@@ -13,7 +13,8 @@ import numpy as np
 from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined
-from typing_ext.core.formats import BFLOAT16, Format
+from typing_ext.codegen.models import WIDEST_ACCESS
+from typing_ext.core.formats import BFLOAT16, E4M3, FLOAT32, UINT8, Format
 from typing_ext.core.hints import DeviceMXArray, Index, Vector
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.memory.access import load
@@ -27,12 +28,13 @@ from typing_ext.vectors.rearrange import concat, map_lanes
 
 from ..mx.access import scale_index
 from ..mx.elements import decoder
-from ..mx.formats import BLOCK, Element
+from ..mx.formats import BLOCK, Element, Scheme
 from ..mx.scales import NAN_BYTE
 from .hints import Tile
 
-STEP, FACTOR_BYTES = 64, 16  # A decoder gives its share of so many elements of a line at a time.
-_BFLOAT16 = BFLOAT16.dtype
+STEP = 64  # A decoder gives its share of so many elements of a line at a time.
+_BFLOAT16, _E4M3 = BFLOAT16.dtype, E4M3.dtype
+_FLOAT, _TWO_WORDS = vector(np.float32, 1), vector(np.uint32, 2)
 _SMALLEST_FACTOR, _NAN_FACTOR = 0x0040, 0x7FC0
 _TWO_BYTES, _ONE_WORD = vector(np.uint8, 2), vector(np.uint32, 1)
 _FOUR_WORDS, _FP4_UNIT = vector(np.uint32, 4), vector(_BFLOAT16, 8)(2.0**126)
@@ -68,12 +70,22 @@ class Decoding(NamedTuple):
 class Decoder:
     """Weights of an element format, multiplied as `format`.
 
-    Their MX scales are read `scale_lanes` at a time, and with 0 they have none.
+    The scales of their `scheme` are read `scale_lanes` at a time, and with 0 they have none.
     """
 
     element: Element
     scale_lanes: int
     format: Format
+    scheme: Scheme | None
+
+    @property
+    def scales(self) -> int:
+        """The scales of a line in a raw tile."""
+        return self.depth // self.scheme.length if self.scheme else 0
+
+    @property
+    def factor_bytes(self) -> int:
+        return max(WIDEST_ACCESS, 2 * self.scales)
 
     @property
     def is_scaled(self) -> bool:
@@ -93,12 +105,12 @@ class Decoder:
         return _functions(self)
 
 
-def _scale_reader(count: int, lanes: int) -> DeviceFunction:
+def _scale_reader(count: int, lanes: int, length: int) -> DeviceFunction:
     """Return the function that reads `count` scales, with no branch, so that all are in flight.
 
     Past the edges the codes are zeros, and it takes the nearest scales in place of theirs.
     """
-    span, half = lanes * BLOCK, count // 2 * BLOCK
+    span, half = lanes * length, count // 2 * length
 
     def one_run(b: DeviceMXArray, index: Index, line: int, k: int) -> Vector:
         line, k = min(line, b.shape[-2] - 1), min(k, b.shape[-1] - 1) & -span
@@ -106,16 +118,46 @@ def _scale_reader(count: int, lanes: int) -> DeviceFunction:
 
     if count == lanes:
         return inlined(one_run)
-    read = _scale_reader(count // 2, lanes)
+    read = _scale_reader(count // 2, lanes, length)
     return inlined(
         lambda b, index, line, k: concat(read(b, index, line, k), read(b, index, line, k + half))
     )
 
 
 @inlined
-def _stash(address: int, scales: Vector) -> None:
+def _of_powers(scales: Vector) -> Vector:
     bits = maximum(scales.astype(np.uint16) << 7, _SMALLEST_FACTOR)
-    store_shared(address, where(scales < NAN_BYTE, bits, _NAN_FACTOR))
+    return where(scales < NAN_BYTE, bits, _NAN_FACTOR)
+
+
+@inlined
+def _times_two_factors(v: Vector, factors: int, step: int) -> Vector:
+    both = load_shared(factors + 4 * step, _ONE_WORD)[0]
+    early, late = _permute(both, both, 0x1010), _permute(both, both, 0x3232)
+    return v * concat(_FOUR_WORDS(early), _FOUR_WORDS(late)).view(_BFLOAT16)
+
+
+@inlined
+def _times_four_factors(v: Vector, factors: int, step: int) -> Vector:
+    both = load_shared(factors + 8 * step, _TWO_WORDS)
+    even, odd = map_lanes(_permute, both, both, 0x1010), map_lanes(_permute, both, both, 0x3232)
+    early, late = (
+        _FOUR_WORDS(even[0], even[0], odd[0], odd[0]),
+        _FOUR_WORDS(even[1], even[1], odd[1], odd[1]),
+    )
+    return v * concat(early, late).view(_BFLOAT16)
+
+
+# For each format of scales: that of the products, how scales become factors, and how those apply.
+_SCALINGS = {
+    UINT8: (BFLOAT16, _of_powers, _times_two_factors),
+    E4M3: (BFLOAT16, inlined(lambda v: v.view(_E4M3).astype(_BFLOAT16)), _times_four_factors),
+    FLOAT32: (
+        FLOAT32,
+        inlined(lambda v: v),
+        inlined(lambda v, at, _: v * load_shared(at, _FLOAT)[0]),
+    ),
+}
 
 
 @inlined
@@ -147,21 +189,21 @@ def _block_of_bytes(element: Element, format: Format) -> DeviceFunction:
 
 @functools.cache
 def _functions(given: Decoder) -> Decoding:
-    """Scaled values pass through bfloat16, which holds every scale and multiplies two at once."""
-    is_packed, is_scaled, dtype = given.element.packing == 2, given.is_scaled, given.format.dtype
-    exact = BFLOAT16 if is_scaled else given.format
-    block_of = _block_of_fp4 if is_packed else _block_of_bytes(given.element, exact)
+    """Values pass through bfloat16 if that holds their scales, as it multiplies two at once."""
+    scheme, dtype, pitch = given.scheme, given.format.dtype, given.factor_bytes
+    unscaled = given.format, inlined(lambda v: v), inlined(lambda v, factors, step: v)
+    exact, as_factors, scaled = _SCALINGS[scheme.scale] if scheme else unscaled
+    block_of = (
+        _block_of_fp4 if given.element.packing == 2 else _block_of_bytes(given.element, exact)
+    )
 
     @inlined
     def share(raw: Tile, factors: int, line: int, below: int, step: int) -> Vector:
         # The swizzle is an exclusive or, so the line's first byte gives the place of every other.
         origin, skip = raw.address(line, 0), below * PANEL_BYTES
-        first, second = block_of(origin, skip, 2 * step), block_of(origin, skip, 2 * step + 1)
-        if is_scaled:
-            own = np.uint32(factors + line * FACTOR_BYTES)
-            both = load_shared(own + below * FACTOR_BYTES + 4 * step, _ONE_WORD)[0]
-            first *= _FOUR_WORDS(_permute(both, both, 0x1010)).view(_BFLOAT16)
-            second *= _FOUR_WORDS(_permute(both, both, 0x3232)).view(_BFLOAT16)
-        return concat(first, second).astype(dtype)
+        v = concat(block_of(origin, skip, 2 * step), block_of(origin, skip, 2 * step + 1))
+        return scaled(v, np.uint32(factors + line * pitch) + below * pitch, step).astype(dtype)
 
-    return Decoding(_scale_reader(given.depth // BLOCK, given.scale_lanes or 1), _stash, share)
+    count, length = given.scales or 1, scheme.length if scheme else BLOCK
+    read = _scale_reader(count, min(given.scale_lanes or 1, count), length)
+    return Decoding(read, inlined(lambda at, scales: store_shared(at, as_factors(scales))), share)

@@ -20,7 +20,7 @@ from typing_ext.vectors.rearrange import bitcast, concat, map_lanes
 from .. import tile
 from ..runtime.arrays import DTypeLike
 from .configs import DoublesConfig, WarpsConfig
-from .decoders import FACTOR_BYTES, STEP, Decoder
+from .decoders import STEP, Decoder
 from .hints import Accumulator, Coded, Matrix, Tile
 from .variant import Variant, corner_finder, orienter, stored_shape
 
@@ -171,12 +171,12 @@ def _decoded(variant: Variant, config: WarpsConfig, decoder: Decoder) -> Feed:
     a_corner, as_a = corner_finder(variant.is_k_major[0]), orienter(not variant.is_k_major[0])
     offset, line_of = config.stages * config.rows * PANEL_BYTES, _line_finder(variant, config)
     parts, is_scaled = 1 + variant.is_gated, decoder.is_scaled
-    operand = vector(decoder.format.dtype, 8)
+    operand, pitch = vector(decoder.format.dtype, 8), decoder.factor_bytes
 
     @inlined
     def raw_at(step: int) -> tuple[Tile, int]:
         turn = step // steps & 1
-        factors = shared_address(offset + lines * (2 * PANEL_BYTES + turn * FACTOR_BYTES))
+        factors = shared_address(offset + lines * (2 * PANEL_BYTES + turn * pitch))
         return tile.shared(np.uint8, lines, PANEL_BYTES, offset)[turn], factors
 
     @inlined
@@ -193,7 +193,7 @@ def _decoded(variant: Variant, config: WarpsConfig, decoder: Decoder) -> Feed:
                 for line in range(cuda.threadIdx.x, lines, threads):
                     side, own = divmod(line, lines // parts)
                     scales = read(second[1] if side else b[1], batch, index[-1] + own, turn * depth)
-                    stash(factors + line * FACTOR_BYTES, scales)
+                    stash(factors + line * pitch, scales)
 
     @inlined
     def multiply(stage: int, step: int, sums: Accumulator, _: Held, row: int, column: int) -> None:

@@ -12,7 +12,6 @@ from typing_ext.core.hints import Vector
 from typing_ext.language.epilog import stage_of
 
 from ..epilogs.chain import Epilog, EpilogLike, Step, is_our_stage, require_epilog
-from ..mx.formats import BLOCK
 from ..runtime.arrays.array import Array, Scalar
 from .operands import Operand
 
@@ -53,8 +52,9 @@ def can_cut(b: Operand, pairs: Pairs) -> bool:
     stored = b.stored
     if isinstance(stored, Array):
         return True
+    shared = stored.scheme.rows if b.is_k_major else stored.scheme.length  # columns of a block
     return stored.layout == "rows" and (
-        b.is_k_major or (pairs == "halves" and b.lines % (2 * BLOCK) == 0)
+        shared == 1 or (pairs == "halves" and b.lines % (2 * shared) == 0)
     )
 
 

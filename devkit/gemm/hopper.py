@@ -12,7 +12,7 @@ from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import CUDADispatcher, types
-from typing_ext.core.hints import DeviceArray, Shape
+from typing_ext.core.hints import DeviceArray, Shape, Vector
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import moved_by
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
@@ -21,6 +21,7 @@ from typing_ext.threads.shuffles import shuffle
 from .. import tile
 from ..tile.early_start import follow_earlier_kernel
 from ..tile.tensor_map import TensorMapType
+from .block_scales import Scales, sum_scaler
 from .boxes import boxes_of
 from .configs import WARPGROUP, HopperConfig
 from .groups import narrowers
@@ -105,7 +106,7 @@ def _multiplier(
     """Return the functions for a warpgroup's step along K, and for what follows the last step."""
     as_a, as_b = orienter(not variant.is_k_major[0]), orienter(variant.is_k_major[1])
     groups, parts = config.rows // 64, 2 if config.columns > 128 else 1
-    width = config.columns // parts
+    width, add = config.columns // parts, sum_scaler(variant, config).add
 
     @inlined
     def operands(ring: Pipeline, step: int, group: int) -> tuple[Tile, Tile]:
@@ -114,7 +115,7 @@ def _multiplier(
 
     @inlined
     def overlapped(
-        ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool
+        ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool, _: tuple[()]
     ) -> None:
         a, b = operands(ring, step, group)
         tile.wgmma(sums, a, b, not is_first)
@@ -128,7 +129,9 @@ def _multiplier(
         tile.release(ring, steps - 1)
 
     @inlined
-    def promoted(ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool) -> None:
+    def promoted(
+        ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool, factors: Vector
+    ) -> None:
         (a, b), partial = operands(ring, step, group), tile.accumulator(16, width)
         for part in unroll(parts):
             tile.wgmma(partial, a, b.part(part, parts, 1), False)
@@ -136,7 +139,8 @@ def _multiplier(
             if part == parts - 1:
                 tile.release(ring, step)
             for j in unroll(width // 8):
-                sums[0, width // 8 * part + j] += partial[0, j]
+                own = width // 8 * part + j
+                sums[0, own] = add(sums[0, own], partial[0, j], factors, own)
 
     if config.promotes:
         return promoted, inlined(lambda ring, steps, sums: None)
@@ -153,6 +157,8 @@ def _consumer(
     settle, is_balanced = settler(config.cluster, variant.is_balanced), variant.is_balanced
     scratch_offset, deferred, promotes = config.scratch_offset, config.deferred, config.promotes
     at_once, (_, own_out, own_stages) = way.chunks - deferred, narrowers(variant.is_grouped)
+
+    locate, read, multiply_out, _ = sum_scaler(variant, config)
 
     def writer(first: int, last: int) -> DeviceFunction:
         write_chunks = way.writer(min(first, way.chunks), min(last, way.chunks))
@@ -172,6 +178,7 @@ def _consumer(
     @inlined
     def consume(
         ring: Pipeline,
+        scales: Scales,
         stages: Stages,
         out: Matrix | DeviceTensorMap,
         ends: Ends,
@@ -184,18 +191,25 @@ def _consumer(
         step, group, last, is_holding = 0, warp >> 2, piece, False
         while piece.steps:
             first, end = step, step + piece.steps
+            places = locate(scales, piece, warp)
+            ahead = read(scales, places, piece.first)
+            factors = multiply_out(ahead)
             if promotes:
                 for j in unroll(fragments):
                     sums[0, j] = 0
             for turn in unroll(deferred):
-                multiply(ring, step, group, sums, turn == 0)
+                multiply(ring, step, group, sums, turn == 0, factors)
                 step += 1
                 if is_holding and turn == 0:
                     write_next(held, out, stages, last, warp)
                 elif is_holding:
                     write_last(held, out, stages, last, warp)
             while step < end:
-                multiply(ring, step, group, sums, deferred == 0 and step == first)
+                factors, ahead = (
+                    multiply_out(ahead),
+                    read(scales, places, step + 1 - first + piece.first),
+                )
+                multiply(ring, step, group, sums, deferred == 0 and step == first, factors)
                 step += 1
             end_products(ring, step, sums)
             last, is_holding = piece, True
@@ -229,6 +243,7 @@ def kernel(variant: Variant, config: HopperConfig, way: InRuns | InPairs) -> CUD
         a: DeviceTensorMap,
         b: DeviceTensorMap,
         second: DeviceTensorMap,
+        scales: Scales,
         stages: Stages,
         out: Matrix | DeviceTensorMap,
         ends: Ends,
@@ -246,7 +261,7 @@ def kernel(variant: Variant, config: HopperConfig, way: InRuns | InPairs) -> CUD
         else:
             if is_short_of_registers:
                 tile.set_registers(232, 168)
-            consume(ring, stages, out, ends, partials, plan, warp)
+            consume(ring, scales, stages, out, ends, partials, plan, warp)
 
     matmul_hopper.starts_early = True
     return matmul_hopper

@@ -13,6 +13,7 @@ from ..memory.sizes import ceil_div, round_up
 from ..mx.argument import Blocks
 from ..mx.formats import BLOCK
 from ..runtime.arrays.array import ALIGNMENT, Array, Shape
+from ..runtime.launch.descriptors import obstacle
 from ..runtime.operations.plan import WORKSPACE_ALIGNMENT, Allocator, LaunchPlan
 from ..runtime.operations.tiling import Matrices, Use, matrices_of
 from . import passes
@@ -47,7 +48,8 @@ class Job:
     """A checked product, with the plan that its launches go into.
 
     `sides` holds b, or its two sides of a gate. `stages` are as `finish.finished` takes them.
-    `ends` are those of the groups, if there are any.
+    `ends` are those of the groups, if there are any. A result whose blocks no kernel here can write
+    is `quantized` from `out` afterwards.
     """
 
     plan: LaunchPlan
@@ -57,6 +59,7 @@ class Job:
     out: Array | Blocks
     settings: Settings
     ends: Array | None = None
+    quantized: Blocks | None = None
 
     @property
     def sums(self) -> Format:
@@ -71,17 +74,31 @@ class Job:
     @property
     def is_fp8(self) -> bool:
         """Whether Hopper's tensor cores take both operands as the 8-bit floats that they are."""
-        return all(x.format and x.format.is_float and x.format.bits == 8 for x in (self.a, self.b))
+        are_bytes = (
+            x.format and x.format.is_float and x.format.bits == 8 for x in (self.a, self.b)
+        )
+        return all(are_bytes) or self.scales_sums
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether both are block FP8 along K, and a scale of b serves a whole step of a tile."""
+        return all(
+            x.scheme and x.scheme.block and x.is_k_major and not obstacle(x.codes)
+            for x in (self.a, *self.sides)
+        ) and bool(self.b.scheme and self.b.scheme.rows > 1)
 
     @property
     def promotes(self) -> bool:
-        return self.is_fp8 and not self.settings.fast_accumulation
+        return self.scales_sums or (self.is_fp8 and not self.settings.fast_accumulation)
 
     @property
     def decoder(self) -> Decoder | None:
         if self.b.element and self.tensor_format:
             return Decoder(
-                self.b.element, min(x.scale_lanes for x in self.sides), self.tensor_format
+                self.b.element,
+                min(x.scale_lanes for x in self.sides),
+                self.tensor_format,
+                self.b.scheme,
             )
         return None
 

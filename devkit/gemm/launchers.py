@@ -11,8 +11,10 @@ from typing_ext.compat import CUDADispatcher
 from typing_ext.core.formats import UINT8, Format
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
+from ..epilogs.chain import identity
 from ..memory.sizes import ceil_div
 from ..mx.argument import Blocks
+from ..mx.passes import add_quantizing
 from ..runtime.arrays import Array
 from ..runtime.operations.tiling import Use, is_small
 from . import passes, persistent, plain, skinny, thin, warps
@@ -163,3 +165,5 @@ _ADDERS: dict[type, Callable[..., None]] = {
 def add_product(job: Job, config: Config) -> None:
     """Add the launches that do the job with the config's kernel."""
     _ADDERS[type(config)](job, config)
+    if job.quantized and isinstance(job.out, Array):
+        add_quantizing(job.plan, job.out, identity, job.quantized)

@@ -17,7 +17,7 @@ from typing_ext.core.promotion import promote
 
 from ..mx.argument import Blocks
 from ..mx.array import MXArray
-from ..mx.formats import ELEMENTS, Element
+from ..mx.formats import ELEMENTS, Element, Scheme
 from ..mx.per_tensor import FP8Array
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike
@@ -64,6 +64,14 @@ class Operand:
         return next(found, None) if self.is_k_major else None
 
     @property
+    def scheme(self) -> Scheme | None:
+        return self.stored.scheme if isinstance(self.stored, Blocks) else None
+
+    def unscaled(self) -> "Operand":
+        """Return the operand's elements alone."""
+        return replace(self, stored=self.stored.data) if isinstance(self.stored, Blocks) else self
+
+    @property
     def codes(self) -> Array:
         """The elements as bytes."""
         array = self.stored.data if isinstance(self.stored, Blocks) else self.stored
@@ -81,10 +89,13 @@ class Operand:
 
     @property
     def scale_lanes(self) -> int:
-        """The MX scales that one aligned access reads, if there are any."""
+        """The scales that one aligned access reads, if there are any. A tile has runs of 4."""
         if not isinstance(self.stored, Blocks):
             return 0
-        return next((n for n in (4, 2) if Use(self.stored.scales, n).is_regular()), 1)
+        most = 4 if self.stored.layout == "tiled" else 16
+        return next(
+            (n for n in (16, 8, 4, 2) if n <= most and Use(self.stored.scales, n).is_regular()), 1
+        )
 
     def use(self, lanes: int) -> Use | Blocks:
         return self.stored if isinstance(self.stored, Blocks) else Use(self.stored, lanes)
@@ -102,7 +113,7 @@ def operand(name: str, value: Factor) -> tuple[Operand, tuple[int, ...]]:
     """Return the factor called "a" or "b", and its shape as the caller sees it."""
     k_axis = -1 if name == "a" else -2
     if isinstance(value, MXArray):
-        blocks = value._blocks()
+        blocks = replace(value._blocks(), tensor_scale=None)  # A stage applies that to the sums.
         if len(blocks.shape) < 2 or value.axis < -2:
             raise ValueError(
                 f"{name} must be a matrix with its blocks along one of its last two axes"

@@ -39,8 +39,15 @@ def scales_of(job: Job) -> tuple[Blocks | tuple[()], ...]:
     return tuple(x.argument(layout) if isinstance(x, Blocks) else () for x in sides)
 
 
+def _scales_of_sums(job: Job) -> tuple[Blocks, ...]:
+    """Return the arguments from which the Hopper kernel reads block FP8's scales, if it does."""
+    stored = [x.stored for x in (job.a, job.b, job.sides[-1]) if isinstance(x.stored, Blocks)]
+    layout: Layout = "ragged" if all(x.is_ragged() for x in stored) else "A"
+    return tuple(x.argument(layout) for x in stored) * job.scales_sums
+
+
 def formats_of(job: Job, config: Persistent) -> tuple[Format, Format]:
-    a, b, format = job.a.format, job.b.format, job.tensor_format
+    a, b, format = job.a.unscaled().format, job.b.unscaled().format, job.tensor_format
     assert format
     is_native = isinstance(config, HopperConfig) and job.is_fp8
     return (a, b) if a and b and is_native else (format, format)
@@ -49,6 +56,10 @@ def formats_of(job: Job, config: Persistent) -> tuple[Format, Format]:
 def _to_repack(job: Job, config: Persistent) -> list[tuple[Operand, Format, bool]]:
     """Return each operand that TMA reads as numbers, its format, and whether that takes a copy."""
     (a_format, b_format), is_swapped = formats_of(job, config), isinstance(config, SwappedConfig)
+    if job.scales_sums and not is_swapped:
+        return [
+            (x.unscaled(), a_format if x is job.a else b_format, False) for x in (job.a, *job.sides)
+        ]
     planned = []
     for format, group in ((a_format, [job.a]), (b_format, [] if is_swapped else job.sides)):
         needs_k = format.bits != 16 or is_swapped
@@ -120,20 +131,27 @@ def _add(
 
 def add_hopper(job: Job, config: HopperConfig) -> None:
     formats, is_gated = formats_of(job, config), len(job.sides) > 1
-    job.a, *sides = _repacked(job, config)
-    job.sides, depth = tuple(sides), PANEL_BYTES // formats[0].dtype.itemsize
+    scales = _scales_of_sums(job)
+    a, *sides = _repacked(job, config)
+    if not scales:
+        job.a, job.sides = a, tuple(sides)
+    depth = PANEL_BYTES // formats[0].dtype.itemsize
     steps, kind = ceil_div(job.a.depth, depth), RoundingMap if formats[0] is FLOAT32 else TensorMap
     lines = config.columns // config.parts_of_b(is_gated)
     a_lines = box_lines(job.a, config.rows)
     b_lines = one_box(job.b, lines) if lines == config.columns else lines
     config = replace(
-        config, promotes=job.promotes, boxes=config.rows // a_lines, shares=lines // b_lines
+        config,
+        promotes=job.promotes,
+        is_scaled=bool(scales),
+        boxes=config.rows // a_lines,
+        shares=lines // b_lines,
     )
 
     def mapped(operand: Operand, lines: int) -> TensorMap:
         return kind(_array_of(operand), lines if operand.is_k_major else depth)
 
-    maps = mapped(job.a, a_lines), mapped(sides[0], b_lines), mapped(sides[-1], b_lines)
+    maps = mapped(a, a_lines), mapped(sides[0], b_lines), mapped(sides[-1], b_lines)
 
     def start(job: Job, variant: Variant, blocks: int, last: tuple[object, ...]) -> None:
         way = _store_strategy(job, variant, config)
@@ -146,7 +164,7 @@ def add_hopper(job: Job, config: HopperConfig) -> None:
         if isinstance(way, InPairs):
             assert isinstance(out, Array)
             out = TensorMap(replace(out, layout="A"), 16)
-        args = *maps, job.fitted_stages(way.variant.lanes), out, *last
+        args = *maps, scales, job.fitted_stages(way.variant.lanes), out, *last
         job.plan.launch(kernel, blocks, config.threads, args, config.shared_bytes)
 
     _add(job, config, steps, start)

@@ -18,11 +18,11 @@ from ..mx.conversions import write_scales
 from ..mx.layout import covered, scales_shape
 from ..mx.per_tensor import FP8Array
 from ..mx.target import ResultType, any_output, mx_dtype
-from ..runtime.arrays import ArrayLike
+from ..runtime.arrays import Array, ArrayLike
 from ..runtime.arrays.array import Shape
 from ..runtime.device.target import Target
 from ..runtime.operations.overlaps import Role
-from ..runtime.operations.plan import LaunchPlan
+from ..runtime.operations.plan import WORKSPACE_ALIGNMENT, LaunchPlan
 from ..runtime.operations.tiling import matrices_of
 from . import gating, groups
 from .job import Job, Settings, repacked_bytes
@@ -60,17 +60,43 @@ def _as_floats(v: Vector, at: Position) -> Vector:
     return v.astype(np.float32)
 
 
+def _own_scale(x: Factor) -> ArrayLike | None:
+    return (
+        x.scale if isinstance(x, FP8Array) else x.tensor_scale if isinstance(x, MXArray) else None
+    )
+
+
 def _scalings(
     given: Product, product: Shape, dropped: list[int], sums: Format
 ) -> tuple[Epilog, Epilog]:
     """Return the stages that scale the rows, and those that scale the columns and add `c`."""
     scaling = given.scaling or Scaling()
-    own_a, own_b = (x.scale if isinstance(x, FP8Array) else None for x in (given.a, given.b))
+    own_a, own_b = _own_scale(given.a), _own_scale(given.b)
     by_rows = _as_floats() if sums.is_integer and not scaling.is_whole else identity
     by_rows |= by_lines("a_scale", [own_a, scaling.a_scale], -2, product)
     by_rows |= identity if scaling.factor is None else stages.scale(scaling.factor)
     by_columns = by_lines("b_scale", [own_b, scaling.b_scale], -1, product)
     return by_rows, by_columns | addition(scaling, product, dropped)
+
+
+def _floats_for(plan: LaunchPlan, q: Blocks, given: Product, settings: Settings) -> Array:
+    """Return the workspace for a result that is quantised in a pass of its own."""
+    floats = plan.workspace(q.shape, FLOAT32)
+    if (
+        settings.memory_limit is not None
+        and floats.span()[1] + 2 * WORKSPACE_ALIGNMENT > settings.memory_limit
+    ):
+        raise ValueError(
+            f"a result in {q.scheme} goes through {floats.span()[1]} bytes of workspace and a few "
+            "more, which memory_limit does not allow"
+        )
+    if given.groups is not None:
+        if given.out is not None:
+            raise ValueError(
+                f"groups may leave rows unwritten, so out cannot be {q.scheme}; give dtype instead"
+            )
+        plan.zero(floats)
+    return floats
 
 
 def checked_job(
@@ -111,15 +137,18 @@ def checked_job(
     elif computed.is_float and natural.is_integer:
         natural = FLOAT32
     out = any_output(plan, given.out, without_axes(shape, dropped), dtype, natural)
+    quantized = None
     if not isinstance(out, Blocks):
         out = out.with_axes_added(dropped)
+    elif not out.scheme.is_mx:
+        quantized, out = out, _floats_for(plan, out, given, settings)
     elif (
         given.out is None
         and out.layout == "tiled"
-        and covered(shape, "tiled") != matrices_of(shape)
+        and covered(shape, "tiled", out.scheme) != matrices_of(shape)
     ):
         plan.zero(out.scales)  # No kernel here writes the padding of the tiles.
-    job = Job(plan, a, (b,), chains, out, settings, ends)
+    job = Job(plan, a, (b,), chains, out, settings, ends, quantized)
     if is_gated and all(shape):
         _cut_for_gate(job, pairs)
     return job
@@ -128,7 +157,7 @@ def checked_job(
 def _cut_for_gate(job: Job, pairs: gating.Pairs) -> None:
     b = job.b
     if isinstance(b.stored, Blocks) and b.is_k_major and b.stored.layout == "tiled":
-        shape = scales_shape(b.stored.shape, "rows")
+        shape = scales_shape(b.stored.shape, "rows", b.stored.scheme)
         if math.prod(shape) <= job.room:
             scales = job.plan.workspace(shape, UINT8)
             write_scales(job.plan, b.stored, scales, "rows")

@@ -29,12 +29,13 @@ from typing_ext.memory.shared_memory import (
     store_shared,
 )
 from typing_ext.vectors.classes import vector
-from typing_ext.vectors.rearrange import concat
+from typing_ext.vectors.rearrange import bitcast, concat
 
 from .. import tile
 from ..mx.access import scale_index, with_column
 from ..mx.argument import MXType
 from ..mx.elements import decoder
+from ..mx.float_scales import decode_e4m3
 from ..mx.scales import decode_scale
 from ..tile.early_start import follow_earlier_kernel, prefetch
 from .configs import SkinnyConfig
@@ -76,26 +77,39 @@ def _prefetch_scale(b: types.Type, index: types.Type) -> DeviceFunction:
 
 
 @specialised
-def _scale_byte(b: types.Type, index: types.Type) -> DeviceFunction:
-    if isinstance(b, MXType):
+def _scale_bits(b: types.Type, index: types.Type) -> DeviceFunction:
+    """Return a word with the scale of a run, or with its two scales."""
+    if not isinstance(b, MXType):
+        return lambda: np.uint8(0)
+    if b.scheme.has_tensor_scale:
+        return lambda b, index: load(b.scales, scale_index(b, index), 2).view(np.uint16)
+    if b.scheme.is_mx:
         return lambda b, index: b.scales[scale_index(b, index)]
-    return lambda: np.uint8(0)
+    return lambda b, index: bitcast(b.scales[scale_index(b, index)], np.uint32)
 
 
 @specialised
 def _decoded(
-    b: types.Type, words: types.Type, byte: types.Type, dtype: types.Type
+    b: types.Type, words: types.Type, bits: types.Type, dtype: types.Type
 ) -> DeviceFunction:
-    """Return 16 bytes of B as lanes of `dtype`. For MX, `byte` is their block's scale."""
+    """Return 16 bytes of B as lanes of `dtype`, times the scales that `_scale_bits` gave."""
     format: Format = named_format(dtype)
     wanted = format.dtype
     if not isinstance(b, MXType):
         stored = format_of(b.dtype).dtype  # type: ignore[union-attr]
         return lambda words: words.view(stored).astype(wanted)
     decode, stored = decoder(b.element), b.element.stored.dtype
-    if format is BFLOAT16:  # It holds every scale, and multiplies two lanes at once.
-        return lambda words, byte: decode(words.view(stored)).astype(wanted) * decode_scale(byte)
-    return lambda words, byte: (decode(words.view(stored)) * decode_scale(byte)).astype(wanted)
+
+    def of_nvfp4(words: Vector, bits: int) -> Vector:
+        v = decode(words.view(stored)).astype(wanted)
+        return concat(v[:16] * decode_e4m3(bits), v[16:] * decode_e4m3(bits >> 8)).astype(wanted)
+
+    if b.scheme.has_tensor_scale:
+        return of_nvfp4
+    scale_of = decode_scale if b.scheme.is_mx else inlined(lambda bits: bitcast(bits, np.float32))
+    if format is BFLOAT16 and b.scheme.is_mx:  # It holds every scale, and multiplies two at once.
+        return lambda words, bits: decode(words.view(stored)).astype(wanted) * scale_of(bits)
+    return lambda words, bits: (decode(words.view(stored)) * scale_of(bits)).astype(wanted)
 
 
 @inlined
@@ -190,7 +204,7 @@ def kernel(variant: Variant, config: SkinnyConfig, run: int, is_whole: bool) -> 
                 k = start + (turn + 1) * stride
                 next_rows = rows_at(a, index, k)
                 for j in unroll(_LINES):
-                    next_scales[j] = _scale_byte(b if j < 4 else second, line_at(b, index, j, k))
+                    next_scales[j] = _scale_bits(b if j < 4 else second, line_at(b, index, j, k))
             if turn + pending < turns:
                 for j in unroll(_LINES):
                     at = line_at(b, index, j, start + (turn + pending) * stride)

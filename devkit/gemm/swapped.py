@@ -26,7 +26,7 @@ from .. import tile
 from ..tile.barriers import BARRIER_BYTES
 from ..tile.early_start import follow_earlier_kernel
 from .configs import SwappedConfig, SwappedMemory
-from .decoders import FACTOR_BYTES, STEP, Decoder
+from .decoders import STEP, Decoder
 from .groups import narrowers
 from .hints import Accumulator, DeviceTensorMap, Ends, Matrix, Pipeline, Stages, Tile
 from .partials import settler
@@ -93,13 +93,13 @@ def _producer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
 
 def _helper(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
     """Return the loop of a warp that brings the scales. The two warps are a gate's two sides."""
-    if not decoder.is_scaled:
+    if not decoder.scheme:
         return inlined(lambda ring, b, shape, ends, plan, side: None)
     start, find = finder(variant, config.rows, config.columns)
     b_index = narrowers(variant.is_grouped)[0]
     (read, stash, _), depth, lines = decoder.functions, decoder.depth, config.columns
     offset, turns, is_gated = config.memory(decoder).factors, lines // 64, variant.is_gated
-    scales = vector(np.uint8, depth // 32)
+    scales, pitch = vector(decoder.scheme.held_scale.dtype, decoder.scales), decoder.factor_bytes
 
     @inlined
     def help_out(
@@ -120,7 +120,7 @@ def _helper(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Device
                         stage, full = tile.assist(ring, count)
                         for turn in unroll(turns):
                             line = stage * lines + 64 * turn + own
-                            stash(shared_address(offset + line * FACTOR_BYTES), held[ahead, turn])
+                            stash(shared_address(offset + line * pitch), held[ahead, turn])
                         cuda.syncwarp()
                         if cuda.laneid == 0:
                             tile.barrier_arrive(full)
@@ -176,12 +176,12 @@ def _multiplier(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
     """Return the function by which a warp multiplies the raw tiles from `first` to `end`."""
     tiles, span, steps = _tile_maker(config, decoder), config.span(decoder), decoder.steps
     spans, share, dtype = steps // span, decoder.functions.share, decoder.format.dtype
-    lines, offset = config.columns, config.memory(decoder).factors
+    lines, offset, pitch = config.columns, config.memory(decoder).factors, decoder.factor_bytes
 
     @inlined
     def operand(stage: int, warp: int, step: int) -> Vector:
         raw, line = tiles()[1][stage], 16 * warp + (cuda.laneid >> 2)
-        factors = shared_address(offset + stage * lines * FACTOR_BYTES)
+        factors = shared_address(offset + stage * lines * pitch)
         top = share(raw, factors, line, 0, step).view(np.uint32)
         bottom = share(raw, factors, line, 8, step).view(np.uint32)
         words = concat(top, bottom)

@@ -1,8 +1,9 @@
-"""OCP Microscaling formats: 32 elements share one power-of-two scale."""
+"""Block-scaled formats: OCP Microscaling, NVFP4 and block FP8."""
 
 from .access import load, store
 from .array import MXArray
 from .blocks import block_amax, dequantize_block, quantize_block
+from .checkpoints.mapping import load_checkpoint
 from .files import load_file, save_file
 from .formats import DType
 from .layout import tiled_offset, tiled_size
@@ -31,6 +32,7 @@ __all__ = [
     "invert_mxfp8_scale",
     "invert_scale",
     "load",
+    "load_checkpoint",
     "load_file",
     "quantize",
     "quantize_block",

@@ -1,5 +1,6 @@
 """`MXArray`, which holds elements together with their scales."""
 
+import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,19 +9,29 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import numpy as np
 
 from typing_ext.core.errors import DTypeError
-from typing_ext.core.formats import format_of_dtype
+from typing_ext.core.formats import UINT8, format_of_dtype
 
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks
 from ..runtime.arrays.array import HostArray
-from ..runtime.arrays.results import restrided
-from ..runtime.arrays.trees import Composite
+from ..runtime.arrays.results import copy_beside, restrided
+from ..runtime.arrays.trees import Composite, arrays_in
 from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
-from . import conversions, exchange
+from . import conversions, exchange, views
 from .argument import Blocks, MXType
-from .formats import ELEMENTS, LAYOUTS, SCALE_DTYPE, Fields, FormatName, LayoutName, LibraryArray
+from .formats import (
+    SCALE_DTYPE,
+    BlockShape,
+    Fields,
+    FormatName,
+    LayoutName,
+    LibraryArray,
+    Scheme,
+    block_shape,
+    scheme_of,
+)
 from .layout import axis_from_the_end
 
 if TYPE_CHECKING:
@@ -29,24 +40,38 @@ if TYPE_CHECKING:
 _BYTE = np.dtype(np.uint8)
 
 
-def as_scale_bytes(name: str, scales: ArrayLike) -> Array:
+def as_scale_bytes(name: str, scales: ArrayLike, dtype: np.dtype[Any] = SCALE_DTYPE) -> Array:
     array = arrays.require(name, scales)
-    if array.dtype not in (_BYTE, SCALE_DTYPE):
-        raise DTypeError(f"{name} has dtype {array.dtype}, and must be uint8 or {SCALE_DTYPE}")
+    if array.dtype not in (_BYTE, dtype):
+        raise DTypeError(f"{name} has dtype {array.dtype}, and must be uint8 or {dtype}")
     return replace(array, dtype=_BYTE)
 
 
-@dataclass(frozen=True, eq=False)
+def _held_scales(scales: ArrayLike, scheme: Scheme) -> Array:
+    if scheme.held_scale is UINT8:
+        return as_scale_bytes("scales", scales, SCALE_DTYPE if scheme.is_mx else scheme.scale.dtype)
+    if (array := arrays.require("scales", scales)).dtype != scheme.scale.dtype:
+        raise DTypeError(f"scales has dtype {array.dtype}, and must be {scheme.scale}")
+    checks.require_aligned("scales", array)
+    return array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class MXArray(Composite):
-    """An array in an MX format, in blocks of 32 along one axis. It wraps arrays without a copy.
+    """An array in a block-scaled format: MX, NVFP4 or block FP8. It wraps arrays without a copy.
+
+    Indexing it with integers and slices gives a view, as long as no block is cut.
 
     Args:
-        data: The elements, as FP8 or as uint8 codes. e2m1 has two codes a byte.
-        scales: One byte for each block, as uint8 or e8m0.
-        format: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1".
+        data: The elements, as FP8 or as uint8 codes. FP4 has two codes a byte.
+        scales: One for each block. MX has e8m0 and NVFP4 e4m3, which may both come as uint8, and
+            block FP8 has float32.
+        format: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1" or "nvfp4".
         layout: How the scales lie: "rows" or "tiled".
         axis: The axis that the blocks run along.
-        length: The extent of that axis. Only e2m1 with an odd extent needs it.
+        length: The extent of that axis. Only FP4 with an odd extent needs it.
+        block: (1, 128) or (128, 128) for block FP8. The second extent lies along `axis`.
+        tensor_scale: NVFP4's float32 array with one scale for all, or of shape (..., 1, 1).
 
     Raises:
         ValueError: An option is unknown, or the arrays' shapes or dtypes do not fit it.
@@ -61,19 +86,22 @@ class MXArray(Composite):
     layout: LayoutName = "rows"
     axis: int = -1
     length: int = None  # type: ignore[assignment]  # It is filled in from data's shape.
+    block: BlockShape | None = None
+    tensor_scale: LibraryArray = None
 
     def __post_init__(self) -> None:
-        checks.require_choice("format", self.format, ELEMENTS)
-        checks.require_choice("layout", self.layout, LAYOUTS)
-        element, fields = ELEMENTS[self.format], vars(self)
+        scheme, fields = scheme_of(self.format, block_shape(self.block), self.layout), vars(self)
+        element, fields["block"] = scheme.element, scheme.block
         data = arrays.require("data", exchange.unpacked_dtype(self.data, element))
         is_recast = element.is_coded and data.dtype == element.dtype and element.packing == 1
         fields["data"] = restrided(replace(data, dtype=_BYTE)) if is_recast else data.owner
-        if arrays.require("scales", self.scales).dtype != _BYTE:
+        if scheme.is_mx and arrays.require("scales", self.scales).dtype != _BYTE:
             fields["scales"] = restrided(as_scale_bytes("scales", self.scales))
         fields["axis"] = axis = axis_from_the_end("data", data.shape, self.axis)
         most = data.shape[axis] * element.packing
         fields["length"] = most if self.length is None else operator.index(self.length)
+        if isinstance(self.tensor_scale, numbers.Real):
+            fields["tensor_scale"] = copy_beside(data, np.array([self.tensor_scale], np.float32))
         self._blocks()
 
     @classmethod
@@ -85,19 +113,27 @@ class MXArray(Composite):
 
     @property
     def _parts(self) -> tuple[Any, ...]:
-        return (self.format, self.layout, self.axis, self.length), self.data, self.scales
+        fields = self.format, self.layout, self.axis, self.length, self.block
+        return fields, self.data, self.scales, self.tensor_scale
 
     @classmethod
-    def _of_parts(cls, fields: tuple[Any, ...], data: Array, scales: Array) -> "MXArray":
-        return cls._of_checked(data, scales, *fields)
+    def _of_parts(
+        cls, fields: tuple[Any, ...], data: Array, scales: Array, tensor_scale: Array | None
+    ) -> "MXArray":
+        return cls._of_checked(data, scales, *fields, tensor_scale)
 
     @property
     def _fields(self) -> Fields:
         return Fields(*self._parts[0])
 
+    @property
+    def _scheme(self) -> Scheme:
+        return scheme_of(self.format, self.block)
+
     def _blocks(self) -> Blocks:
         """Check the arrays as they are now, since they can change in place."""
-        element, data = ELEMENTS[self.format], arrays.require("data", self.data)
+        scheme, data = self._scheme, arrays.require("data", self.data)
+        element = scheme.element
         accepted = (_BYTE,) if element.packing > 1 else (element.dtype, _BYTE)
         if data.dtype not in accepted:
             needed = " or ".join(map(str, accepted))
@@ -108,8 +144,16 @@ class MXArray(Composite):
             raise ValueError(
                 f"length is {self.length}, and data holds {most} along axis {self.axis}"
             )
-        scales = as_scale_bytes("scales", self.scales)
-        return conversions.blocks_of(data, scales, element, self.layout, self.axis, self.length)
+        if scheme.has_tensor_scale != (self.tensor_scale is not None):
+            wanted = "needs a" if scheme.has_tensor_scale else "has no"
+            raise ValueError(f"{self.format} {wanted} tensor_scale")
+        scales = _held_scales(self.scales, scheme)
+        q = conversions.blocks_of(data, scales, scheme, self.layout, self.axis, self.length)
+        if not scheme.has_tensor_scale:
+            return q
+        outer = arrays.require("tensor_scale", self.tensor_scale)
+        checks.require_usable_together({"data": data, "tensor_scale": outer})
+        return replace(q, tensor_scale=conversions.for_each_matrix(outer, q.shape, self.axis))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -117,6 +161,27 @@ class MXArray(Composite):
         shape = list(arrays.shape_of(self.data))
         shape[self.axis] = self.length
         return tuple(shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements and all their scales take."""
+        return sum(array.size * array.dtype.itemsize for array in arrays_in(self))
+
+    def __repr__(self) -> str:
+        data, scheme = arrays.require("data", self.data), self._scheme
+        return (
+            f"<MXArray {self.format} of shape {self.shape}, blocks of {scheme.rows} x "
+            f"{scheme.length} along axis {self.axis}, {self.layout!r} scales, {self.nbytes} bytes "
+            f"of {data.kind} on {data.place}>"
+        )
+
+    def __getitem__(self, index: views.Index) -> "MXArray":
+        return replace(self, **views.sliced(self, index))
 
     def dequantize(self, dtype: DTypeLike = np.float32) -> LibraryArray:
         """Return the values as a new array of data's kind, with stride 1 along `axis`.
@@ -135,37 +200,49 @@ class MXArray(Composite):
 
     def with_layout(self, layout: LayoutName) -> "MXArray":
         """Return the same data, with its scales in that layout."""
-        checks.require_choice("layout", layout, LAYOUTS)
+        scheme_of(self.format, self.block, layout)
         if layout == self.layout:
             return self
-        scales = run(_plan_relayout, (self,), (layout,))
-        return self._of_checked(self.data, scales, self.format, layout, self.axis, self.length)
+        return replace(self, scales=run(_plan_relayout, (self,), (layout,)), layout=layout)
 
     def with_axis(self, axis: SupportsIndex) -> "MXArray":
         """Return the same memory with the blocked axis moved there, which transposes a matrix."""
         axis = axis_from_the_end("the array", self.shape, axis)
+        if axis < -2 and (self.block or self.tensor_scale is not None):
+            return replace(self._moved(self.axis, axis, axis))  # This runs the checks.
+        return self._moved(self.axis, axis, axis)
 
+    def _moved(self, source: int, destination: int, axis: int) -> "MXArray":
         def moved(array: ArrayLike) -> ArrayLike:
-            return restrided(arrays.require("", array).moveaxis(self.axis, axis))
+            return restrided(arrays.require("", array).moveaxis(source, destination))
 
         scales = moved(self.scales) if self.layout == "rows" else self.scales
-        fields = self.format, self.layout, axis, self.length
-        return self._of_checked(moved(self.data), scales, *fields)
+        fields = self._fields._replace(axis=axis)
+        return self._of_checked(moved(self.data), scales, *fields, self.tensor_scale)
 
     @property
     def T(self) -> "MXArray":
         """A matrix's transpose, on the same memory."""
-        if len(self.shape) != 2:
-            raise ValueError(f"T is for matrices, not shape {self.shape}; use with_axis()")
-        return self.with_axis(-3 - self.axis)
+        if self.ndim != 2:
+            raise ValueError(f"T is for matrices, not shape {self.shape}; use mT or with_axis()")
+        return self.mT
+
+    @property
+    def mT(self) -> "MXArray":
+        """The same memory, with the last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"mT needs two or more axes, not shape {self.shape}")
+        if self.axis < -2 and self.layout == "tiled":
+            raise ValueError("tiled scales have no such view; use with_layout('rows') first")
+        return self._moved(-1, -2, self.axis if self.axis < -2 else -3 - self.axis)
 
     def to_numpy(self) -> tuple[HostArray, HostArray]:
         """Return data and scales with ml_dtypes' types: views on the host, copies from a GPU."""
-        return exchange.to_numpy(self.data, self.scales, self.format)
+        return exchange.to_numpy(self.data, self.scales, self._scheme)
 
     def to_torch(self) -> "tuple[torch.Tensor, torch.Tensor]":
         """Return data and scales as tensors of torch's FP8, FP4 and e8m0 types, without a copy."""
-        return exchange.to_torch(self.data, self.scales, self.format)
+        return exchange.to_torch(self.data, self.scales, self._scheme)
 
     def to_torchao(self, dtype: "torch.dtype | None" = None) -> "torch.Tensor":
         """Return a torchao MXTensor on the same memory, which stands for `dtype` or bfloat16."""

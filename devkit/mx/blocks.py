@@ -1,9 +1,11 @@
 """Device functions on a block of 32 elements, held by one thread or by several of a warp."""
 
+import functools
+
 import numpy as np
 
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
-from typing_ext.compat import types
+from typing_ext.compat import CUDADispatcher, types
 from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import FLOAT32, FLOAT64, UINT8
@@ -19,15 +21,14 @@ from typing_ext.threads.shuffles import shuffle_xor
 from typing_ext.vectors.rearrange import bitcast
 
 from ..random import uniform
+from ..runtime.operations.tiling import WARP
 from .elements import decoder, encoder, fp4_of_halves, stochastic_rounder
 from .formats import BLOCK, ELEMENTS, ROUNDINGS, Element
 from .overflow import HALVES, finite_product
 from .scales import NAN_BYTE, decode_scale, encode_scale, reciprocal_scale
 
-_WARP = 32
 
-
-def _require_floats(name: str, v: types.Type) -> None:
+def require_floats(name: str, v: types.Type) -> None:
     if not (isinstance(v, Vector) and v.format.is_float):
         raise refuse(f"{name}() takes a vector of floats, not {describe(v)}")
 
@@ -36,6 +37,24 @@ def require_whole_bytes(element: Element, lanes: int) -> None:
     require_power_of_two("an MX block", lanes)
     if lanes < 2 * element.packing:
         raise refuse(f"{element.name} needs at least {2 * element.packing} lanes, not {lanes}")
+
+
+@functools.cache
+def amax_finder(threads: int, distance: int) -> CUDADispatcher:
+    """Make the function that gives the amax of so many threads' lanes, `distance` apart."""
+    if distance not in (1, 2, 4, 8, 16, 32) or distance * threads > WARP:
+        raise refuse(f"spacing must be a power of two up to {WARP // threads}, not {distance}")
+    steps = threads.bit_length() - 1
+
+    @inlined
+    def amax(v: hints.Vector) -> np.float32:
+        # Magnitudes order as their bits do, with NaN on top.
+        bits = bitcast(np.float32(abs(v).max()), np.int32)
+        for step in range(steps):
+            bits = max(bits, shuffle_xor(bits, distance << step))
+        return bitcast(bits, np.float32)
+
+    return amax
 
 
 @specialised
@@ -55,21 +74,9 @@ def block_amax(v: types.Type, spacing: types.Type = 1) -> DeviceFunction:
     Example:
         byte = dk.mx.encode_scale(dk.mx.block_amax(v))
     """
-    _require_floats("block_amax", v)
+    require_floats("block_amax", v)
     require_power_of_two("an MX block", v.count)
-    threads, distance = BLOCK // v.count, constant("spacing", spacing)
-    if distance not in (1, 2, 4, 8, 16, 32) or distance * threads > _WARP:
-        raise refuse(f"spacing must be a power of two up to {_WARP // threads}, not {distance}")
-    steps = threads.bit_length() - 1
-
-    def amax(v: hints.Vector) -> np.float32:
-        # Magnitudes order as their bits do, with NaN on top.
-        bits = bitcast(np.float32(abs(v).max()), np.int32)
-        for step in range(steps):
-            bits = max(bits, shuffle_xor(bits, distance << step))
-        return bitcast(bits, np.float32)
-
-    return amax
+    return amax_finder(BLOCK // v.count, constant("spacing", spacing)).py_func
 
 
 @specialised
@@ -100,7 +107,7 @@ def quantize_block(
     Example:
         elements, byte = dk.mx.quantize_block(v, "e4m3")
     """
-    _require_floats("quantize_block", v)
+    require_floats("quantize_block", v)
     name, rule = option("format", format, ELEMENTS), option("rounding", rounding, ROUNDINGS)
     element, lanes, distance = ELEMENTS[name], v.count, constant("spacing", spacing)
     require_whole_bytes(element, lanes)
@@ -152,7 +159,7 @@ def dequantize_block(
         raise refuse(f"dequantize_block() gives floats of 16 bits or more, not {result}")
     wanted = result.dtype
     if not (isinstance(elements, Vector) and elements.format is UINT8):
-        _require_floats("dequantize_block", elements)
+        require_floats("dequantize_block", elements)
         decode = inlined(lambda elements: elements)
     elif format == types.none:
         raise refuse("dequantize_block() needs the format of uint8 codes")

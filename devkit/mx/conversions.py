@@ -8,6 +8,7 @@ from numba import cuda
 
 from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import CUDADispatcher
+from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import FLOAT32, FLOAT64, Format, format_of_dtype
 from typing_ext.core.hints import DeviceArray, DeviceMXArray, Index
 from typing_ext.language.unroll import unroll
@@ -17,14 +18,22 @@ from typing_ext.memory.position import grid_index
 from typing_ext.vectors.classes import vector
 
 from ..runtime.arrays import Array, checks, moved
+from ..runtime.arrays.array import Shape
 from ..runtime.arrays.results import Allocation
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use, cover, is_inside, locate, matrices_of, runs_of
 from .access import clear_padding, load, scale_byte, scale_index, with_column
 from .argument import Blocks
-from .formats import BLOCK, Element
-from .layout import covered, room_for, scales_allocation, scales_shape, with_last_axis_at
+from .formats import Scheme
+from .layout import (
+    covered,
+    require_matrices,
+    room_for,
+    scales_allocation,
+    scales_shape,
+    with_last_axis_at,
+)
 from .overflow import HALVES, first_risky_byte
 
 # One 128-bit store is too little work for a thread, so it makes two, a grid's width apart.
@@ -32,28 +41,45 @@ _TURNS = 2
 
 
 def blocks_of(
-    codes: Array, scale_bytes: Array, element: Element, layout: str, axis: int, length: int
+    codes: Array, scales: Array, scheme: Scheme, layout: str, axis: int, length: int
 ) -> Blocks:
     """Check the scales against the data, and return both with the blocked axis last."""
-    checks.require_usable_together({"data": codes, "scales": scale_bytes})
-    codes = replace(codes.moveaxis(axis, -1), dtype=element.stored.dtype)
+    checks.require_usable_together({"data": codes, "scales": scales})
+    require_matrices(scheme, codes.shape, axis)
+    codes = replace(codes.moveaxis(axis, -1), dtype=scheme.element.stored.dtype)
     shape = *codes.shape[:-1], length
-    expected = scales_shape(shape, layout)
+    expected = scales_shape(shape, layout, scheme)
     expected = moved(expected, -1, axis) if layout == "rows" else expected
-    if scale_bytes.shape != expected:
+    if scales.shape != expected:
         raise ValueError(
-            f"scales has shape {scale_bytes.shape}; for values of shape {moved(shape, -1, axis)}, "
+            f"scales has shape {scales.shape}; for values of shape {moved(shape, -1, axis)}, "
             f"layout {layout!r} needs {expected}"
         )
-    scale_bytes = scale_bytes.moveaxis(axis, -1) if layout == "rows" else scale_bytes
-    return Blocks(codes, scale_bytes, shape, element, layout)
+    scales = scales.moveaxis(axis, -1) if layout == "rows" else scales
+    return Blocks(codes, scales, shape, scheme, layout)
+
+
+def for_each_matrix(tensor_scale: Array, shape: Shape, axis: int) -> Array:
+    """Check a tensor scale, and return it as `Blocks` holds it for values of that shape."""
+    whole = *shape[:-2], *(1,) * min(len(shape), 2)
+    if tensor_scale.dtype != np.float32:
+        raise DTypeError(f"tensor_scale has dtype {tensor_scale.dtype}, and must be float32")
+    if tensor_scale.size == 1:
+        return replace(tensor_scale, shape=whole, strides=(0,) * len(whole))
+    if tensor_scale.shape != whole or axis < -2:
+        raise ValueError(
+            f"tensor_scale has shape {tensor_scale.shape}; it holds one number, or has shape "
+            f"{whole} where blocks run along one of the last two axes"
+        )
+    return tensor_scale
 
 
 @functools.cache
-def _dequantizer(lanes: int, element: Element, format: Format) -> CUDADispatcher:
+def _dequantizer(lanes: int, scheme: Scheme, format: Format) -> CUDADispatcher:
     wide = (FLOAT64 if format is FLOAT64 else FLOAT32).dtype
-    values, is_half = vector(wide, lanes), format in HALVES
-    half, risky_byte = (format.dtype, first_risky_byte(element, format)) if is_half else (wide, 0)
+    values, is_half = vector(wide, lanes), format in HALVES and scheme.is_mx
+    half = format.dtype if is_half else wide
+    risky_byte = first_risky_byte(scheme.element, format) if is_half else 0
 
     @cuda.jit
     def dequantize(q: DeviceMXArray, out: DeviceArray, extents: Index) -> None:
@@ -89,7 +115,7 @@ def values_allocation(q: Blocks, axis: int, format: Format) -> Allocation:
 def write_values(plan: LaunchPlan, q: Blocks, out: Array) -> None:
     """Add the launches that dequantise `q` into `out`, whose blocked axis is last too."""
     lanes = max(4, WIDEST_ACCESS // out.dtype.itemsize)
-    kernel = _dequantizer(lanes, q.element, format_of_dtype(out.dtype))
+    kernel = _dequantizer(lanes, q.scheme, format_of_dtype(out.dtype))
     args = q, Use(replace(out, shape=q.shape), lanes, is_written=True)
     cover(plan, kernel, args, runs_of(matrices_of(q.shape), lanes * _TURNS))
 
@@ -103,8 +129,8 @@ def plan_values(target: Target, q: Blocks, allocation: Allocation) -> LaunchPlan
 
 
 @cuda.jit
-def _copy_scales(source: DeviceMXArray, target: DeviceMXArray, extents: Index) -> None:
-    place = locate(source.data, extents, BLOCK)
+def _copy_scales(source: DeviceMXArray, target: DeviceMXArray, length: int, extents: Index) -> None:
+    place = locate(source.data, extents, length)
     if is_inside(source.data, extents, *place):
         index = grid_index(source.shape, *place)
         store(target.scales, scale_index(target, index), source.scales[scale_index(source, index)])
@@ -115,14 +141,18 @@ def _copy_scales(source: DeviceMXArray, target: DeviceMXArray, extents: Index) -
 def write_scales(plan: LaunchPlan, q: Blocks, scales: Array, layout: str) -> None:
     """Add the launches that copy q's scales into an array with that layout."""
     # Neither's data is touched, so none is copied to the GPU and back.
-    source = replace(q, data=replace(scales, shape=(0,), strides=(1,)))
+    source = replace(q, data=replace(scales, shape=(0,), strides=(1,)), tensor_scale=None)
     relaid = replace(source, scales=scales, layout=layout, is_written=True)
-    cover(plan, _copy_scales, (source, relaid), runs_of(covered(q.shape, layout), BLOCK))
+    if layout == "tiled" and not q.scheme.is_mx:
+        plan.zero(scales)
+    threads = runs_of(covered(q.shape, layout, q.scheme), q.scheme.length)
+    cover(plan, _copy_scales, (source, relaid, q.scheme.length), threads)
 
 
 def plan_scales(target: Target, q: Blocks, layout: str, axis: int) -> LaunchPlan:
     """Plan copying the scales into a new array with another layout."""
     plan = LaunchPlan(target)
     plan.declare("scales", q.scales)
-    write_scales(plan, q, plan.result(scales_allocation(q.shape, layout, axis)), layout)
+    scales = plan.result(scales_allocation(q.shape, layout, q.scheme, axis, q.scales.kind))
+    write_scales(plan, q, replace(scales, dtype=q.scales.dtype), layout)
     return plan

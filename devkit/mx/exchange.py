@@ -12,7 +12,7 @@ from ..runtime.arrays import ArrayLike, moved
 from ..runtime.arrays.array import HostArray, Shape
 from ..runtime.arrays.results import restrided, to_host
 from ..runtime.device import driver
-from .formats import BLOCK, ELEMENTS, SCALE_DTYPE, Element, Fields
+from .formats import BLOCK, ELEMENTS, SCALE_DTYPE, Element, Fields, Scheme, scheme_of
 from .layout import TILE_ROWS, padded_to_tiles
 
 if TYPE_CHECKING:
@@ -27,19 +27,26 @@ def unpacked_dtype(data: ArrayLike, element: Element) -> ArrayLike:
     return data.view(importlib.import_module("torch").uint8) if is_pairs else data  # type: ignore[union-attr]
 
 
-def to_numpy(data: ArrayLike, scales: ArrayLike, format: str) -> tuple[HostArray, HostArray]:
-    element = ELEMENTS[format]
+def _scale_dtype(scheme: Scheme) -> np.dtype[Any]:
+    return SCALE_DTYPE if scheme.is_mx else scheme.scale.dtype
+
+
+def to_numpy(data: ArrayLike, scales: ArrayLike, scheme: Scheme) -> tuple[HostArray, HostArray]:
+    element = scheme.element
     codes, powers = (to_host(arrays.require("", part)) for part in (data, scales))
-    return codes.view(element.dtype if element.packing == 1 else np.uint8), powers.view(SCALE_DTYPE)
+    codes = codes.view(element.dtype if element.packing == 1 else np.uint8)
+    return codes, powers.view(_scale_dtype(scheme))
 
 
-def _bytes_in_torch(part: ArrayLike) -> "torch.Tensor":
+def in_torch(part: ArrayLike) -> "torch.Tensor":
+    """Return a tensor on the same memory, of uint8 if its elements are single bytes."""
     import torch
 
     array = arrays.require("", part)
+    is_bytes = array.dtype.itemsize == 1
     if array.kind == "torch":
-        return array.owner.view(torch.uint8)
-    view = restrided(replace(array, dtype=np.dtype(np.uint8)))
+        return array.owner.view(torch.uint8) if is_bytes else array.owner
+    view = restrided(replace(array, dtype=np.dtype(np.uint8)) if is_bytes else array)
     if array.device is None:
         return torch.from_numpy(view)
     tensor = torch.as_tensor(view, device=f"cuda:{array.device}")
@@ -50,12 +57,12 @@ def _bytes_in_torch(part: ArrayLike) -> "torch.Tensor":
 
 
 def to_torch(
-    data: ArrayLike, scales: ArrayLike, format: str
+    data: ArrayLike, scales: ArrayLike, scheme: Scheme
 ) -> "tuple[torch.Tensor, torch.Tensor]":
     import torch
 
-    codes = _bytes_in_torch(data).view(getattr(torch, _TORCH_NAMES.get(format, "uint8")))
-    return codes, _bytes_in_torch(scales).view(torch.float8_e8m0fnu)
+    codes = in_torch(data).view(getattr(torch, _TORCH_NAMES.get(scheme.element.name, "uint8")))
+    return codes, in_torch(scales).view(getattr(torch, _scale_dtype(scheme).name))
 
 
 def _torchao_formats() -> "dict[str, torch.dtype | str]":
@@ -80,12 +87,14 @@ def to_torchao(
     import torch
     from torchao.prototype.mx_formats.mx_tensor import KernelPreference, MXTensor
 
+    if not (scheme := scheme_of(q.format, q.block)).is_mx:
+        raise ValueError(f"an MXTensor holds only the MX formats, and this array is {scheme}")
     if q.length % BLOCK or (q.axis != -1 and len(shape) != 2):
         raise ValueError(
             "torchao needs whole blocks along the last axis, or down one matrix, "
             f"and this has shape {shape} and axis {q.axis}"
         )
-    (codes, powers), shape = to_torch(data, scales, q.format), moved(shape, q.axis, -1)
+    (codes, powers), shape = to_torch(data, scales, scheme), moved(shape, q.axis, -1)
     if q.layout == "tiled":
         _require_same_tiles(shape, "use with_layout('rows')")
         _, height, width = padded_to_tiles(shape)

@@ -1,47 +1,42 @@
 """MX arrays, and plain arrays beside them, in safetensors files."""
 
 import contextlib
+import functools
 import json
-import operator
 import os
 import re
 import secrets
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 import ml_dtypes
 import numpy as np
-from numba import cuda
 
-from typing_ext.compat.kernels import address_of
-from typing_ext.compat.workarounds import has_gpu
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import COMPLEX, FLOAT16
 from typing_ext.vectors.classes import host_dtype
 
-from ..runtime.arrays import ArrayLike, describe
+from ..runtime.arrays import ArrayLike, describe, require
 from ..runtime.arrays.array import HostArray
 from ..runtime.arrays.results import to_host
-from ..runtime.device import driver
-from . import origins
 from .array import MXArray
-from .formats import ELEMENTS
+from .formats import Fields, block_shape, scheme_of
+from .placement import Device, gpu_of, placed, placed_blocks
 
 if TYPE_CHECKING:
     import safetensors
-    import torch
 
-_KEY = "devkit.mx"
+KEY = "devkit.mx"
 # The dtypes that every safetensors release reads into NumPy, with their codes in a file.
-_CODES = {"bool": "BOOL", "bfloat16": "BF16"}
-_CODES |= {f"float{bits}": f"F{bits}" for bits in (16, 32, 64)}
-_CODES |= {
+CODES = {"bool": "BOOL", "bfloat16": "BF16"}
+CODES |= {f"float{bits}": f"F{bits}" for bits in (16, 32, 64)}
+CODES |= {
     f"{k}{bits}": f"{k[0].upper()}{bits}" for k in ("int", "uint") for bits in (8, 16, 32, 64)
 }
 _NARROW = [name for name in ml_dtypes.__all__ if re.match(r"(float|u?int)\d", name)]
-_DTYPES = {name: np.dtype(name) for name in (*_CODES, *_NARROW, "complex64", "complex128")}
+_DTYPES = {name: np.dtype(name) for name in (*CODES, *_NARROW, "complex64", "complex128")}
 _DTYPES["complex32"] = host_dtype(COMPLEX[FLOAT16])
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _DTYPE_NAMES[COMPLEX[FLOAT16].dtype] = "complex32"  # This is how torch's is described.
@@ -56,17 +51,39 @@ class _MXEntry:
     axis: int
     length: int
 
+    @property
+    def fields(self) -> Fields:
+        return Fields(*astuple(self))
+
 
 @dataclass(frozen=True)
-class _PlainEntry:
+class _ScaledEntry(_MXEntry):
+    """The same for NVFP4, which also has NAME.tensor_scale, and for block FP8."""
+
+    block_rows: int
+    block_length: int
+
+    @property
+    def fields(self) -> Fields:
+        format, layout, axis, length, *block = astuple(self)
+        return Fields(format, layout, axis, length, block_shape(block))
+
+
+@dataclass(frozen=True)
+class PlainEntry:
     """The metadata of a plain array. A dtype with no code is U8, with an extra axis of bytes."""
 
     dtype: str
     tensor: str
 
 
-_Entry = _MXEntry | _PlainEntry
-_ENTRIES_BY_VERSION: dict[int, list[type[_Entry]]] = {1: [_MXEntry], 2: [_MXEntry, _PlainEntry]}
+Entry = _MXEntry | PlainEntry
+_ENTRIES_BY_VERSION: dict[int, list[type[Entry]]] = {
+    1: [_MXEntry],
+    2: [_MXEntry, PlainEntry],
+    3: [_MXEntry, PlainEntry, _ScaledEntry],
+}
+Fetch = Callable[[str, str], HostArray]
 
 
 def _plain_tensor(name: str, value: object) -> tuple[str, HostArray]:
@@ -78,7 +95,17 @@ def _plain_tensor(name: str, value: object) -> tuple[str, HostArray]:
     if not (dtype := _DTYPE_NAMES.get(native)):
         raise DTypeError(f"{name!r} has dtype {array.dtype}, and only numbers can be saved")
     values = to_host(array).astype(native, order="C", copy=False)
-    return dtype, values if dtype in _CODES else values[..., None].view(np.uint8)
+    return dtype, values if dtype in CODES else values[..., None].view(np.uint8)
+
+
+def _quantized_tensors(q: MXArray) -> tuple[Entry, dict[str, HostArray]]:
+    scheme, (data, scales) = q._scheme, q.with_axis(-1).to_numpy()
+    parts = {"data": data.view(np.uint8), "scales": scales.view(scheme.held_scale.dtype)}
+    if scheme.has_tensor_scale:
+        parts["tensor_scale"] = to_host(require("tensor_scale", q.tensor_scale))
+    fields = q.format, q.layout, q.axis, q.length
+    entry = _MXEntry(*fields) if scheme.is_mx else _ScaledEntry(*fields, scheme.rows, scheme.length)
+    return entry, parts
 
 
 def _write_whole(
@@ -109,8 +136,9 @@ def _write_whole(
 def save_file(arrays: Mapping[str, MXArray | ArrayLike], path: "str | os.PathLike[str]") -> None:
     """Write named arrays to a safetensors file, which gets the mode that the umask gives.
 
-    `arrays` maps names to `MXArray`s, and to NumPy, Numba, CuPy or torch arrays of numbers. A file
-    with a plain array has format version 2, and any other has version 1.
+    `arrays` maps names to `MXArray`s, and to NumPy, Numba, CuPy or torch arrays of numbers. The
+    file has the lowest format version that holds them: 1 for MX, 2 with a plain array, and 3 with
+    NVFP4 or block FP8.
 
     Raises TypeError for anything else, and OSError if `path` cannot be written. A failure leaves
     what was at `path` as it was.
@@ -122,36 +150,36 @@ def save_file(arrays: Mapping[str, MXArray | ArrayLike], path: "str | os.PathLik
             f"arrays must be a dict of MXArrays or arrays by name, not {type(arrays).__name__}"
         )
     tensors: dict[str, HostArray] = {}
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, Entry] = {}
     # MX arrays go first, since their tensors' names are fixed and a plain one's can give way.
     for name, value in sorted(arrays.items(), key=lambda item: not isinstance(item[1], MXArray)):
         if not isinstance(name, str):
             raise TypeError(f"the names of arrays must be text, not {name!r:.60}")
         if isinstance(value, MXArray):
-            for part, array in zip(("data", "scales"), value.with_axis(-1).to_numpy(), strict=True):
-                tensors[f"{name}.{part}"] = np.ascontiguousarray(array.view(np.uint8))
-            entries[name] = _MXEntry(value.format, value.layout, value.axis, value.length)
+            entries[name], parts = _quantized_tensors(value)
+            tensors |= {f"{name}.{part}": np.ascontiguousarray(x) for part, x in parts.items()}
         else:
             key = name
             while key in tensors or key == "__metadata__":
                 key += "_"
             dtype, tensors[key] = _plain_tensor(name, value)
-            entries[name] = _PlainEntry(dtype, key)
-    version = 2 if any(isinstance(entry, _PlainEntry) for entry in entries.values()) else 1
+            entries[name] = PlainEntry(dtype, key)
+    kinds = set(map(type, entries.values()))
+    version = min(number for number, known in _ENTRIES_BY_VERSION.items() if kinds <= set(known))
     header = {"version": version, "arrays": {name: asdict(entries[name]) for name in arrays}}
-    _write_whole(tensors, {_KEY: json.dumps(header)}, path)
+    _write_whole(tensors, {KEY: json.dumps(header)}, path)
 
 
-def _entries(metadata: Mapping[str, str] | None) -> dict[str, _Entry]:
-    if not metadata or _KEY not in metadata:
+def entries_in(metadata: Mapping[str, str] | None) -> dict[str, Entry]:
+    if not metadata or KEY not in metadata:
         raise ValueError("it is a safetensors file, but not one that save_file wrote")
-    header = json.loads(metadata[_KEY])
+    header = json.loads(metadata[KEY])
     version = header.get("version") if isinstance(header, dict) else None
     if type(version) is not int or version not in _ENTRIES_BY_VERSION:
-        raise ValueError(f"it has format version {version!r:.60}, and this devkit reads 1 and 2")
+        raise ValueError(f"it has format version {version!r:.60}, and this devkit reads 1 to 3")
     kinds = {kind: get_type_hints(kind) for kind in _ENTRIES_BY_VERSION[version]}
 
-    def entry(name: str, fields: object) -> _Entry:
+    def entry(name: str, fields: object) -> Entry:
         for kind, types in kinds.items():
             if isinstance(fields, dict) and {key: type(v) for key, v in fields.items()} == types:
                 return kind(**fields)
@@ -162,63 +190,34 @@ def _entries(metadata: Mapping[str, str] | None) -> dict[str, _Entry]:
     return {name: entry(name, fields) for name, fields in described.items()}
 
 
-def _tensor(file: "safetensors.safe_open", key: str, code: str = "U8") -> HostArray:
-    if (found := file.get_slice(key).get_dtype()) != code:
-        raise ValueError(f"{key} is {found}, not {code}")
-    return file.get_tensor(key)
-
-
-def _placed(values: HostArray, device: int | None) -> ArrayLike:
-    """Return a contiguous array on that GPU. `cuda.to_device` refuses most of ml_dtypes' types."""
-    if device is None:
-        return values
-    with driver.on_device(device):
-        made = cuda.device_array(values.shape, values.dtype)
-        if values.size:
-            driver.copy(address_of(made), values.ctypes.data, values.nbytes, 0)
-        return made
-
-
-def _read_plain(file: "safetensors.safe_open", entry: _PlainEntry) -> HostArray:
-    if entry.dtype in _CODES:
-        return _tensor(file, entry.tensor, _CODES[entry.dtype])
+def _read_plain(fetch: Fetch, entry: PlainEntry) -> HostArray:
+    if entry.dtype in CODES:
+        return fetch(entry.tensor, CODES[entry.dtype])
     if (dtype := _DTYPES.get(entry.dtype)) is None:
         raise ValueError(f"{entry.tensor} has dtype {entry.dtype!r:.60}, which ml_dtypes lacks")
-    stored = _tensor(file, entry.tensor)
+    stored = fetch(entry.tensor, "U8")
     if stored.shape[-1:] != (dtype.itemsize,):
         raise ValueError(f"{entry.tensor} has shape {stored.shape}, so it is no {entry.dtype}")
     return stored.view(dtype)[..., 0]
 
 
-def _read(
-    file: "safetensors.safe_open", name: str, entry: _Entry, device: int | None
-) -> MXArray | ArrayLike:
-    if isinstance(entry, _PlainEntry):
-        return _placed(_read_plain(file, entry), device)
-    data, scales = (_placed(_tensor(file, f"{name}.{part}"), device) for part in ("data", "scales"))
-    q = MXArray(data, scales, **asdict(replace(entry, axis=-1)))
-    if device is None and not (element := ELEMENTS[q.format]).is_coded:
-        q = replace(q, data=q.data.view(element.dtype))
-    q = q.with_axis(entry.axis)
-    origins.remember(q.data, q.format, q.length)
-    return q
+def read_entry(fetch: Fetch, name: str, entry: Entry, device: int | None) -> MXArray | ArrayLike:
+    """Return one of a file's arrays. `fetch(tensor, code)` reads a tensor that has that dtype."""
+    if isinstance(entry, PlainEntry):
+        return placed(_read_plain(fetch, entry), device)
+    scheme = scheme_of(entry.fields.format, entry.fields.block)
+    scales = fetch(f"{name}.scales", CODES[scheme.held_scale.dtype.name])
+    outer = fetch(f"{name}.tensor_scale", "F32") if scheme.has_tensor_scale else None
+    return placed_blocks(entry.fields, fetch(f"{name}.data", "U8"), scales, outer, device)
 
 
-def _device_number(device: "int | str | torch.device | None") -> int | None:
-    """Return the number of the GPU that `device` names, or None for the host."""
-    if hasattr(device, "__index__"):
-        return operator.index(device)  # type: ignore[arg-type]
-    name = "cpu" if device is None else str(device).lower()
-    if not (named := re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,4}))?", name)):
-        raise ValueError(
-            f"device must be 'cpu', 'cuda', 'cuda:N' or a GPU's number, not {device!r}"
-        )
-    return None if named[1] == "cpu" else int(named[2] or (has_gpu() and driver.device_of(0)))
+def _tensor(file: "safetensors.safe_open", key: str, code: str) -> HostArray:
+    if (found := file.get_slice(key).get_dtype()) != code:
+        raise ValueError(f"{key} is {found}, not {code}")
+    return file.get_tensor(key)
 
 
-def load_file(
-    path: "str | os.PathLike[str]", device: "int | str | torch.device | None" = None
-) -> dict[str, Any]:
+def load_file(path: "str | os.PathLike[str]", device: Device = None) -> dict[str, Any]:
     """Return the `MXArray`s and plain arrays that `save_file` wrote, by name and in their order.
 
     `device` is "cpu", "cuda", "cuda:1", a torch device or a GPU's number. The results are NumPy
@@ -232,15 +231,13 @@ def load_file(
     """
     from safetensors import SafetensorError, safe_open
 
-    number = _device_number(device)
-    if number is not None and not (has_gpu() and 0 <= number < len(cuda.gpus)):
-        raise ValueError(f"device is {device!r}, and there is no such GPU")
+    number = gpu_of(device)
     with open(path, "rb"):  # Python's own errors name the file.
         pass
     try:
         with safe_open(path, "numpy") as file:
-            entries = _entries(file.metadata())
-            return {name: _read(file, name, entry, number) for name, entry in entries.items()}
+            entries, fetch = entries_in(file.metadata()), functools.partial(_tensor, file)
+            return {name: read_entry(fetch, name, entry, number) for name, entry in entries.items()}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from None
     except (ValueError, RecursionError) as error:

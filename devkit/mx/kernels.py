@@ -1,4 +1,4 @@
-"""The device code that quantises an array: along rows, and down columns."""
+"""The device code that quantises an array: along rows, down columns, and in squares."""
 
 import functools
 from typing import NamedTuple
@@ -13,19 +13,25 @@ from typing_ext.core.hints import DeviceArray, DeviceEpilog, DeviceMXArray, Inde
 from typing_ext.language.unroll import unroll
 from typing_ext.memory import access
 from typing_ext.memory.access import load
+from typing_ext.memory.edges import trimmed
 from typing_ext.memory.position import as_tuple, grid_index
 from typing_ext.memory.regular import as_regular, edges_of, index_into
 from typing_ext.vectors.classes import vector
+from typing_ext.vectors.rearrange import bitcast
 
 from ..epilogs.kernels import Sink
-from ..runtime.operations.tiling import locate
+from ..reduce.block import block_reduce
+from ..runtime.operations.tiling import is_inside, locate
 from .access import clear_padding, store
-from .formats import BLOCK
+from .blocks import amax_finder
+from .float_scales import fp8_steps
+from .formats import BLOCK, Scheme
 
 # A block transposes a panel through shared memory. Its threads read runs of PANEL_LANES, and write
 # runs of _HEIGHT, so that both fill whole cache lines.
 PANEL_ROWS, PANEL_LANES, _HEIGHT, _WIDTH = 128, 8, 16, 2
 _BANDS = PANEL_ROWS // _HEIGHT
+SQUARE_THREADS, SQUARE_LANES = 256, 16
 
 
 class Panel(NamedTuple):
@@ -43,12 +49,53 @@ class Panel(NamedTuple):
         return self.columns * _BANDS // _WIDTH
 
 
-# Along rows, quantising is an epilog's pass. Its `out` is the MX array and the seed.
-INTO_BLOCKS = Sink(
-    inlined(lambda out, index, v: store(out[0], index, v, seed=out[1])),
-    inlined(lambda out, matrix, row, column: clear_padding(out[0], matrix, row, column)),
-    together=BLOCK,
-)
+_WRITE = inlined(lambda out, index, v: store(out[0], index, v, seed=out[1]))
+_SKIP = inlined(lambda out, matrix, row, column: clear_padding(out[0], matrix, row, column))
+
+
+def into_blocks(scheme: Scheme) -> Sink:
+    """Along rows, quantising is an epilog's pass. Its `out` is the MX array and the seed."""
+    return Sink(_WRITE, _SKIP, together=scheme.length)
+
+
+@functools.cache
+def in_squares(scheme: Scheme, given: Format, has_stages: bool) -> CUDADispatcher:
+    """Make the kernel in which a block of threads holds a square block of elements."""
+    side, runs = scheme.length, scheme.length // SQUARE_LANES
+    down = SQUARE_THREADS // runs
+    turns, (scale_for, encode) = side // down, fp8_steps(scheme.element)
+    run, kept = (vector(f.dtype, SQUARE_LANES) for f in (given, FLOAT32 if has_stages else given))
+    amax_of = amax_finder(1, 1)
+
+    @cuda.jit(launch_bounds=SQUARE_THREADS)
+    def quantize_squares(
+        x: DeviceArray, epilog: DeviceEpilog, q: DeviceMXArray, extents: Index
+    ) -> None:
+        matrix, band, _ = locate(x, extents, 1)
+        top = index_into(x, band * side + cuda.threadIdx.x // runs)
+        column = index_into(x, cuda.blockIdx.x * side + cuda.threadIdx.x % runs * SQUARE_LANES)
+        read, held = cuda.local.array(turns, run), cuda.local.array(turns, kept)
+        for turn in unroll(turns):
+            read[turn], row = 0, top + turn * down
+            if is_inside(x, extents, matrix, row, column):
+                read[turn] = load(x, grid_index(x.shape, matrix, row, column), SQUARE_LANES)
+        bits = np.int32(0)  # Magnitudes order as their bits do, with NaN on top.
+        for turn in unroll(turns):
+            held[turn], row = kept(0) if has_stages else kept(read[turn]), top + turn * down
+            if has_stages and is_inside(x, extents, matrix, row, column):
+                v = epilog(read[turn], grid_index(x.shape, matrix, row, column), edges_of(x))
+                held[turn] = trimmed(kept(v), x, column, x.shape[-1])
+            bits = max(bits, bitcast(amax_of(held[turn]), np.int32))
+        amax = bitcast(block_reduce(bits, max), np.float32)
+        scale = scale_for(amax)
+        if cuda.threadIdx.x == 0:
+            access.store(q.scales, grid_index(x.shape, matrix, band, cuda.blockIdx.x), scale)
+        for turn in unroll(turns):
+            if is_inside(x, extents, matrix, top + turn * down, column):
+                index = grid_index(x.shape, matrix, top + turn * down, column)
+                access.store(q.data, index, encode(held[turn], scale, amax))
+
+    return quantize_squares
 
 
 @functools.cache

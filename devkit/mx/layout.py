@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from typing_ext.codegen.define import host_and_device
-from typing_ext.core.formats import UINT8, Format
+from typing_ext.core.formats import Format
 
 from ..memory.sizes import ceil_div, round_up
 from ..runtime.arrays import moved, row_major_strides
 from ..runtime.arrays.results import Allocation
 from ..runtime.operations.tiling import Matrices, matrices_of
-from .formats import BLOCK
+from .formats import BLOCK, Scheme
 
 TILE_ROWS, TILE_COLUMNS = 128, 4 * BLOCK
 Integers = TypeVar("Integers", int, NDArray[np.integer[Any]])
@@ -61,14 +61,27 @@ def tiled_size(shape: tuple[int, ...]) -> int:
     return count * rows * columns // BLOCK
 
 
-def scales_shape(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
-    return (tiled_size(shape),) if layout == "tiled" else (*shape[:-1], ceil_div(shape[-1], BLOCK))
+def scales_shape(shape: tuple[int, ...], layout: str, scheme: Scheme) -> tuple[int, ...]:
+    across = ceil_div(shape[-1], scheme.length)
+    if layout == "tiled":
+        return (tiled_size((*shape[:-1], across * BLOCK)),)
+    return *shape[:-2], *(ceil_div(rows, scheme.rows) for rows in shape[-2:-1]), across
 
 
-def covered(shape: tuple[int, ...], layout: str) -> Matrices:
-    """Return the extents that threads must reach: whole blocks, and the tiles' zero padding."""
-    count, rows, columns = (padded_to_tiles if layout == "tiled" else matrices_of)(shape)
-    return count, rows, round_up(columns, BLOCK)
+def covered(shape: tuple[int, ...], layout: str, scheme: Scheme) -> Matrices:
+    """Return the extents that threads must reach: whole blocks, and MX tiles' zero padding."""
+    is_padded = layout == "tiled" and scheme.is_mx
+    count, rows, columns = (padded_to_tiles if is_padded else matrices_of)(shape)
+    return count, rows, round_up(columns, scheme.length)
+
+
+def require_matrices(scheme: Scheme, shape: tuple[int, ...], axis: int) -> None:
+    """Refuse a shape or an axis that leaves no room for blocks of several rows."""
+    if scheme.rows > 1 and (len(shape) < 2 or axis < -2):
+        raise ValueError(
+            f"blocks of {scheme.block} lie in an array's last two axes, and this one has shape "
+            f"{shape} and axis {axis}"
+        )
 
 
 def axis_from_the_end(name: str, shape: tuple[int, ...], axis: SupportsIndex) -> int:
@@ -95,7 +108,9 @@ def with_last_axis_at(
     return Allocation(whole, format, (moved(shown, -1, axis), moved(strides, -1, axis)))
 
 
-def scales_allocation(shape: tuple[int, ...], layout: str, axis: int) -> Allocation:
+def scales_allocation(
+    shape: tuple[int, ...], layout: str, scheme: Scheme, axis: int, kind: str
+) -> Allocation:
     """Return the scales for values of `shape`, whose last axis the caller sees at `axis`."""
-    whole = scales_shape(shape, layout)
-    return with_last_axis_at(axis if layout == "rows" else -1, whole, whole, UINT8)
+    whole = scales_shape(shape, layout, scheme)
+    return with_last_axis_at(axis if layout == "rows" else -1, whole, whole, scheme.scale_in(kind))

@@ -13,17 +13,14 @@ from typing_ext.compat import types
 from typing_ext.core.errors import DTypeError
 from typing_ext.core.formats import FLOAT32, Format, format_of_dtype
 from typing_ext.core.hints import DeviceArray, Position, Vector
-from typing_ext.language.unroll import unroll
 from typing_ext.language.widening import times
 from typing_ext.threads.combining import cast_like
-from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.functions import FUNCTIONS
 
 from ..cache.compiled import result_format
 from ..epilogs.apply import apply, plan_apply
 from ..epilogs.chain import Epilog, EpilogLike, UnboundStage, builtin, identity, optional_epilog
 from ..epilogs.passes import add_epilog_pass, usual_lanes
-from ..epilogs.reductions import reduce_into
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks
 from ..runtime.arrays.array import Scalar
@@ -33,15 +30,14 @@ from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use
+from .float_scales import divided
 from .formats import ELEMENTS, Element, LibraryArray
 from .overflow import HALVES, finite_product
+from .passes import largest_into
 from .quantize import declare_floats
 
 _FORMATS = [name for name, element in ELEMENTS.items() if not element.is_coded]
 isfinite = FUNCTIONS["isfinite"]
-_TAME = np.float32(
-    2.0**60
-)  # Within this, no step of a division overflows or loses a bit that counts.
 _SMALLEST, _NAN = np.finfo(np.float32).smallest_normal, np.float32("nan")
 
 
@@ -143,25 +139,8 @@ def settle_scale(
 
 @builtin
 def _divided(v: Vector, at: Position, scale: DeviceArray) -> Vector:
-    """Return v / scale in float32, or for a tiny quotient something that FP8 rounds alike.
-
-    A division would find the reciprocal anew for each lane. From the correctly rounded reciprocal,
-    one step brings the quotient within a unit in the last place, and the next rounds it correctly.
-    """
-    x, divisor = v.astype(np.float32), scale[0]
-    if not (1 / _TAME < divisor < _TAME and abs(x).max() < _TAME):
-        return x / divisor
-    reciprocal = np.float32(1) / divisor
-    quotient = x * reciprocal
-    for _ in unroll(2):
-        quotient = fma(fma(quotient, divisor, -x), -reciprocal, quotient)
-    return quotient
-
-
-@builtin
-def _largest(v: Vector, at: Position, amax: DeviceArray) -> Vector:
-    reduce_into(amax, at, abs(v.astype(np.float32)), "max")
-    return v
+    x = v.astype(np.float32)
+    return divided(x, scale[0], abs(x).max())
 
 
 def _plan_quantize(
@@ -183,7 +162,7 @@ def _plan_quantize(
     element = ELEMENTS[format]
     data = replace(plan.result(Allocation(x.shape, element.stored_in(x.kind))), dtype=element.dtype)
     divisor, amax = (plan.result(Allocation((1,), FLOAT32)) for _ in range(2))
-    measure, divide = _largest(amax), _divided(divisor)
+    measure, divide = largest_into(amax), _divided(divisor)
     for chain in measure, divide:
         result_format(chain._numba_type_, FLOAT32, 2, 1)  # This finds how each uses its array.
     plan.zero(amax)

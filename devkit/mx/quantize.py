@@ -10,7 +10,7 @@ from typing_ext.core.formats import format_of_dtype
 
 from ..epilogs.chain import Epilog, EpilogLike, optional_epilog
 from ..epilogs.fusion import declare_epilog, fitted, widened
-from ..epilogs.passes import Pass
+from ..epilogs.passes import Pass, contiguous_axis
 from ..memory.sizes import ceil_div
 from ..runtime.arrays import Array, ArrayLike, checks, require
 from ..runtime.arrays.array import Scalar
@@ -21,14 +21,14 @@ from ..runtime.operations.tiling import Use, cover
 from . import kernels
 from .argument import Blocks
 from .array import MXArray
-from .formats import BLOCK, ELEMENTS, ROUNDINGS, DType, FormatName, LayoutName, RoundingName
+from .formats import BLOCK, ROUNDINGS, BlockShape, DType, FormatName, LayoutName, RoundingName
 from .layout import axis_from_the_end, covered
-from .target import mx_output
+from .passes import NO_SEED, add_quantizing
+from .target import blocked_along, mx_output
 
 # Sixteen lanes make one 128-bit store, which suits memory best. With an epilog, a narrow format
 # or ragged rows the kernel is short of instructions instead, and a whole block halves indexing.
 _LANES, _LANES_WHEN_BUSY = 16, BLOCK
-_NO_SEED = np.uint64(0)
 
 
 def declare_floats(plan: LaunchPlan, x: Array, epilog: Epilog, lanes: int) -> Epilog:
@@ -57,7 +57,7 @@ def _down_columns(
     kernel = kernels.down_columns(
         lanes, axis % len(x.shape), given, panel, bool(epilog._steps), bool(across)
     )
-    count, columns, rows = covered(down.shape, down.layout)
+    count, columns, rows = covered(down.shape, down.layout, down.scheme)
     panels = ceil_div(rows, kernels.PANEL_ROWS), ceil_div(columns, panel.columns)
     args = (Use(x, lanes), fitted(epilog, x.shape, lanes), seed, down, across or ())
     threads = panel.threads
@@ -74,24 +74,32 @@ def plan_quantize(
     rounding: RoundingName,
     layout: LayoutName,
     axis: int,
+    block: BlockShape | None,
 ) -> LaunchPlan:
     if isinstance(out, MXArray):
         format = out.format if format == "e4m3" else format
         layout, axis = out.layout if layout == "rows" else layout, out.axis if axis == -1 else axis
-    plan, dtype = LaunchPlan(target), DType(format, rounding, layout)
+        block = block or out.block
+    plan, dtype = LaunchPlan(target), DType(format, rounding, layout, block)
     is_ragged = not Use(require("x", x), BLOCK).is_regular()
-    is_busy = epilog._steps or ELEMENTS[format].is_coded or is_ragged
+    is_busy = epilog._steps or dtype._scheme.element.is_coded or is_ragged
     lanes = _LANES_WHEN_BUSY if is_busy else _LANES
     epilog = declare_floats(plan, x, epilog, lanes)
     axis = axis_from_the_end("x", x.shape, axis)
+    is_square, is_turned = dtype._scheme.rows > 1, contiguous_axis(x) == len(x.shape) - 2
+    if is_square and is_turned and axis == -1 and out is None:
+        axis = -2  # The blocks are the same, and the result then lies as x does.
     q = mx_output(plan, out, x.shape, dtype, axis)
+    if not q.scheme.is_mx:
+        add_quantizing(plan, x, epilog, q, axis)
+        return plan
     if not epilog._steps:  # Then no index is seen, and the axes can go in memory's order.
         x, axis = x.moveaxis(axis, -1), -1
         if x.shape[-2:-1] > (1,) and 0 < abs(x.strides[-2]) < abs(x.strides[-1]):
             x, axis = x.moveaxis(-1, -2), -2
     if axis == -1:
-        reach = covered(q.shape, q.layout)
-        Pass(plan, x, epilog, (q, seed), lanes, kernels.INTO_BLOCKS, reach).add()
+        reach = covered(q.shape, q.layout, q.scheme)
+        Pass(plan, x, epilog, (q, seed), lanes, kernels.into_blocks(q.scheme), reach).add()
     else:
         _down_columns(plan, x, epilog, seed, axis, q)
     return plan
@@ -107,6 +115,8 @@ def _plan_both_axes(
     layout: LayoutName,
 ) -> LaunchPlan:
     plan, dtype = LaunchPlan(target), DType(format, rounding, layout)
+    if not dtype._scheme.is_mx:
+        raise ValueError(f"one read gives both axes only for MX; call quantize twice for {format}")
     epilog = declare_floats(plan, x, epilog, BLOCK)
     if len(x.shape) < 2:
         raise ValueError(f"x must have at least two axes, and has shape {x.shape}")
@@ -123,7 +133,7 @@ def _seed_for(rounding: str, seed: int | None) -> np.uint64:
         checks.require_choice("rounding", rounding, ROUNDINGS)
         raise ValueError("give a seed exactly when rounding is 'stochastic'")
     if seed is None:
-        return _NO_SEED
+        return NO_SEED
     if not 0 <= operator.index(seed) < 2**64:
         raise ValueError(f"seed must be from 0 to 2**64 - 1, not {seed}")
     return np.uint64(seed)
@@ -138,19 +148,24 @@ def quantize(
     epilog: EpilogLike | None = None,
     seed: int | None = None,
     out: MXArray | None = None,
+    *,
+    block: BlockShape | None = None,
 ) -> MXArray:
-    """Quantise an array in blocks of 32 that share a power-of-two scale, in one pass.
+    """Quantise an array in blocks that share a scale.
 
     Args:
         x: An array of floats, or one that the epilog turns into floats.
-        format: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1".
-        rounding: "rceil", "floor" or "stochastic".
+        format: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1" for MX, whose blocks of 32 share a power
+            of two, or "nvfp4".
+        rounding: "rceil", "floor" or "stochastic". Only MX has this choice.
         layout: How the scales lie: "rows", or "tiled" as tensor cores read them.
         axis: The axis that the blocks run along.
         epilog: Stages that run first. Their result is not rounded before it is quantised.
         seed: The seed, which "stochastic" needs and the other roundings refuse.
-        out: An `MXArray` that gets the result. It supplies the format, layout and axis that are
-            left at their defaults.
+        out: An `MXArray` that gets the result. It supplies the format, layout, axis and block that
+            are left at their defaults.
+        block: (1, 128) or (128, 128) gives FP8 a float32 scale for each such block. (128, 1) is
+            the former with axis -2.
 
     Returns:
         `out`, or a new `MXArray` whose arrays are of x's kind.
@@ -163,7 +178,9 @@ def quantize(
         q = dk.mx.quantize(x, "e4m3", layout="tiled", epilog=dk.gelu)
     """
     arguments = x, optional_epilog(epilog), _seed_for(rounding, seed), out
-    return run(plan_quantize, arguments, (format, rounding, layout, axis), out)
+    if block is not None:
+        block, axis = blocked_along(block, axis)
+    return run(plan_quantize, arguments, (format, rounding, layout, axis, block), out)
 
 
 def quantize_both_axes(

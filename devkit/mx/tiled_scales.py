@@ -27,7 +27,7 @@ from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from . import conversions, origins
 from .array import as_scale_bytes
-from .formats import ELEMENTS, SCALE_DTYPE, Element, FormatName, LibraryArray
+from .formats import ELEMENTS, SCALE_DTYPE, Element, FormatName, LibraryArray, Scheme
 from .layout import tiled_offset, tiled_size
 from .scales import invert_scale
 
@@ -188,7 +188,9 @@ def _plan_scaling(
     in_order = replace(
         array, shape=_permuted(array.shape, batch), strides=_permuted(array.strides, batch)
     )
-    q = conversions.blocks_of(in_order, scale_bytes, element, "tiled", axis, shape[axis])
+    q = conversions.blocks_of(
+        in_order, scale_bytes, Scheme(element.name, element), "tiled", axis, shape[axis]
+    )
     allocation = conversions.values_allocation(q, axis, FLOAT32)
     if batch != sorted(batch):
         _, strides = allocation.view or (

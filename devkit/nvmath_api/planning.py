@@ -147,7 +147,7 @@ def _destination(plan: LaunchPlan, problem: Problem, by_columns: bool) -> Array 
             raise ValueError("inplace cannot write an MXFP8 result, since c has no block scales")
         dtype = DType(_mx_name(format), layout="tiled")
         blocks = mx_output(plan, None, problem.shape, dtype, -2 if by_columns else -1)
-        if covered(blocks.shape, "tiled") != matrices_of(blocks.shape):
+        if covered(blocks.shape, "tiled", blocks.scheme) != matrices_of(blocks.shape):
             plan.zero(blocks.scales)  # No kernel writes the padding of the tiles.
         return blocks
     if problem.recipe.is_inplace:  # It must be declared as the very view that is added.

@@ -59,9 +59,12 @@ def _clear_row_padding(out: Result, matrix: int, row: int, filled: int, length: 
 
 @functools.cache
 def row_kernel(
-    recipe: Recipe, precision: Format, sharing: Sharing, ends_in_mx: bool, keeps_sums: bool
+    recipe: Recipe, precision: Format, sharing: Sharing, block: int, keeps_sums: bool
 ) -> CUDADispatcher:
-    """Make the kernel for a recipe. With `keeps_sums` it writes x + residual to `sums`."""
+    """Make the kernel for a recipe. With `keeps_sums` it writes x + residual to `sums`.
+
+    `block` is the length of the result's blocks, or 0 if it is not quantised.
+    """
     lanes, turns, rest_from, team, kept = sharing
     is_long, holds_some, room = bool(rest_from), turns > 0, max(turns, 1)
     is_shared = rest_from == "shared"
@@ -77,7 +80,7 @@ def row_kernel(
     is_trusted = careful.trust_test(precision)
     measure = careful.measurer(precision, lanes, has_mean, team)
     resident = 6 if lanes * precision.bits <= 256 else 5 if lanes * precision.bits <= 512 else 3
-    together = BLOCK if ends_in_mx else lanes  # Threads that share a block leave together.
+    together = block or lanes  # Threads that share a block leave together.
     # `sums` may be an input, which a careful row reads again, so it is written last. Until then
     # the registers must hold the row as it was read.
     shifts_late = keeps_sums and has_mean
@@ -104,7 +107,7 @@ def row_kernel(
                 prefetch(bias, column)
         follow_earlier_kernel()
         is_row = is_inside(x, extents, matrix, row, 0)
-        if ends_in_mx:
+        if block:
             _clear_row_padding(out, matrix, row, length if is_row else 0, length)
         if not is_row:
             return

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from typing_ext.core.errors import DTypeError
-from typing_ext.core.formats import UINT8, format_of_dtype
-from typing_ext.language.totals import reductions_of
+from typing_ext.core.formats import FLOAT32, UINT8, format_of_dtype
 
 from ..cache.compiled import result_format
 from ..epilogs.chain import Epilog, EpilogLike, identity, optional_epilog
@@ -16,8 +15,9 @@ from ..epilogs.passes import add_epilog_pass
 from ..memory.sizes import round_up
 from ..mx.argument import Blocks
 from ..mx.array import MXArray
-from ..mx.formats import BLOCK, LibraryArray
+from ..mx.formats import BLOCK, LibraryArray, Scheme
 from ..mx.layout import covered
+from ..mx.passes import add_quantizing, has_reductions, takes_one_pass
 from ..mx.target import ResultType, any_output, mx_dtype
 from ..runtime.arrays import Array, ArrayLike, checks
 from ..runtime.arrays.array import Shape
@@ -44,9 +44,14 @@ def _lanes(x: Array, epilog: Epilog, is_mx: bool) -> int:
     """Return enough lanes for 128-bit stores, or twice that where realigning each run costs."""
     if is_mx:  # Threads that share a block must not meet at the shuffles of a reduction instead.
         result_format(epilog._numba_type_, format_of_dtype(x.dtype), 16, len(x.shape))
-        return BLOCK if any(reductions_of(slot) for slot, _ in epilog._arrays()) else 16
+        return BLOCK if has_reductions(epilog) else 16
     is_ragged = x.dtype.itemsize < 4 and not Use(x, 8).is_regular()
     return 16 if is_ragged and takes_lanes(epilog, x, 16) else 8
+
+
+def _is_fused(scheme: Scheme, epilog: Epilog) -> bool:
+    """Return whether a row's threads can quantise it. Otherwise it goes through workspace."""
+    return scheme.is_mx or (scheme.rows == 1 and takes_one_pass(scheme, epilog))
 
 
 def _padded(plan: LaunchPlan, use: Use | tuple[()], x: Array) -> Use | Array | tuple[()]:
@@ -105,9 +110,13 @@ def plan_rows(
     computed = declare_epilog(plan, epilog, given, lanes, shape)
     result: Array | Blocks | Use = any_output(plan, out, shape, dtype, given)
     epilog = widened(epilog, computed, result)
-    count, rows, columns = (
-        covered(shape, result.layout) if isinstance(result, Blocks) else matrices_of(shape)
-    )
+    later, together = None, 0
+    if isinstance(result, Blocks) and not _is_fused(result.scheme, epilog):
+        later, result = result, plan.workspace(shape, FLOAT32)
+    count, rows, columns = matrices_of(shape)
+    if isinstance(result, Blocks):
+        count, rows, columns = covered(shape, result.layout, result.scheme)
+        together = result.scheme.length
     if isinstance(result, Array):
         if out is not None:
             _require_floats("out", result)
@@ -115,7 +124,9 @@ def plan_rows(
     is_light = not recipe.centre and Use(x, lanes).is_regular()
     work: Work = "light" if is_light else "heavy" if recipe.centre is MEAN else "usual"
     held = given if residual is None else precision
-    sharing, block, blocks, shared = share_rows(target, shape, lanes, precision, held, work)
+    sharing, block, blocks, shared = share_rows(
+        target, shape, lanes, precision, held, work, together
+    )
     workspace: Array | tuple[()] = ()
     if sharing.team == "memory":
         workspace = plan.workspace((*matrices_of(shape)[:2], ROUNDS * blocks * POST_BYTES), UINT8)
@@ -123,8 +134,10 @@ def plan_rows(
     stages, rounded_eps = fitted(epilog, shape, lanes), precision.dtype.type(eps)
     ahead = np.uint32(-(-_BYTES_AHEAD // (shape[-1] * x.dtype.itemsize)) if shared else 0)
     args = Use(x, lanes), *inputs, stages, sums, result, rounded_eps, workspace, ahead
-    kernel = row_kernel(recipe, precision, sharing, is_mx, residual_out is not None)
+    kernel = row_kernel(recipe, precision, sharing, together, residual_out is not None)
     cover(plan, kernel, args, (count, rows, blocks * block[0] if columns else 0), block, shared)
+    if later and isinstance(result, Use):
+        add_quantizing(plan, result.array, identity, later)
     return plan
 
 

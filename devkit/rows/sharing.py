@@ -61,19 +61,30 @@ def _in_shared_memory(target: Target, runs: int, lanes: int, held: Format) -> Ch
 
 
 def share_rows(
-    target: Target, shape: Shape, lanes: int, precision: Format, held: Format, work: Work
+    target: Target,
+    shape: Shape,
+    lanes: int,
+    precision: Format,
+    held: Format,
+    work: Work,
+    together: int = 0,
 ) -> Choice:
     """Choose for rows that are computed in `precision`, and whose values the format `held` has.
 
     Aligned rows with one reduction are "light": their threads wait too little to need company.
     Those with a mean are "heavy", and run quicker in more threads while a warp still holds them.
+    The threads of so many columns `together` share a scale.
     """
     count, height, columns = matrices_of(shape)
-    rows, runs = max(count * height, 1), max(ceil_div(columns, lanes), _FEWEST_THREADS)
+    fewest = max(_FEWEST_THREADS, together // lanes)
+    rows, runs = (
+        max(count * height, 1),
+        max(ceil_div(round_up(columns, together or 1), lanes), fewest),
+    )
     most_turns = max(1, _BYTES_HELD // (lanes * precision.dtype.itemsize))
     if work == "heavy" and 2 * runs <= WARP * most_turns:
         most_turns = max(1, most_turns // 2)
-    turns = min(most_turns, 1 << (runs // _FEWEST_THREADS).bit_length() - 1)
+    turns = min(most_turns, 1 << (runs // fewest).bit_length() - 1)
     spare = target.multiprocessors // rows  # for each row, if there are too few to fill the card
     is_spread = spare > 1 and columns >= _LEAST_SPREAD
     widest = MOST_THREADS * (min(spare, MOST_CLUSTERED) if is_spread else 1)

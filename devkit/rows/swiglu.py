@@ -38,7 +38,7 @@ def _plan(
         raise ValueError(f"up has shape {other}, and gate has shape {shape}")
     stages = _swiglu(up) | epilog
     if mx := mx_dtype(out, dtype):
-        options = mx.format, mx.rounding, mx.layout, -1
+        options = mx.format, mx.rounding, mx.layout, -1, mx.block
         return plan_quantize(target, gate, stages, np.uint64(0), out, *options)  # type: ignore[arg-type]
     return plan_apply(target, gate, stages, out, dtype)  # type: ignore[arg-type]
 

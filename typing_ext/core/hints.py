@@ -74,6 +74,7 @@ class DeviceMXArray(Protocol):
     data: DeviceArray
     scales: DeviceArray
     shape: Shape
+    tensor_scale: DeviceArray  # Only NVFP4 has it.
 
 
 class DeviceEpilog(Protocol):

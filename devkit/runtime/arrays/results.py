@@ -59,12 +59,18 @@ def restrided(array: Array) -> Any:
         return view
     if array.kind == "torch":
         steps, wanted = [step // dtype.itemsize for step in strides], tensors.to_torch_dtype(dtype)
-        return (owner if owner.dtype is wanted else owner.view(wanted)).as_strided(shape, steps)
+        typed = owner if owner.dtype is wanted else owner.view(wanted)
+        skipped = (array.address - owner.data_ptr()) // dtype.itemsize
+        return typed.as_strided(shape, steps, typed.storage_offset() + skipped)
     if array.kind == "cupy":
-        return sys.modules["cupy"].ndarray(shape, dtype, owner.data, strides)
+        return sys.modules["cupy"].ndarray(
+            shape, dtype, owner.data + (array.address - owner.data.ptr), strides
+        )
     with driver.on_device(array.device) as context:
         size, pointer = array.span()[1] - array.address, api.CUdeviceptr(array.address)
-        is_numbas = isinstance(owner, kernels.DeviceArray)
+        is_numbas = (
+            isinstance(owner, kernels.DeviceArray) and kernels.address_of(owner) == array.address
+        )
         memory = owner.gpu_data if is_numbas else cuda.MemoryPointer(context, pointer, size, owner)
         return cuda.devicearray.DeviceNDArray(shape, strides, dtype, _numba_stream(array), memory)
 

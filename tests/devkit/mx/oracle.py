@@ -77,3 +77,36 @@ def assert_is_mx_of(q, x, rounding="rceil"):
     with np.errstate(over="ignore"):
         values = (wide(elements) * per_element(scales, q.length)).astype(np.float32)
     assert_same(last(q.dequantize()), values)
+
+
+def block_amax(x, block):
+    """The amax of each block of the last two axes, and a function that spreads such an array."""
+    amax = np.abs(x)
+    for axis, size in zip((-2, -1), block, strict=True):
+        amax = np.maximum.reduceat(amax, np.arange(0, x.shape[axis], size), axis=axis)
+    rows, columns = x.shape[-2:]
+    return amax, lambda a: a.repeat(block[0], -2).repeat(block[1], -1)[..., :rows, :columns]
+
+
+def float_scaled(x, format, block=None):
+    """NVFP4 or block FP8: the data as bytes, the scales, and the values."""
+    x, f32 = x.astype(np.float32), np.float32
+    amax, spread = block_amax(x, block or (1, 16))
+    if block:
+        scales = amax / f32(ml_dtypes.finfo(ELEMENTS[format]).max)
+        elements = rounded(x / spread(np.where(scales > 0, scales, f32(1))), ELEMENTS[format])
+        return elements.view(np.uint8), scales, elements.astype(f32) * spread(scales)
+    t = amax.max() / f32(2688)
+    scales = np.clip(amax / f32(6) / t, f32(2**-6), f32(448)).astype(ELEMENTS["e4m3"])
+    s = spread(scales.astype(f32))
+    elements = np.clip(x * (f32(1) / t / s), -6, 6).astype(ELEMENTS["e2m1"])
+    return packed(elements), scales, elements.astype(f32) * (t * s)
+
+
+def assert_is_float_scaled(q, x, format, block=None):
+    data, scales, values = float_scaled(np.moveaxis(x, q.axis, -1), format, block)
+    found = q.with_layout("rows").with_axis(-1).to_numpy()
+    assert (q.format, q.block, q.shape) == (format, block, x.shape)
+    assert_array_equal(found[1].astype(np.float32), scales.astype(np.float32))
+    assert_array_equal(found[0].view(np.uint8), data)
+    assert_array_equal(np.moveaxis(q.dequantize(), q.axis, -1), values)

@@ -186,7 +186,7 @@ def test_a_round_trip(rng, path):
         (b"\x93NUMPY" + bytes(100), "no safetensors file"),
         (version_1().replace(b"devkit.mx", b"someother"), "not one that save_file wrote"),
         (version_1().replace(b"w.scales", b"x.scales"), "w.scales"),
-        (version_1(version=3), "format version 3, and this devkit reads 1 and 2"),
+        (version_1(version=4), "format version 4, and this devkit reads 1 to 3"),
         (version_1(dtype="I8"), "w.data is I8"),
         (version_1(axis="0"), "damaged"),
         (version_1(axis=5), "axis is 5"),

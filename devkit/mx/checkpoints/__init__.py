@@ -1,0 +1,1 @@
+"""Reading the quantised checkpoints of other libraries, lazily."""

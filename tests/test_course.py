@@ -46,4 +46,4 @@ def test_a_tiny_language_model(tmp_path, monkeypatch, capsys, torch):
     transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", ["sample", str(tmp_path)])
     runpy.run_module("samples.13_language_model", run_name="__main__")
-    assert "top-1 agreement" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("perplexity") == 5

@@ -203,6 +203,39 @@ def matmul_mx():
     return over_the_shapes("speed over bfloat16 cuBLAS's", from_mx)
 
 
+def block_fp8(x, w, bias):
+    """torch gets the scales in the order that it asks for, with those of a column together."""
+    import torch
+
+    a, b = dk.mx.quantize(x, block=(1, 128)), dk.mx.quantize(w, block=(128, 128))
+    arguments = a.data, b.data, a.scales.T.contiguous().T, b.scales
+    peer = functools.partial(torch._scaled_mm, *arguments, out_dtype=torch.bfloat16)
+    for result in dk.matmul(a, b), peer():
+        check(result, a.dequantize() @ b.dequantize())
+    return {"devkit": lambda: dk.matmul(a, b), "torch._scaled_mm": peer}
+
+
+@benchmark
+def matmul_block_fp8():
+    return over_the_shapes("speed over torch._scaled_mm's", block_fp8)
+
+
+@benchmark
+def matmul_nvfp4():
+    """These are the shapes, and the method, of the sweep's mxfp4 group."""
+    from .sweep import cases
+    from .sweep.measuring import measure
+
+    microseconds, ratios = {}, []
+    for (n, k), m in itertools.product(cases.SHAPES["layers"][:2], cases.SHAPES["tokens"]):
+        make = functools.partial(cases.mx_weights, m, n, k, "nvfp4")
+        times = measure(cases.Case("nvfp4", "", make), False)
+        ratios.append(times["cuBLAS, bfloat16"] / times["devkit"])
+        microseconds |= {f"{name}, {m} x {n} x {k}": t for name, t in times.items()}
+    meaning = "speed over bfloat16 cuBLAS's"
+    return Measurement(statistics.geometric_mean(ratios), meaning, microseconds)
+
+
 def few_rows():
     """Calls take turns among copies of the weights, which together are ten times the L2 cache."""
     x, w, _ = operands(16, 8192, 8192)

@@ -90,6 +90,21 @@ def fp8_per_tensor(x, weight):
     return Job(5, {"devkit": ours}, {"torch.compile": compiled(peer, x)})
 
 
+def quantize_nvfp4(x, weight):
+    """Both reads count."""
+    ours = functools.partial(dk.mx.quantize, x, "nvfp4")
+    assert (ours().dequantize() - x).norm() < 0.1 * x.float().norm()
+    return Job(4 + 9 / 16, {"devkit": ours})
+
+
+def quantize_block_fp8(x, weight):
+    blocks = (1, 128), (128, 128)
+    ours = {f"devkit, {b[0]} x 128": functools.partial(dk.mx.quantize, x, block=b) for b in blocks}
+    for call in ours.values():
+        check_close(call(), x.float())
+    return Job(3, ours)
+
+
 def rmsnorm_mx(x, weight):
     import torch
 
@@ -157,7 +172,15 @@ def against_a_copy(make_job):
     return Measurement.of_seconds(ratio, "bandwidth over a copy's", seconds)
 
 
-for _job in (*TARGETED, mx_narrow, fp8_per_tensor, layernorm_mx, swiglu_mx):
+for _job in (
+    *TARGETED,
+    mx_narrow,
+    fp8_per_tensor,
+    quantize_nvfp4,
+    quantize_block_fp8,
+    layernorm_mx,
+    swiglu_mx,
+):
     BENCHMARKS[_job.__name__] = functools.partial(against_a_copy, _job)
 
 

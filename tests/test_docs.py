@@ -24,6 +24,8 @@ def test_the_readmes_example_runs():
 def test_a_pages_examples_run(name, tmp_path, monkeypatch):
     if name == "memory.md" and not dk.uses_gpu():
         pytest.skip("needs a GPU")
+    if "import torch" in (DOCS / name).read_text():
+        pytest.importorskip("torch")
     program = tmp_path / "page.py"
     program.write_text("\n".join(examples(DOCS / name)))
     if name in ("memory.md", "distributed.md"):  # They change the whole process.

@@ -19,29 +19,31 @@ from typing_ext.vectors.rearrange import concat
 from ..mx.access import scale_index, with_column
 from .configs import HopperConfig
 from .groups import narrowers
-from .pieces import Piece, int32
+from .pieces import Piece, int32, uint32
 from .variant import Variant
 
 Scales = tuple[DeviceMXArray, ...]  # These are a, b and `second`, or none.
 _SIDE, _FOUR = 128, vector(np.float32, 4)
 
 
-class SumScaler(NamedTuple):
-    """`locate(scales, piece, warp)` finds the places, and `read(scales, places, step)` loads there.
+Places = tuple[Index, ...]
+Scaling = tuple[Scales, Places, int, Vector]  # The last two are a step, and the scales read for it.
 
-    `multiply_out` turns that into the factors for `add(sums, partial, factors, fragment)`.
+
+class SumScaler(NamedTuple):
+    """`begin(scales, piece, warp)` gives a `Scaling`, and `advance(scaling)` the next one.
+
+    The latter first returns the step's factors, for `add(sums, partial, factors, fragment)`.
     """
 
-    locate: DeviceFunction
-    read: DeviceFunction
-    multiply_out: DeviceFunction
+    begin: DeviceFunction
+    advance: DeviceFunction
     add: DeviceFunction
 
 
 _UNSCALED = SumScaler(
     inlined(lambda scales, piece, warp: ()),
-    inlined(lambda scales, places, step: ()),
-    inlined(lambda read: ()),
+    inlined(lambda scaling: ((), ())),
     inlined(lambda sums, partial, factors, fragment: sums + partial),
 )
 
@@ -61,27 +63,30 @@ def sum_scaler(variant: Variant, config: HopperConfig) -> SumScaler:
     half, beside = config.columns // 16, _SIDE * (not is_gated)
 
     @inlined
-    def locate(scales: Scales, piece: Piece, warp: int) -> tuple[Index, ...]:
-        a, b, batch = scales[0], scales[1], b_index(piece)
-        row, column = piece.corner[-2] + 16 * warp + (cuda.laneid >> 2), piece.corner[-1]
-        rows = _line_of(a, piece.corner, row), _line_of(a, piece.corner, row + 8)
-        return rows[0], rows[1], _line_of(b, batch, column), _line_of(b, batch, column + beside)
-
-    @inlined
-    def read(scales: Scales, places: tuple[Index, ...], step: int) -> Vector:
-        k = int32(min(step, scales[0].scales.shape[-1] - 1))
+    def read(scales: Scales, places: Places, step: int) -> Vector:
         a, b, second = scales[0].scales, scales[1].scales, scales[2].scales
+        k = uint32(min(step, int32(a.shape[-1] - 1)))
         rows = a[with_column(places[0], k)], a[with_column(places[1], k)]
         left = b[with_column(places[2], k)]
         return _FOUR(rows[0], rows[1], left, second[with_column(places[3], k)] if has_two else left)
 
     @inlined
-    def multiply_out(read: Vector) -> Vector:
-        return concat(read[:2] * read[2], read[:2] * read[3])
+    def begin(scales: Scales, piece: Piece, warp: int) -> Scaling:
+        a, b, batch = scales[0], scales[1], b_index(piece)
+        row, column = piece.corner[-2] + 16 * warp + (cuda.laneid >> 2), piece.corner[-1]
+        rows = _line_of(a, piece.corner, row), _line_of(a, piece.corner, row + 8)
+        places = rows[0], rows[1], _line_of(b, batch, column), _line_of(b, batch, column + beside)
+        return scales, places, piece.first, read(scales, places, piece.first)
+
+    @inlined
+    def advance(scaling: Scaling) -> tuple[Vector, Scaling]:
+        scales, places, step, held = scaling
+        factors, step = concat(held[:2] * held[2], held[:2] * held[3]), int32(step + 1)
+        return factors, (scales, places, step, read(scales, places, step))
 
     @inlined
     def add(sums: Vector, partial: Vector, factors: Vector, fragment: int) -> Vector:
         own = factors[:2] if fragment < half else factors[2:]
         return fma(partial, _FOUR(own[0], own[0], own[1], own[1]), sums)
 
-    return SumScaler(locate, read, multiply_out, add)
+    return SumScaler(begin, advance, add)

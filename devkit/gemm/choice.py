@@ -24,6 +24,7 @@ from .persistent import formats_of, workspace_of
 
 _HOPPER = [HopperConfig(rows, columns, 1) for rows in (128, 64) for columns in (256, 192, 128, 64)]
 _HOPPER += [HopperConfig(128, columns, 2) for columns in (256, 192, 128)]
+_LOW_PAIRS = [HopperConfig(64, columns, 2) for columns in (192, 128)]
 _SWAPPED = [SwappedConfig(rows, columns) for rows in (16, 32, 64, 128) for columns in (128, 64)]
 _SWAPPED.append(SwappedConfig(256))
 _SKINNY = [SkinnyConfig(warps) for warps in (12, 16, 8)]
@@ -35,6 +36,7 @@ _THIN = [ThinConfig(1), ThinConfig(4)]
 CANDIDATES: list[Config | None] = [
     None,
     *_HOPPER,
+    *_LOW_PAIRS,
     HopperConfig(128, 256, 2, deferred=0),
     *_SWAPPED,
     *_SKINNY,
@@ -45,6 +47,7 @@ CANDIDATES: list[Config | None] = [
     *_THIN,
 ]
 _TMA_EXTENT_LIMIT = 2**31 - 256  # Coordinates have 32 bits, and a tile may reach past the edge.
+_MOST_ROWS_IN_PAIRS = 384  # With more, a cluster of low tiles loses to the others.
 _MOST_ROWS_DECODED = 2048  # With more, decoding B once is quicker than decoding it for each tile.
 
 
@@ -169,7 +172,8 @@ def _for_hopper(job: Job) -> Iterator[Config]:
     if not is_direct:
         yield from _SKINNY
     if is_direct or job.is_worth_a_copy:
-        yield from _by_estimate(job, _HOPPER)
+        has_pairs = 64 < job.a.lines <= _MOST_ROWS_IN_PAIRS and not (job.is_fp8 or job.ends)
+        yield from _by_estimate(job, _HOPPER + _LOW_PAIRS * has_pairs)
     if is_decoded:
         yield from _by_estimate(job, _SWAPPED)
 

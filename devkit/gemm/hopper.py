@@ -12,7 +12,7 @@ from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import CUDADispatcher, types
-from typing_ext.core.hints import DeviceArray, Shape, Vector
+from typing_ext.core.hints import DeviceArray, Shape
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.position import moved_by
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
@@ -21,7 +21,7 @@ from typing_ext.threads.shuffles import shuffle
 from .. import tile
 from ..tile.early_start import follow_earlier_kernel
 from ..tile.tensor_map import TensorMapType
-from .block_scales import Scales, sum_scaler
+from .block_scales import Scales, Scaling, sum_scaler
 from .boxes import boxes_of
 from .configs import WARPGROUP, HopperConfig
 from .groups import narrowers
@@ -106,7 +106,7 @@ def _multiplier(
     """Return the functions for a warpgroup's step along K, and for what follows the last step."""
     as_a, as_b = orienter(not variant.is_k_major[0]), orienter(variant.is_k_major[1])
     groups, parts = config.rows // 64, 2 if config.columns > 128 else 1
-    width, add = config.columns // parts, sum_scaler(variant, config).add
+    width, (_, advance, add) = config.columns // parts, sum_scaler(variant, config)
 
     @inlined
     def operands(ring: Pipeline, step: int, group: int) -> tuple[Tile, Tile]:
@@ -115,13 +115,14 @@ def _multiplier(
 
     @inlined
     def overlapped(
-        ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool, _: tuple[()]
-    ) -> None:
+        ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool, scaling: Scaling
+    ) -> Scaling:
         a, b = operands(ring, step, group)
         tile.wgmma(sums, a, b, not is_first)
         tile.wgmma_wait(sums, 1)
         if not is_first:
             tile.release(ring, step - 1)
+        return scaling
 
     @inlined
     def end_overlapped(ring: Pipeline, steps: int, sums: Accumulator) -> None:
@@ -130,17 +131,20 @@ def _multiplier(
 
     @inlined
     def promoted(
-        ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool, factors: Vector
-    ) -> None:
+        ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool, scaling: Scaling
+    ) -> Scaling:
         (a, b), partial = operands(ring, step, group), tile.accumulator(16, width)
         for part in unroll(parts):
             tile.wgmma(partial, a, b.part(part, parts, 1), False)
+            if part == 0:  # The tensor cores are busy now, so this costs no time.
+                factors, scaling = advance(scaling)
             tile.wgmma_wait(partial)
             if part == parts - 1:
                 tile.release(ring, step)
             for j in unroll(width // 8):
                 own = width // 8 * part + j
                 sums[0, own] = add(sums[0, own], partial[0, j], factors, own)
+        return scaling
 
     if config.promotes:
         return promoted, inlined(lambda ring, steps, sums: None)
@@ -158,7 +162,7 @@ def _consumer(
     scratch_offset, deferred, promotes = config.scratch_offset, config.deferred, config.promotes
     at_once, (_, own_out, own_stages) = way.chunks - deferred, narrowers(variant.is_grouped)
 
-    locate, read, multiply_out, _ = sum_scaler(variant, config)
+    begin_scaling = sum_scaler(variant, config).begin
 
     def writer(first: int, last: int) -> DeviceFunction:
         write_chunks = way.writer(min(first, way.chunks), min(last, way.chunks))
@@ -191,25 +195,20 @@ def _consumer(
         step, group, last, is_holding = 0, warp >> 2, piece, False
         while piece.steps:
             first, end = step, step + piece.steps
-            places = locate(scales, piece, warp)
-            ahead = read(scales, places, piece.first)
-            factors = multiply_out(ahead)
+            scaling = begin_scaling(scales, piece, warp)
             if promotes:
                 for j in unroll(fragments):
                     sums[0, j] = 0
             for turn in unroll(deferred):
-                multiply(ring, step, group, sums, turn == 0, factors)
+                multiply(ring, step, group, sums, turn == 0, scaling)
                 step += 1
                 if is_holding and turn == 0:
                     write_next(held, out, stages, last, warp)
                 elif is_holding:
                     write_last(held, out, stages, last, warp)
             while step < end:
-                factors, ahead = (
-                    multiply_out(ahead),
-                    read(scales, places, step + 1 - first + piece.first),
-                )
-                multiply(ring, step, group, sums, deferred == 0 and step == first, factors)
+                is_first = deferred == 0 and step == first
+                scaling = multiply(ring, step, group, sums, is_first, scaling)
                 step += 1
             end_products(ring, step, sums)
             last, is_holding = piece, True

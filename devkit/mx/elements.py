@@ -14,6 +14,8 @@ from typing_ext.vectors.functions import FUNCTIONS
 from .formats import Element
 
 _MANTISSA_BITS, _BIAS, _EXPONENT = 23, 127, 0x7F800000
+_ROUNDER = 2.0**_MANTISSA_BITS
+_ROUNDED_SEVEN = np.float32(_ROUNDER + 7).view(np.int32)
 copysign, floor = FUNCTIONS["copysign"], FUNCTIONS["floor"]
 
 
@@ -30,6 +32,19 @@ def _binade(element: Element) -> DeviceFunction:
     return binade
 
 
+@inlined
+def _fp4_of_floats(v: Vector) -> Vector:
+    """A code is the least of 2m, m + 2, m / 2 + 4 and 7, rounded, for the magnitude m.
+
+    Adding a number whose last place is 1 does that rounding, and leaves the code in the low bits.
+    """
+    m = abs(v)
+    steep, even = fma(m, 2.0, _ROUNDER).view(np.int32), (m + (_ROUNDER + 2)).view(np.int32)
+    codes = minimum(steep, even, fma(m, 0.5, _ROUNDER + 4).view(np.int32), _ROUNDED_SEVEN).view(np.uint32)
+    codes += (v.view(np.uint32) >> 31) * 8
+    return (codes[::2] + codes[1::2] * 16).astype(np.uint8)
+
+
 @functools.cache
 def encoder(element: Element) -> DeviceFunction:
     """Make the function that rounds float32 lanes to elements, to nearest even, saturating."""
@@ -38,7 +53,7 @@ def encoder(element: Element) -> DeviceFunction:
         return inlined(lambda v: v.astype(dtype))
     dropped, sign_shift = _MANTISSA_BITS - int(limits.nmant), 32 - int(limits.bits)
     offset = (dropped << _MANTISSA_BITS) - ((_BIAS + int(limits.minexp)) << int(limits.nmant))
-    sign, is_packed = 1 << int(limits.bits) - 1, element.packing == 2
+    sign = 1 << int(limits.bits) - 1
 
     @inlined
     def encode(v: Vector) -> Vector:
@@ -47,19 +62,16 @@ def encoder(element: Element) -> DeviceFunction:
         magnitude, power = binade(v)
         total = magnitude + (power + (power >> dropped) + offset).view(np.float32)
         codes = total.view(np.uint32) | (v.view(np.uint32) >> sign_shift) & sign
-        if is_packed:
-            return ((codes[::2] & 15) + codes[1::2] * 16).astype(np.uint8)
         return codes.astype(np.uint8)
 
-    return encode
+    return _fp4_of_floats if element.packing == 2 else encode
 
 
 @functools.cache
 def fp4_of_halves(format: Format, count: int) -> DeviceFunction:
     """Make `encode(v, factor)`, which gives FP4 for 16-bit lanes times a power of two, packed.
 
-    A code is the least of 2m, m + 2, m / 2 + 4 and 7, rounded, for the magnitude m. Adding a number
-    whose last place is 1 does that rounding, and leaves the code in the low bits.
+    It is `_fp4_of_floats`, on two lanes at once.
     """
     rounder, is_short_range = 2.0 ** int(format.limits.nmant), format is FLOAT16
     halves, step, one = vector(format.dtype, count), np.float32(2**14), np.float32(1)

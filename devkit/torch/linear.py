@@ -47,8 +47,8 @@ class Linear(torch.nn.Module):
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias has shape {tuple(bias.shape)}, and weight {weight.shape}")
         weight = weight.with_layout("rows")
-        self._fields, self._scheme = weight._fields, weight._scheme
-        self._names = f"weight_{self._scheme}", "weight_scales", "weight_tensor_scale"
+        self._fields, self._format = weight._fields, str(weight._scheme)
+        self._names = f"weight_{self._format}", "weight_scales", "weight_tensor_scale"
         for name, part in zip(self._names, weight._parts[1:], strict=True):
             self.register_buffer(name, None if part is None else _as_bytes(part))
         is_wrapped = bias is None or isinstance(bias, torch.nn.Parameter)
@@ -64,7 +64,7 @@ class Linear(torch.nn.Module):
     def _array(self, is_transposed: bool) -> MXArray:
         data, scales, outer = (self._buffers[name] for name in self._names)
         assert data is not None and scales is not None
-        scales = scales.view(torch.float32) if self._scheme.block else scales
+        scales = scales.view(torch.float32) if self._fields.block else scales
         outer = None if outer is None else outer.view(torch.float32)
         if is_transposed:
             return MXArray._of_checked(data.T, scales.T, *self._fields._replace(axis=-2), outer)
@@ -87,5 +87,5 @@ class Linear(torch.nn.Module):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format={self._scheme}"
+            f"bias={self.bias is not None}, format={self._format}"
         )

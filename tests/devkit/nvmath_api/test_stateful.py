@@ -51,8 +51,7 @@ def test_released_operands_are_freed_and_the_plan_stays(rng, reset):
     product = Matmul(a, b, alpha=2)
     product.plan(epilog=MatmulEpilog.BIAS, epilog_inputs={"bias": bias})
     product.execute()
-    while gc.collect():  # Numba's compiler leaves cycles that hold the frames of the first call.
-        pass
+    gc.collect()  # Numba's compiler leaves cycles that hold the frames of the first call.
     del a, b, bias
     product.release_operands()
     product.release_operands()

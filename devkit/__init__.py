@@ -20,6 +20,7 @@ from .emulator.errors import EmulatorError
 from .epilogs import stages
 from .epilogs.activations import gelu, gelu_tanh, gelu_tanh_fast, relu, relu6, sigmoid, silu, tanh
 from .epilogs.apply import apply
+from .epilogs.backward import backward, with_derivative
 from .epilogs.bias import bias
 from .epilogs.chain import Epilog, epilog, identity
 from .epilogs.dropout import dropout
@@ -35,6 +36,7 @@ from .reduce.sort import block_sort
 from .reduce.warp import warp_reduce, warp_scan
 from .reduce.welford import mean_and_variance, welford, welford_merge
 from .rounding import convert
+from .rows.cross_entropy import cross_entropy
 from .rows.operations import layer_norm, rms_norm, softmax
 from .rows.swiglu import swiglu
 from .runtime.device.target import uses_gpu
@@ -63,6 +65,7 @@ __all__ = [
     "approx",
     "atomic_add",
     "autotune",
+    "backward",
     "benchmark",
     "bias",
     "bitcast",
@@ -74,6 +77,7 @@ __all__ = [
     "convert",
     "cpp",
     "cross",
+    "cross_entropy",
     "dropout",
     "epilog",
     "fma",
@@ -122,6 +126,7 @@ __all__ = [
     "welford",
     "welford_merge",
     "where",
+    "with_derivative",
 ]
 __all__ += vectors.NAMED | _FUNCTIONS
 globals().update(vectors.NAMED | _FUNCTIONS)

@@ -1,4 +1,4 @@
-"""A torch autograd function: a linear layer with GELU, fused forward and backward. Needs torch."""
+"""Training a small model whose activation is your own. devkit derives its gradient. Needs torch."""
 
 import math
 
@@ -7,59 +7,83 @@ from numba import cuda
 
 import devkit as dk
 
-from .course import ON_GPU, report, size
+from .course import ON_GPU, picture, report, size
+
+DEVICE, STEPS = "cuda" if ON_GPU else "cpu", size(300, 12)
+ROWS, INPUTS, WIDTH = size((8192, 64, 1024), (16, 4, 8))
 
 
-class LinearGelu(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, weight, bias):
-        z = x.new_empty(len(x), len(weight))
-        context.save_for_backward(x, weight, z)
-        return dk.matmul(x, weight.T, dk.bias(bias) | dk.stages.save(z) | dk.gelu_tanh)
+@dk.epilog
+def snake(v, at, rate):
+    """This activation suits periodic data, and each column learns its own rate."""
+    frequency = dk.load(rate, at)
+    return v + dk.sin(frequency * v) ** 2 / frequency
 
-    @staticmethod
-    def backward(context, gradient):
-        x, weight, z = context.saved_tensors
-        sums = z.new_zeros(len(weight), dtype=torch.float32)
-        dz = dk.apply(gradient, dk.stages.gelu_tanh_backward(z) | dk.stages.column_sums(sums))
-        return dk.matmul(dz, weight), dk.matmul(dz.T, x), sums.to(z.dtype)
+
+def with_devkit(x, first, bias, rate, second):
+    hidden = dk.matmul(x, first.T, dk.bias(bias) | snake(rate))  # One kernel does all three.
+    return dk.matmul(hidden, second)
+
+
+def with_torch(x, first, bias, rate, second):
+    z = x @ first.T + bias
+    return (z + torch.sin(rate * z) ** 2 / rate) @ second
 
 
 @cuda.jit
-def plain_forward(x, weight, bias, out):
+def plain_layer(x, first, bias, rate, hidden):
     column, row = cuda.grid(2)
-    z = float(bias[column])
+    z = bias[column]
     for k in range(x.shape[1]):
-        z += float(x[row, k]) * float(weight[column, k])
-    out[row, column] = z / 2 * (1 + math.tanh(0.7978845608 * (z + 0.044715 * z**3)))
+        z += x[row, k] * first[column, k]
+    hidden[row, column] = z + math.sin(rate[column] * z) ** 2 / rate[column]
 
 
-def in_torch(x, weight, bias):
-    return torch.nn.functional.gelu(x @ weight.T + bias, approximate="tanh")
+def new_parameters():
+    torch.manual_seed(0)
+    first, second = torch.randn(WIDTH, INPUTS) / INPUTS**0.5, torch.randn(WIDTH, 1) / WIDTH
+    values = first, torch.zeros(WIDTH), torch.ones(WIDTH), second
+    return [value.to(DEVICE).requires_grad_() for value in values]
 
 
-def with_gradients(layer, *inputs):
-    y = layer(*inputs)
-    return y, *torch.autograd.grad(y, inputs, y)
+def loss_of(model, parameters):
+    loss = (model(x, *parameters) - target).square().mean()
+    loss.backward()
+    return loss.detach()
 
 
-torch.manual_seed(0)
-rows, width = size((4096, 1024), (32, 32))
-options = {"device": "cuda" if ON_GPU else "cpu", "dtype": torch.float16}
-shapes = (rows, width), (4 * width, width), (4 * width,)
-inputs = [(torch.randn(shape, **options) / width**0.25).requires_grad_() for shape in shapes]
+def train(model):
+    parameters, losses = new_parameters(), []
+    optimizer = torch.optim.Adam(parameters, lr=size(3e-3, 3e-2))
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        losses.append(loss_of(model, parameters))
+        optimizer.step()
+    return torch.stack(losses).cpu()
 
-exact = with_gradients(in_torch, *(tensor.float() for tensor in inputs))
-for ours, expected in zip(with_gradients(LinearGelu.apply, *inputs), exact, strict=True):
-    assert (ours - expected).norm() < 2e-3 * expected.norm()
 
-grid, out = (width // 8, rows // 8), torch.empty(rows, 4 * width, **options)
+torch.manual_seed(1)
+x = torch.randn(ROWS, INPUTS, device=DEVICE)
+target = torch.sin(2 * x[:, :1]) + x[:, 1:2]
+ours, theirs = train(with_devkit), train(with_torch)
+print(f"The loss fell from {ours[0]:.3f} to {ours[-1]:.3f}, and torch's to {theirs[-1]:.3f}.")
+assert ours[-1] < 0.8 * ours[0] and (ours - theirs).norm() < 0.02 * theirs.norm()
+
+figure, file = picture("losses")
+axes = figure.subplots()
+axes.plot(ours, label="devkit")
+axes.plot(theirs, "--", label="torch")
+axes.set(xlabel="Step", ylabel="Loss", yscale="log")
+axes.legend()
+figure.savefig(file)
+
+weights, hidden, grid = new_parameters(), x.new_empty(ROWS, WIDTH), (WIDTH // 32, ROWS // 8)
 report(
     {
-        "devkit, forward": lambda: LinearGelu.apply(*inputs),
-        "torch, forward": lambda: in_torch(*inputs),
-        "plain Numba, forward": lambda: dk.launch(plain_forward, grid, (32, 8), *inputs, out),
-        "devkit, and backward": lambda: with_gradients(LinearGelu.apply, *inputs),
-        "torch, and backward": lambda: with_gradients(in_torch, *inputs),
+        "devkit, a whole step": lambda: loss_of(with_devkit, weights),
+        "torch, a whole step": lambda: loss_of(with_torch, weights),
+        "plain Numba, one layer": lambda: dk.launch(
+            plain_layer, grid, (32, 8), x, *weights[:3], hidden
+        ),
     }
 )

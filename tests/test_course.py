@@ -10,6 +10,7 @@ from tests.processes import ROOT, launched, python
 
 SAMPLES = sorted(file.stem for file in (ROOT / "samples").glob("[0-9]*.py"))
 FILES = {"03": "julia.png", "06": "mx_errors.png", "08": "slow_kernel.json", "14": "heat_flow.png"}
+FILES["11"] = "losses.png"
 APART = "07", "12", "13"
 
 

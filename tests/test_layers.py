@@ -5,12 +5,12 @@ import importlib.util
 
 from .processes import ROOT
 
-TYPING_EXT = "compat core codegen vectors memory threads tensor_cores language"
+TYPING_EXT = "compat core codegen vectors memory threads tensor_cores language derivatives"
 DEVKIT = """
     environment
     memory cache runtime.device runtime.arrays emulator runtime.launch runtime.operations
     runtime.native runtime approx random rounding vectors views reduce epilogs fft tile cpp tools
-    geometry halo mx rows gemm sparse nvmath_api distributed torch testing
+    geometry halo mx rows gemm sparse gradients nvmath_api distributed torch testing
 """
 LAYERS = [f"typing_ext.{name}" for name in TYPING_EXT.split()]
 LAYERS += [f"devkit.{name}" for name in DEVKIT.split()]

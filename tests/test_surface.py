@@ -16,7 +16,8 @@ PUBLIC = {
     "isnan log log2 map_lanes mean_and_variance np_float16x2 np_float16x4 pow ptx random round "
     "rsqrt shuffle shuffle_down shuffle_up shuffle_xor sin sqrt trunc unroll view warp_reduce "
     "warp_scan welford welford_merge layer_norm rms_norm softmax swiglu "
-    "cross norm load_tile block_fft block_sort grid_scan reduce_into "
+    "cross norm load_tile block_fft block_sort grid_scan reduce_into backward with_derivative "
+    "cross_entropy "
     "Finding Profiler Timing Tuned autotune benchmark cpp sparse matmul stages tile",
     dk.cpp: "Code CompileError Kernel compile function kernel pointer",
     dk.sparse: "CSR DIA matmul matrix",

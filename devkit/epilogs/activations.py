@@ -11,6 +11,8 @@ from typing_ext.codegen.define import inlined
 from typing_ext.core.hints import Vector
 from typing_ext.language.epilog import Stage
 from typing_ext.vectors.arithmetic import fma, maximum, minimum
+from typing_ext.vectors.duals import differentiable
+from typing_ext.vectors.functions import FUNCTIONS
 from typing_ext.vectors.masks import where
 from typing_ext.vectors.pointwise import pointwise
 
@@ -22,6 +24,9 @@ LINEAR = math.sqrt(2 / math.pi)  # GELU's tanh takes LINEAR x + CUBIC x^3
 CUBIC = 0.044715 * LINEAR
 # Products with a sigmoid clamp x here, so that -inf gives 0 and not -inf * 0.
 _LOWEST = -1e30
+_FLAT_BEYOND = 1e4  # Every slope has long reached 0 or 1 there, and nothing overflows yet.
+_PEAK = 1 / math.sqrt(2 * math.pi)  # This is the normal density at 0.
+clamp, erf, exp = (FUNCTIONS[name] for name in ("clamp", "erf", "exp"))
 _USAGE = """
 
 It is an epilog stage, and inside a kernel also a function of a real scalar or vector.
@@ -32,13 +37,18 @@ Example:
 
 
 def _activation(
+    slope: Callable[[Vector, Vector, Vector], Vector],
     double: Callable[[float], float] | None = None,
 ) -> Callable[[Callable[[Vector], Vector]], Epilog]:
-    """Make a stage of the decorated function of float32 lanes, and of its float64 form."""
+    """Make a stage of the decorated function of float32 lanes, and of its float64 form.
+
+    `slope(t, y, x)` returns t times the derivative at x, where the value is y.
+    """
 
     def define(single: Callable[[Vector], Vector]) -> Epilog:
         name = single.__name__
-        stage = Stage(name, pointwise(name, single, double), is_pointwise=True, is_builtin=True)
+        rule = differentiable(pointwise(name, single, double), slope)
+        stage = Stage(name, rule, is_pointwise=True, is_builtin=True)
         activation = bind(Step.of(stage))
         activation.__doc__ = f"{single.__doc__}{_USAGE.format(name)}"
         return activation
@@ -55,25 +65,49 @@ def _gelu_tanh_double(x: float) -> float:
     return _times_sigmoid(x, 2.0 * x * (LINEAR + CUBIC * x * x))
 
 
-@_activation()
+@inlined
+def _gated_slope(x: Vector, argument: Vector, steepness: Vector) -> Vector:
+    """Return the derivative of x * sigmoid(argument), where the argument's own is `steepness`."""
+    return sigmoid(argument) * fma(x * sigmoid(-argument), steepness, 1.0)
+
+
+@inlined
+def silu_slope(z: Vector) -> Vector:
+    x = clamp(z, -_FLAT_BEYOND, _FLAT_BEYOND)
+    return _gated_slope(x, x, 1.0)
+
+
+@inlined
+def gelu_slope(z: Vector) -> Vector:
+    x = clamp(z, -_FLAT_BEYOND, _FLAT_BEYOND)
+    return fma(x * _PEAK, exp(x * x * -0.5), fma(erf(x * math.sqrt(0.5)), 0.5, 0.5))
+
+
+@inlined
+def gelu_tanh_slope(z: Vector) -> Vector:
+    x = clamp(z, -_FLAT_BEYOND, _FLAT_BEYOND)
+    return _gated_slope(x, x * fma(x * x, 2 * CUBIC, 2 * LINEAR), fma(x * x, 6 * CUBIC, 2 * LINEAR))
+
+
+@_activation(lambda t, y, x: where(x <= 0, 0, t))
 def relu(x: Vector) -> Vector:
     """Return max(x, 0), keeping NaN."""
     return maximum(x, 0)
 
 
-@_activation()
+@_activation(lambda t, y, x: where((x <= 0) | (x >= 6), 0, t))
 def relu6(x: Vector) -> Vector:
     """Return x clamped to [0, 6], keeping NaN."""
     return minimum(maximum(x, 0), 6)
 
 
-@_activation(lambda x: 1.0 / (1.0 + math.exp(-x)))
+@_activation(lambda t, y, x: t * y * (1 - y), lambda x: 1.0 / (1.0 + math.exp(-x)))
 def sigmoid(x: Vector) -> Vector:
     """Return 1 / (1 + exp(-x))."""
     return approx.reciprocal(approx.exp2(x * -_LOG2_E) + 1.0)
 
 
-@_activation(lambda x: math.tanh(x))
+@_activation(lambda t, y, x: t * (1 - y) * (1 + y), lambda x: math.tanh(x))
 def tanh(x: Vector) -> Vector:
     """Return the hyperbolic tangent of x."""
     square = x * x
@@ -83,13 +117,16 @@ def tanh(x: Vector) -> Vector:
     return where(square < 0.0625, series, quotient)
 
 
-@_activation(lambda x: _times_sigmoid(x, x))
+@_activation(lambda t, y, x: t * silu_slope(x), lambda x: _times_sigmoid(x, x))
 def silu(x: Vector) -> Vector:
     """Return x * sigmoid(x)."""
     return maximum(x, _LOWEST) * approx.reciprocal(approx.exp2(x * -_LOG2_E) + 1.0)
 
 
-@_activation(lambda x: 0.0 if x < _LOWEST else 0.5 * x * math.erfc(-x / math.sqrt(2.0)))
+@_activation(
+    lambda t, y, x: t * gelu_slope(x),
+    lambda x: 0.0 if x < _LOWEST else 0.5 * x * math.erfc(-x / math.sqrt(2.0)),
+)
 def gelu(x: Vector) -> Vector:
     """Return x times the normal distribution function of x: the exact, erf form of GELU."""
     # gelu(x) = relu(x) - t Phi(-t) for t = |x|, and the polynomial fits log2 Phi(-t).
@@ -99,14 +136,14 @@ def gelu(x: Vector) -> Vector:
     return fma(-t, approx.exp2(p), maximum(x, 0))
 
 
-@_activation(_gelu_tanh_double)
+@_activation(lambda t, y, x: t * gelu_tanh_slope(x), _gelu_tanh_double)
 def gelu_tanh(x: Vector) -> Vector:
     """Return the tanh form of GELU, as in cuBLASLt and torch's approximate="tanh"."""
     exponent = x * fma(x * x, -2 * _LOG2_E * CUBIC, -2 * _LOG2_E * LINEAR)
     return maximum(x, _LOWEST) * approx.reciprocal(approx.exp2(exponent) + 1.0)
 
 
-@_activation(_gelu_tanh_double)
+@_activation(lambda t, y, x: t * gelu_tanh_slope(x), _gelu_tanh_double)
 def gelu_tanh_fast(x: Vector) -> Vector:
     """Return gelu_tanh by the hardware's tanh, to about 1e-3 |x|, for 16-bit and FP8 results."""
     half = maximum(x, _LOWEST) * 0.5

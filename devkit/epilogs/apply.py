@@ -1,14 +1,29 @@
 """`apply`, which runs an epilog over a whole array."""
 
-from typing_ext.core.formats import format_of_dtype
+from typing_ext.core.formats import Format, format_of_dtype
 
 from ..runtime.arrays import Array, ArrayT, DTypeLike
 from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
+from ..runtime.recording import known_to_torch
 from .chain import Epilog, EpilogLike, require_epilog
 from .fusion import declare_epilog, widened
 from .passes import add_epilog_pass, usual_lanes
+
+
+def richer(given: Format, computed: Format) -> Format:
+    """Return `given`, unless the stages have turned integers into floats, or reals into complex."""
+    return max(given, computed, key=lambda f: f.real.is_float + bool(f.part))
+
+
+def plan_stages(target: Target, x: Array, epilog: Epilog) -> LaunchPlan:
+    """Plan running the stages for their side outputs alone."""
+    plan = LaunchPlan(target)
+    given = format_of_dtype(plan.declare("x", x).dtype, "the dtype of x")
+    declare_epilog(plan, epilog, given, usual_lanes(x), x.shape)
+    add_epilog_pass(plan, x, epilog, None)
+    return plan
 
 
 def plan_apply(
@@ -17,12 +32,12 @@ def plan_apply(
     plan = LaunchPlan(target)
     given = format_of_dtype(plan.declare("x", x).dtype, "the dtype of x")
     computed = declare_epilog(plan, epilog, given, usual_lanes(x), x.shape)
-    natural = max(given, computed, key=lambda f: f.real.is_float + bool(f.part))
-    result = plan.output(out, x.shape, dtype, natural)
+    result = plan.output(out, x.shape, dtype, richer(given, computed))
     add_epilog_pass(plan, x, widened(epilog, computed, result), result)
     return plan
 
 
+@known_to_torch
 def apply(
     x: ArrayT, epilog: EpilogLike, out: ArrayT | None = None, dtype: DTypeLike | None = None
 ) -> ArrayT:

@@ -13,7 +13,8 @@ from typing_ext.memory.access import load_along
 
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike
-from .chain import Epilog, Step
+from ..runtime.arrays.tensors import is_tracing
+from .chain import Deferred, Epilog, Step
 
 _require_lane_dtype = functools.cache(format_of_dtype)
 
@@ -23,7 +24,7 @@ def _step(axis: int) -> Step:
     def add_bias(v: Vector, at: Position, b: DeviceArray) -> Vector:
         return plus(v, load_along(b, at, axis), at)
 
-    stage = stage_of(inlined(add_bias), "bias", ["b"], is_builtin=True)
+    stage = stage_of(inlined(add_bias), "bias", ["b"], is_builtin=True, effect="shifts")
 
     def choose(b: ArrayLike) -> Stage:
         dtype, shape = arrays.outline("the bias", b)
@@ -43,7 +44,7 @@ def _step(axis: int) -> Step:
                 f"of shape {shape}, has {shape[axis]}"
             )
 
-    return Step(1, choose, check, axis)
+    return Step(1, choose, check, (axis,))
 
 
 def bias(b: ArrayLike, axis: SupportsIndex = -1) -> Epilog:
@@ -60,6 +61,8 @@ def bias(b: ArrayLike, axis: SupportsIndex = -1) -> Epilog:
     Example:
         y = dk.matmul(x, w, dk.bias(b) | dk.relu)
     """
+    if is_tracing():
+        return Deferred(bias, b, axis)
     step = _step(operator.index(axis))
     step.choose(b)
     return Epilog((step,), b)

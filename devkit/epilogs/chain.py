@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, overload
+from dataclasses import dataclass, field
+from typing import Any, get_args, overload
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from typing_ext.codegen.define import inlined
 from typing_ext.compat import CUDADispatcher, types
 from typing_ext.core.formats import format_of_dtype
 from typing_ext.core.hints import Data, Index, Position, Shape, Vector
-from typing_ext.language.epilog import EpilogType, Stage, stage_of
-from typing_ext.memory.operands import PYTHON_FLOAT, OperandArray, Slot
+from typing_ext.language.epilog import Effect, EpilogType, Stage, stage_of
+from typing_ext.memory.operands import PYTHON_FLOAT, OperandArray, Slot, serial_numbers
 from typing_ext.vectors.classes import Constant
 
 from ..runtime import arrays
@@ -25,6 +26,8 @@ from ..runtime.device.driver import StreamLike, stream_handle
 from ..runtime.launch.signatures import element_type, type_of
 
 Operand = ArrayLike | complex | np.generic | Constant | Scalar
+# A graph of torch.compile can hold only text, and finds a step here by its key.
+STEPS: "weakref.WeakValueDictionary[str, Step]" = weakref.WeakValueDictionary()
 _NUMBERS = int, float, complex, np.generic, Constant, Scalar
 
 
@@ -34,13 +37,20 @@ class Step:
 
     `choose(*operands)` refuses unsuitable operands, and returns the stage that suits them.
     `check(shape, *operands)` refuses those that do not fit a result of that shape. An operand
-    that the stage reads with `load_along` lies along `axis`.
+    that the stage reads with `load_along` lies along its entry of `axes`.
     """
 
     arity: int
     choose: Callable[..., Stage]
     check: Callable[..., None] | None = None
-    axis: int = -1
+    axes: tuple[int, ...] = ()
+    key: str = field(default_factory=lambda: f"step{next(serial_numbers)}")
+
+    def __post_init__(self) -> None:
+        STEPS[self.key] = self
+
+    def axis_of(self, place: int) -> int:
+        return self.axes[place] if self.axes else -1
 
     @classmethod
     def of(cls, stage: Stage) -> "Step":
@@ -103,7 +113,10 @@ class Epilog(Composite):
         return cls(steps, *operands)
 
     def __or__(self, other: "EpilogLike") -> "Epilog":
-        first, second = self._parts, require_epilog("what follows |", other)._parts
+        following = require_epilog("what follows |", other)
+        if type(self) is Deferred or type(following) is Deferred:
+            return Deferred(joined, self, following)
+        first, second = self._parts, following._parts
         return Epilog(first[0] + second[0], *first[1:], *second[1:])
 
     def __ror__(self, other: "EpilogLike") -> "Epilog":
@@ -132,6 +145,10 @@ class Epilog(Composite):
     @property
     def _steps(self) -> tuple[Step, ...]:
         return self._parts[0]
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return tuple(step.axis_of(place) for step in self._steps for place in range(step.arity))
 
     def _bound_steps(self) -> Iterator[tuple[Step, tuple[Operand, ...]]]:
         start = 1
@@ -174,7 +191,28 @@ def _checked_operand(slot: Slot, value: Operand) -> Operand:
 
 def bind(step: Step, *operands: Operand) -> Epilog:
     """Return the epilog of one step, refusing at once the operands that it can never take."""
+    if tensors.is_tracing():
+        return Epilog((step,), *operands)
     return Epilog((step,), *map(_checked_operand, step.choose(*operands).slots, operands))
+
+
+class Deferred(Epilog):
+    """The epilog that `function(*args)` will make, as torch.compile cannot trace that."""
+
+    def __init__(self, function: Callable[..., Epilog], *args: object) -> None:
+        self._function, self._args = function, args
+
+    @property
+    def _parts(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return self._function(*self._args)._parts
+
+    @classmethod
+    def _of_parts(cls, steps: tuple[Step, ...], *operands: Operand) -> Epilog:
+        return Epilog(steps, *operands)
+
+
+def joined(first: Epilog, second: Epilog) -> Epilog:
+    return Epilog(first._steps + second._steps, *first._parts[1:], *second._parts[1:])
 
 
 class UnboundStage:
@@ -185,10 +223,17 @@ class UnboundStage:
     ) -> None:
         functools.update_wrapper(self, dispatcher.py_func, updated=())
         self._stage, self._step, self._signature = stage, Step.of(stage), operands
+        self._names = tuple(operands.parameters)
+        self._defaults = {
+            n: p.default for n, p in operands.parameters.items() if p.default is not p.empty
+        }
         self._numba_type_ = dispatcher._numba_type_  # With this, one stage can call another.
 
     def __call__(self, *args: Operand, **keywords: Operand) -> Epilog:
         if keywords or len(args) != self._step.arity:
+            if tensors.is_tracing():  # torch.compile follows no `Signature`.
+                named = {**self._defaults, **keywords}
+                return bind(self._step, *args, *[named[name] for name in self._names[len(args) :]])
             try:
                 operands = self._signature.bind(*args, **keywords)
             except TypeError as error:
@@ -262,15 +307,20 @@ def epilog(function: Callable[..., Vector]) -> EpilogLike:
     return stage if parameters[2:] else stage()
 
 
-def builtin(function: Callable[..., Vector]) -> UnboundStage:
+def builtin(function: Callable[..., Vector], effect: Effect = "any") -> UnboundStage:
     """Make one of devkit's own stages, which must do its arithmetic as `widening` does."""
-    return _unbound(function, is_builtin=True)
+    return _unbound(function, is_builtin=True, effect=effect)
 
 
-def _unbound(function: Callable[..., Vector], is_builtin: bool) -> UnboundStage:
+observing, shifting, scaling = (functools.partial(builtin, effect=e) for e in get_args(Effect)[:3])
+
+
+def _unbound(
+    function: Callable[..., Vector], is_builtin: bool, effect: Effect = "any"
+) -> UnboundStage:
     dispatcher = inlined(function)
     operands = list(inspect.signature(function).parameters.values())[2:]
-    stage = stage_of(dispatcher, function.__name__, [p.name for p in operands], is_builtin)
+    stage = stage_of(dispatcher, function.__name__, [p.name for p in operands], is_builtin, effect)
     return UnboundStage(dispatcher, stage, inspect.Signature(operands))
 
 

@@ -16,19 +16,20 @@ from typing_ext.vectors.masks import where
 
 from ..runtime import arrays
 from ..runtime.arrays import ArrayLike
-from .chain import Epilog, Operand, Step, bind, builtin
+from ..runtime.arrays.tensors import is_tracing
+from .chain import Deferred, Epilog, Operand, Step, bind, scaling
 
 
-@builtin
-def drop(v: Vector, at: Position, seed: np.uint64, threshold: int, gain: float) -> Vector:
-    return where(bits(seed, at) >= threshold, times(v, gain, at), 0)
+@scaling
+def drop(v: Vector, at: Position, seed: int, threshold: int, gain: float) -> Vector:
+    return where(bits(np.uint64(seed), at) >= threshold, times(v, gain, at), 0)
 
 
-@builtin
+@scaling
 def counted_drop(
-    v: Vector, at: Position, counter: DeviceArray, seed: np.uint64, threshold: int, gain: float
+    v: Vector, at: Position, counter: DeviceArray, seed: int, threshold: int, gain: float
 ) -> Vector:
-    key = seed + np.uint64(counter.flat[0])
+    key = np.uint64(seed) + np.uint64(counter.flat[0])
     return where(bits(key, at) >= threshold, times(v, gain, at), 0)
 
 
@@ -62,10 +63,12 @@ def dropout(p: float, seed: SupportsIndex, counter: ArrayLike | None = None) -> 
     Example:
         y = dk.apply(x, dk.dropout(0.1, seed=7, counter=step))
     """
+    if is_tracing():
+        return Deferred(dropout, p, seed, counter)
     if not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
         raise ValueError(f"p must be a probability from 0 to 1, not {p!r}")
     if not -(2**63) <= operator.index(seed) < 2**64:
         raise ValueError(f"seed must fit in 64 bits, and is {seed}")
     gain = 1 / (1 - float(p)) if p < 1 else 0.0
-    operands = np.uint64(operator.index(seed) % 2**64), round(float(p) * 2**32), gain
+    operands = (operator.index(seed) + 2**63) % 2**64 - 2**63, round(float(p) * 2**32), gain
     return drop(*operands) if counter is None else bind(_COUNTED, counter, *operands)

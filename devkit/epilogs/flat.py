@@ -175,15 +175,15 @@ def flattened(
     if not (source.is_contiguous("C") and target.is_contiguous("C") and is_small((x.size,))):
         return None
     chain, operands = epilog._numba_type_, list(epilog._parts[1:])
-    kinds, steps = list(chain), (step for step in epilog._steps for _ in range(step.arity))
-    for place, kind, step in zip(itertools.count(), chain, steps):
+    kinds = list(chain)
+    for place, kind, axis in zip(itertools.count(), chain, epilog._axes):
         if not (isinstance(kind, OperandArray) and kind.slot.uses & AT_POSITION):
             continue
         if kind.slot.uses - AT_POSITION:
             return None
         array = require("", operands[place])
         if "along" in kind.slot.uses:
-            array = array.with_axes_added(range(step.axis % len(order) + 1 - len(order), 0))
+            array = array.with_axes_added(range(axis % len(order) + 1 - len(order), 0))
         flat = _flat_operand(_in_order(array, order), source.shape, lanes, kind.slot.is_written)
         if flat is None:
             return None

@@ -1,7 +1,7 @@
 """Fitting an epilog into the plan of a host operation."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from typing_ext.compat import types
 from typing_ext.core.formats import FLOAT32, Format, format_of_dtype
@@ -118,7 +118,9 @@ def fitted(epilog: Epilog, shape: Shape, lanes: int) -> Fitted:
 
 @functools.cache
 def _raised(step: Step, floor: Format) -> Step:
-    return replace(step, choose=lambda *operands: at_least(step.choose(*operands), floor))
+    return Step(
+        step.arity, lambda *given: at_least(step.choose(*given), floor), step.check, step.axes
+    )
 
 
 def widened(epilog: Epilog, computed: Format, out: object) -> Epilog:

@@ -18,13 +18,11 @@ from typing_ext.core.formats import format_of_dtype
 from typing_ext.core.hints import DeviceArray, Position, Shape, Vector
 from typing_ext.core.promotion import promote
 from typing_ext.core.types import require_format, require_power_of_two
-from typing_ext.language.epilog import Stage, at_least, stage_of
+from typing_ext.language.epilog import Effect, Stage, at_least, stage_of
 from typing_ext.language.widening import plus, precise, times
 from typing_ext.memory.access import load, load_along, store
 from typing_ext.memory.atomics import atomic_add
-from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.classes import vector
-from typing_ext.vectors.functions import FUNCTIONS
 from typing_ext.vectors.masks import where
 from typing_ext.vectors.rearrange import bitcast
 
@@ -32,8 +30,9 @@ from ..memory.sizes import ceil_div
 from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike
 from ..runtime.arrays.array import Scalar
-from .activations import CUBIC, LINEAR, sigmoid
-from .chain import Epilog, Operand, Step, UnboundStage, bind, builtin
+from ..runtime.arrays.tensors import is_tracing
+from .activations import gelu_slope, gelu_tanh_slope, silu_slope
+from .chain import Deferred, Epilog, Operand, Step, UnboundStage, bind, builtin, observing, shifting
 from .reductions import reduce_into, shape_of_totals
 
 __all__ = [
@@ -49,8 +48,6 @@ __all__ = [
     "scale",
     "silu_backward",
 ]
-clamp, erf, exp = (FUNCTIONS[name] for name in ("clamp", "erf", "exp"))
-_FLAT_BEYOND = 1e4  # Every slope below has long reached 0 or 1 there, and nothing overflows yet.
 
 
 def _checked(
@@ -73,11 +70,11 @@ def _checked(
     return Step(1, choose, check)
 
 
-def _scaling(function: Callable[..., Vector]) -> Stage:
-    return stage_of(inlined(function), "scale", ["factor"], is_builtin=True)
+def _scaling(function: Callable[..., Vector], effect: Effect = "any") -> Stage:
+    return stage_of(inlined(function), "scale", ["factor"], True, effect)
 
 
-_BY_NUMBER = Step.of(_scaling(lambda v, at, factor: times(v, factor, at)))
+_BY_NUMBER = Step.of(_scaling(lambda v, at, factor: times(v, factor, at), "scales"))
 _BY_ELEMENTS = _scaling(lambda v, at, factor: times(v, load(factor, at), at))
 _BY_ONE = _scaling(lambda v, at, factor: times(v, factor.flat[0], at))
 
@@ -96,7 +93,7 @@ def _by_array(axis: int) -> Step:
                 f"factor has shape {factor.shape}; a result of shape {shape} needs {expected}"
             )
 
-    return Step(1, choose, check, axis)
+    return Step(1, choose, check, (axis,))
 
 
 def scale(factor: Operand, axis: SupportsIndex = -1) -> Epilog:
@@ -112,12 +109,14 @@ def scale(factor: Operand, axis: SupportsIndex = -1) -> Epilog:
     Example:
         y = dk.apply(x, dk.stages.scale(row_scales, axis=-2))
     """
+    if is_tracing():
+        return Deferred(scale, factor, axis)
     if isinstance(factor, (numbers.Number, np.generic, Scalar)):
         return bind(_BY_NUMBER, float(factor) if isinstance(factor, int) else factor)
     return bind(_by_array(operator.index(axis)), factor)
 
 
-@builtin
+@shifting
 def _add(v: Vector, at: Position, c: DeviceArray, beta: float) -> Vector:
     return plus(v, times(load(c, at), beta, at), at)
 
@@ -135,11 +134,12 @@ def add(c: ArrayLike, beta: Operand = 1.0) -> Epilog:
     Example:
         y = dk.matmul(x, w, dk.stages.add(residual))
     """
-    arrays.outline("c", c)
+    if not is_tracing():
+        arrays.outline("c", c)
     return _add(c, beta)
 
 
-@builtin
+@observing
 def _save(v: Vector, at: Position, saved: DeviceArray, factor: float | DeviceArray) -> Vector:
     _store_times(saved, at, v, _number(factor))
     return v
@@ -198,7 +198,7 @@ def _as_held_by(array: types.Type, v: types.Type) -> DeviceFunction:
     return lambda v: v.astype(wide)
 
 
-@builtin
+@observing
 def _amax(v: Vector, at: Position, amax: DeviceArray) -> Vector:
     magnitudes = abs(_as_held_by(amax, v))  # The least integer has none in its own type.
     reduce_into(amax, at, magnitudes, "max")
@@ -223,13 +223,13 @@ def amax(array: ArrayLike) -> Epilog:
     return bind(_AMAX, array)
 
 
-@builtin
+@observing
 def _row_sums(v: Vector, at: Position, sums: DeviceArray) -> Vector:
     reduce_into(sums, at, v, "sum", -1)
     return v
 
 
-@builtin
+@observing
 def _column_sums(v: Vector, at: Position, sums: DeviceArray) -> Vector:
     reduce_into(sums, at, v, "sum", -2)
     return v
@@ -294,7 +294,7 @@ def _write_bits(mask: types.Type, at: types.Type, bits: types.Type) -> DeviceFun
     return whole_bytes if size else part_of_a_byte
 
 
-@builtin
+@observing
 def _relu_mask(v: Vector, at: Position, mask: DeviceArray) -> Vector:
     _write_bits(mask, at, where((v >= 0) & at.inside, _bit_weights(v), 0).sum())
     return v
@@ -348,7 +348,7 @@ def relu_backward(mask: ArrayLike) -> Epilog:
 
 @inlined
 def _saved(z: DeviceArray, at: Position) -> Vector:
-    return clamp(precise(load(z, at), at), -_FLAT_BEYOND, _FLAT_BEYOND)
+    return precise(load(z, at), at)
 
 
 @builtin
@@ -361,10 +361,7 @@ def gelu_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
     Example:
         dx = dk.apply(dy, dk.stages.gelu_backward(z))
     """
-    x = _saved(z, at)
-    return v * fma(
-        x * (1 / math.sqrt(2 * math.pi)), exp(x * x * -0.5), fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
-    )
+    return v * gelu_slope(_saved(z, at))
 
 
 @builtin
@@ -377,11 +374,7 @@ def gelu_tanh_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
     Example:
         dx = dk.apply(dy, dk.stages.gelu_tanh_backward(z))
     """
-    x = _saved(z, at)
-    argument = x * fma(x * x, 2 * CUBIC, 2 * LINEAR)
-    return (
-        v * sigmoid(argument) * fma(x * sigmoid(-argument), fma(x * x, 6 * CUBIC, 2 * LINEAR), 1.0)
-    )
+    return v * gelu_tanh_slope(_saved(z, at))
 
 
 @builtin
@@ -394,5 +387,4 @@ def silu_backward(v: Vector, at: Position, z: DeviceArray) -> Vector:
     Example:
         dx = dk.apply(dy, dk.stages.silu_backward(z))
     """
-    x = _saved(z, at)
-    return v * sigmoid(x) * fma(x, sigmoid(-x), 1.0)
+    return v * silu_slope(_saved(z, at))

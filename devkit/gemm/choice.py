@@ -96,7 +96,7 @@ def _suits_skinny(job: Job, config: SkinnyConfig) -> bool:
         _has_tensor_cores(job)
         and job.tensor_format is not None
         and job.tensor_format.bits == 16
-        and not job.ends
+        and not (job.ends or job.depths)
         and all(x.scale_lanes > 1 for x in job.sides if x.scheme and x.scheme.length < run)
         and _fits_shared_memory(job, config.shared_bytes)
         and all(x.is_k_major and x.use(run).is_regular() for x in (job.a, *job.sides))

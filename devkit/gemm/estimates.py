@@ -85,7 +85,7 @@ def best_split(job: Job, config: HopperConfig | SwappedConfig) -> Estimate:
         return _slower(total, memory * idle, 6) + once + _CLUSTER * (cluster > 1)
 
     ways, cut = [Estimate(time(1))], tiles % most
-    if cut and not (job.fixed_parts() or job.ends):
+    if cut and not (job.fixed_parts() or job.ends or job.depths):
         most_parts = min(most // cut, steps // _FEWEST_STEPS[type(config)], MOST_PARTS)
         for parts in range(2, most_parts + 1):
             if 4 * math.prod(partials_shape(cut * parts, config)) <= job.room:

@@ -60,6 +60,7 @@ class Job:
     settings: Settings
     ends: Array | None = None
     quantized: Blocks | None = None
+    depths: Array | None = None
 
     @property
     def sums(self) -> Format:
@@ -114,7 +115,7 @@ class Job:
     @property
     def may_split(self) -> bool:
         """Whether a second kernel can add parts of K, for which it would lack a side or a group."""
-        return len(self.sides) == 1 and not self.ends
+        return len(self.sides) == 1 and not (self.ends or self.depths)
 
     @property
     def b(self) -> Operand:
@@ -177,7 +178,14 @@ class Job:
     def variant(self, formats: tuple[Format, Format], is_split: bool, lanes: int) -> Variant:
         majors = self.a.is_k_major, self.b.is_k_major
         return Variant(
-            formats, majors, len(self.sides) > 1, is_split, lanes, self.sums, bool(self.ends)
+            formats,
+            majors,
+            len(self.sides) > 1,
+            is_split,
+            lanes,
+            self.sums,
+            bool(self.ends),
+            bool(self.depths),
         )
 
     def schedule(self, rows: int, columns: int, steps: int) -> Schedule:
@@ -187,7 +195,8 @@ class Job:
 
     @property
     def ends_argument(self) -> Array | tuple[()]:
-        return Use(self.ends, 1).argument("A") if self.ends else ()
+        ends = self.ends or self.depths
+        return Use(ends, 1).argument("A") if ends else ()
 
     def fitted_stages(self, lanes: int) -> tuple[Fitted, ...]:
         return tuple(fitted(chain, self.out.shape, lanes) for chain in self.stages)

@@ -15,6 +15,7 @@ from ..runtime.arrays import ArrayLike, checks
 from ..runtime.calls import forget_plans, plan_of, run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
+from ..runtime.recording import known_to_torch
 from ..tools.autotune import autotune, shape_class
 from . import choice
 from .configs import Config
@@ -80,7 +81,7 @@ def multiply(product: Product, options: Options, tune: bool = False) -> Any:
     return run(plan_matmul, arguments, switched, product.out)
 
 
-def _checked_settings(
+def checked_settings(
     fast_accumulation: bool,
     memory_limit: int | str | None,
     sm_count: int | None,
@@ -106,6 +107,23 @@ def _has_integers_only(a: Factor, *factors: object) -> bool:
     return arrays.is_array(a) and arrays.outline("a", a)[0] == np.int8
 
 
+def checked_scaling(
+    a: Factor,
+    alpha: complex,
+    a_scale: Scale | None,
+    b_scale: Scale | None,
+    c: ArrayLike | None,
+    beta: complex | None,
+) -> Scaling:
+    if c is None and beta:
+        raise ValueError(f"beta is {beta}, and there is no c")
+    scaling = Scaling.of(alpha, a_scale, b_scale, c, 1 if beta is None else beta)
+    if _has_integers_only(a, alpha, beta, a_scale, b_scale):
+        return scaling._replace(factor=as_int32(scaling.factor), beta=as_int32(scaling.beta))
+    return scaling
+
+
+@known_to_torch
 def matmul(
     a: Factor,
     b: Factor,
@@ -166,14 +184,10 @@ def matmul(
         >>> x, w = np.ones((8, 64), np.float16), np.ones((64, 32), np.float16)
         >>> y = dk.matmul(x, w, dk.bias(np.ones(32, np.float16)) | dk.gelu)
     """
-    scaling, settings = None, _DEFAULT_SETTINGS
     is_unscaled = a_scale is None and b_scale is None and type(alpha) is int and alpha == 1
-    if not (is_unscaled and c is None and beta is None):
-        if c is None and beta:
-            raise ValueError(f"beta is {beta}, and there is no c")
-        scaling = Scaling.of(alpha, a_scale, b_scale, c, 1 if beta is None else beta)
-        if _has_integers_only(a, alpha, beta, a_scale, b_scale):
-            scaling = scaling._replace(factor=as_int32(scaling.factor), beta=as_int32(scaling.beta))
+    is_plain = is_unscaled and c is None and beta is None
+    scaling = None if is_plain else checked_scaling(a, alpha, a_scale, b_scale, c, beta)
+    settings = _DEFAULT_SETTINGS
     if pairs != "halves":
         checks.require_choice("pairs", pairs, get_args(Pairs))
     if (
@@ -182,7 +196,7 @@ def matmul(
         or sm_count is not None
         or precision is not None
     ):
-        settings = _checked_settings(fast_accumulation, memory_limit, sm_count, precision)
+        settings = checked_settings(fast_accumulation, memory_limit, sm_count, precision)
     opening = None if gate is None else gate_of(gate)
     if groups is not None:
         check_ends_on_the_host(groups, a)

@@ -138,15 +138,20 @@ def operand(name: str, value: Factor) -> tuple[Operand, tuple[int, ...]]:
 
 
 def natural_format(a: Operand, b: Operand) -> Format:
-    """Return the result's format. MX and FP8 take that of the other operand, or bfloat16."""
-    if a.format is b.format is INT8:
+    return product_format(a.format, b.format)
+
+
+def product_format(a: Format | None, b: Format | None) -> Format:
+    """Return the result's format. FP8, and None for MX, take that of the other, or bfloat16."""
+    if a is b is INT8:
         return INT32
-    wide = {format for format in (a.format, b.format) if format and format.bits > 8}
+    wide = {format for format in (a, b) if format and format.bits > 8}
     if len({bool(format.part) for format in wide}) > 1:
         return promote(*wide)
-    if len(wide) > 1 or INT8 in (a.format, b.format):
-        left, right = (x.format or "MX" for x in (a, b))
-        raise DTypeError(f"a has dtype {left} and b has dtype {right}; convert one of them")
+    if len(wide) > 1 or INT8 in (a, b):
+        raise DTypeError(
+            f"a has dtype {a or 'MX'} and b has dtype {b or 'MX'}; convert one of them"
+        )
     return wide.pop() if wide else BFLOAT16
 
 

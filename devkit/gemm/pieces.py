@@ -3,6 +3,9 @@
 Blocks, or clusters of them, take whole tiles in turn. In a *balanced* product the tiles that would
 leave the last round part empty are instead cut along K, all at the same places, so that blocks
 still find each other's operands in the L2 cache. With groups, each group starts a tile of its own.
+
+With *depths*, matrix e of the result takes K from `depths[e]` to `depths[e + 1]`, which differ.
+They count units of `DEPTH_UNIT`, and a last entry has those of all K.
 """
 
 import functools
@@ -22,6 +25,7 @@ from .variant import Variant
 int32, uint32, int64 = cast(tuple[Callable[[int], int], ...], (np.int32, np.uint32, np.int64))
 _BAND_ROWS = 2048  # The tiles that run at one time cover about a square, which spares the L2.
 _INVERSE_BITS = 20
+DEPTH_UNIT = 64  # Every kernel's step along K divides this, for floats of 16 bits or more.
 Cursor = tuple[int, ...]  # the next work, and its group with that one's first row and work
 
 
@@ -105,6 +109,7 @@ def finder(variant: Variant, rows: int, tile_columns: int, cluster: int = 1) -> 
     columns, height = variant.result_columns(tile_columns), rows * cluster
     band, zero = max(1, _BAND_ROWS // height), int32(0)
     is_split, is_balanced = variant.is_split, variant.is_balanced
+    has_depths = variant.has_depths
 
     @inlined
     def corner(work: int, down: int, across: int) -> tuple[int, int]:
@@ -119,7 +124,7 @@ def finder(variant: Variant, rows: int, tile_columns: int, cluster: int = 1) -> 
 
     @inlined
     def in_matrices(
-        shape: Shape, ends: tuple[()], plan: Schedule, cursor: Cursor
+        shape: Shape, ends: DeviceArray, plan: Schedule, cursor: Cursor
     ) -> tuple[Piece, Cursor]:
         work = cursor[0]
         tile, first, count = work, 0, plan.steps if work < plan.whole else 0
@@ -131,6 +136,9 @@ def finder(variant: Variant, rows: int, tile_columns: int, cluster: int = 1) -> 
         if is_split:  # The first axis counts the parts of K.
             first = count * index[0] // shape[0]
             count = count * (index[0] + 1) // shape[0] - first
+        if has_depths:
+            own, steps = min(index[0], shape[0] - 1), plan.steps // ends[shape[0] + 1]
+            first, count = ends[own] * steps, (ends[own + 1] - ends[own]) * steps if count else 0
         piece = Piece(index, int32(first), int32(count), zero, shape[-2])
         return piece, (after(work), zero, zero, zero)
 

@@ -33,7 +33,11 @@ _TYPED_LANES = 8
 
 
 class Product(NamedTuple):
-    """The arguments of a product that hold arrays or numbers."""
+    """The arguments of a product that hold arrays or numbers.
+
+    The last two serve gradients. `saved` gets the sums that go into a gate, and `depths` gives each
+    matrix of the result its own stretch of K, as `pieces` describes.
+    """
 
     a: Factor
     b: Factor
@@ -42,6 +46,8 @@ class Product(NamedTuple):
     scaling: Scaling | None = None
     gate: Epilog | None = None
     groups: ArrayLike | None = None
+    saved: ArrayLike | None = None
+    depths: ArrayLike | None = None
 
 
 def _product_shape(a: Operand, b: Operand, a_shape: Shape, b_shape: Shape) -> Shape:
@@ -129,6 +135,11 @@ def checked_job(
     sides, computed = [by_rows | side for side in sides], sums
     for side in sides:
         computed = declare_epilog(plan, side, sums, _TYPED_LANES, scaled)
+    if given.saved is not None:
+        saves = [gating.side_of_stages(stages.save(given.saved), pairs, n) for n in (0, 1)]
+        for number, save in enumerate(saves):
+            declare_epilog(plan, save, computed, _TYPED_LANES, shape)
+            sides[number] |= save
     for chain in filter(None, (given.gate, given.epilog)):
         computed = declare_epilog(plan, chain, computed, _TYPED_LANES, shape)
     chains = (*sides, given.gate, given.epilog) if given.gate else (sides[0] | given.epilog,)
@@ -149,6 +160,7 @@ def checked_job(
     ):
         plan.zero(out.scales)  # No kernel here writes the padding of the tiles.
     job = Job(plan, a, (b,), chains, out, settings, ends, quantized)
+    job.depths = None if given.depths is None else plan.declare("depths", given.depths, Role.SOURCE)
     if is_gated and all(shape):
         _cut_for_gate(job, pairs)
     return job

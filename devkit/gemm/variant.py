@@ -25,6 +25,7 @@ class Variant:
         lanes: How many lanes go through the epilog at once.
         sums: The format of the sums, as the epilog gets them.
         is_grouped: Whether groups of a's rows each have their own matrix of b.
+        has_depths: Whether each matrix of the result has its own stretch of K.
         is_balanced: Whether blocks share the last tiles, as `pieces` describes.
     """
 
@@ -35,6 +36,7 @@ class Variant:
     lanes: int
     sums: Format
     is_grouped: bool = False
+    has_depths: bool = False
     is_balanced: bool = False
 
     def result_columns(self, tile_columns: int) -> int:

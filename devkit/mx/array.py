@@ -15,6 +15,7 @@ from ..runtime import arrays
 from ..runtime.arrays import Array, ArrayLike, DTypeLike, checks
 from ..runtime.arrays.array import HostArray
 from ..runtime.arrays.results import copy_beside, restrided
+from ..runtime.arrays.tensors import is_tracing
 from ..runtime.arrays.trees import Composite, arrays_in
 from ..runtime.calls import run
 from ..runtime.device.target import Target
@@ -90,6 +91,8 @@ class MXArray(Composite):
     tensor_scale: LibraryArray = None
 
     def __post_init__(self) -> None:
+        if is_tracing() and self.length is not None:  # The compiled call makes the checks.
+            return
         scheme, fields = scheme_of(self.format, block_shape(self.block), self.layout), vars(self)
         element, fields["block"] = scheme.element, scheme.block
         data = arrays.require("data", exchange.unpacked_dtype(self.data, element))
@@ -107,6 +110,8 @@ class MXArray(Composite):
     @classmethod
     def _of_checked(cls, *fields: object) -> "MXArray":
         """Skip the checks, which would cost a repeated `quantize` most of its time on the host."""
+        if is_tracing():
+            return cls(*fields)  # type: ignore[arg-type]
         made = object.__new__(cls)
         vars(made).update(zip(_FIELD_NAMES, fields, strict=False))
         return made
@@ -158,7 +163,7 @@ class MXArray(Composite):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values."""
-        shape = list(arrays.shape_of(self.data))
+        shape = list(self.data.shape if is_tracing() else arrays.shape_of(self.data))
         shape[self.axis] = self.length
         return tuple(shape)
 
@@ -213,7 +218,9 @@ class MXArray(Composite):
         return self._moved(self.axis, axis, axis)
 
     def _moved(self, source: int, destination: int, axis: int) -> "MXArray":
-        def moved(array: ArrayLike) -> ArrayLike:
+        def moved(array: LibraryArray) -> ArrayLike:
+            if is_tracing():
+                return array.movedim(source, destination)
             return restrided(arrays.require("", array).moveaxis(source, destination))
 
         scales = moved(self.scales) if self.layout == "rows" else self.scales

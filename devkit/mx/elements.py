@@ -40,7 +40,9 @@ def _fp4_of_floats(v: Vector) -> Vector:
     """
     m = abs(v)
     steep, even = fma(m, 2.0, _ROUNDER).view(np.int32), (m + (_ROUNDER + 2)).view(np.int32)
-    codes = minimum(steep, even, fma(m, 0.5, _ROUNDER + 4).view(np.int32), _ROUNDED_SEVEN).view(np.uint32)
+    codes = minimum(steep, even, fma(m, 0.5, _ROUNDER + 4).view(np.int32), _ROUNDED_SEVEN).view(
+        np.uint32
+    )
     codes += (v.view(np.uint32) >> 31) * 8
     return (codes[::2] + codes[1::2] * 16).astype(np.uint8)
 

@@ -12,6 +12,7 @@ import numpy as np
 from typing_ext.core.formats import E4M3, FLOAT32, UINT8, Format, format_of_dtype
 
 from ..runtime.arrays import checks
+from ..runtime.arrays.tensors import is_tracing
 
 BLOCK = 32
 FormatName = Literal["e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "nvfp4"]
@@ -154,6 +155,8 @@ class DType:
     block: BlockShape | None = None
 
     def __post_init__(self) -> None:
+        if is_tracing():  # The compiled call makes the checks.
+            return
         scheme = scheme_of(self.format, block_shape(self.block), self.layout)
         vars(self)["block"] = scheme.block
         checks.require_choice("rounding", self.rounding, ROUNDINGS)

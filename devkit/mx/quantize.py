@@ -18,6 +18,7 @@ from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use, cover
+from ..runtime.recording import known_to_torch
 from . import kernels
 from .argument import Blocks
 from .array import MXArray
@@ -139,6 +140,7 @@ def _seed_for(rounding: str, seed: int | None) -> np.uint64:
     return np.uint64(seed)
 
 
+@known_to_torch
 def quantize(
     x: ArrayLike,
     format: FormatName = "e4m3",

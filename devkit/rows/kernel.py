@@ -21,6 +21,7 @@ from typing_ext.threads.shuffles import WHOLE_WARP
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.functions import FUNCTIONS
+from typing_ext.vectors.rearrange import concat
 
 from ..epilogs.reductions import flush_row
 from ..mx.access import clear_padding, with_column
@@ -55,6 +56,13 @@ def _clear_row_padding(out: Result, matrix: int, row: int, filled: int, length: 
     while column < length + TILE_COLUMNS - 1 & -TILE_COLUMNS:
         clear_padding(out, matrix, row, column)
         column += BLOCK * cuda.blockDim.x
+
+
+@inlined
+def _keep(statistics: OptionalArray, index: Index, first: int, factor: float, mean: float) -> None:
+    """Write a norm's factor for the backward pass, and its mean if the array has room for it."""
+    if first == 0:
+        store_optional(statistics, index, concat(factor, mean))
 
 
 @functools.cache
@@ -94,6 +102,7 @@ def row_kernel(
         stages: DeviceEpilog,
         sums: OptionalArray,
         out: Result,
+        statistics: OptionalArray,
         eps: float,
         workspace: OptionalArray,
         ahead: int,
@@ -173,6 +182,7 @@ def row_kernel(
                 zoom, pivot, mean, gain = (
                     (real(1), real(0), centre, factor) if is_usual else measured
                 )
+                _keep(statistics, index, first, gain * zoom, (pivot + mean) / zoom)
                 column = first
                 while column < end:
                     v, place = read(x, residual, index, column), with_column(index, column)
@@ -182,6 +192,7 @@ def row_kernel(
                     column = cast_like(column + step, first)
                 flush_row(epilog, index, True)
                 return
+            _keep(statistics, index, first, factor, centre)
 
         for turn in unroll(turns):
             column = first + turn * step

@@ -26,6 +26,7 @@ from ..runtime.device.target import Target
 from ..runtime.operations.overlaps import Role
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import Use, cover, is_small, matrices_of
+from ..runtime.recording import known_to_torch
 from .kernel import row_kernel
 from .recipes import LAYER_NORM, MEAN, RMS_NORM, SOFTMAX, Recipe
 from .sharing import Work, share_rows
@@ -73,6 +74,7 @@ def plan_rows(
     epilog: Epilog,
     residual_out: Array | None,
     out: Array | MXArray | None,
+    statistics: Array | None,
     recipe: Recipe,
     eps: float | None,
     dtype: ResultType,
@@ -132,8 +134,13 @@ def plan_rows(
         workspace = plan.workspace((*matrices_of(shape)[:2], ROUNDS * blocks * POST_BYTES), UINT8)
         plan.zero(workspace)
     stages, rounded_eps = fitted(epilog, shape, lanes), precision.dtype.type(eps)
+    kept = (
+        Use(plan.declare("statistics", statistics, Role.OUTPUT), 1, True).argument("A")
+        if statistics
+        else ()
+    )
     ahead = np.uint32(-(-_BYTES_AHEAD // (shape[-1] * x.dtype.itemsize)) if shared else 0)
-    args = Use(x, lanes), *inputs, stages, sums, result, rounded_eps, workspace, ahead
+    args = Use(x, lanes), *inputs, stages, sums, result, kept, rounded_eps, workspace, ahead
     kernel = row_kernel(recipe, precision, sharing, together, residual_out is not None)
     cover(plan, kernel, args, (count, rows, blocks * block[0] if columns else 0), block, shared)
     if later and isinstance(result, Use):
@@ -141,6 +148,7 @@ def plan_rows(
     return plan
 
 
+@known_to_torch
 def rms_norm(
     x: ArrayLike,
     weight: ArrayLike | None = None,
@@ -178,10 +186,11 @@ def rms_norm(
     Example:
         y = dk.rms_norm(x, weight, residual=h, residual_out=h)
     """
-    arguments = x, residual, weight, None, optional_epilog(epilog), residual_out, out
+    arguments = x, residual, weight, None, optional_epilog(epilog), residual_out, out, None
     return run(plan_rows, arguments, (RMS_NORM, eps, dtype), out)
 
 
+@known_to_torch
 def layer_norm(
     x: ArrayLike,
     weight: ArrayLike | None = None,
@@ -222,10 +231,11 @@ def layer_norm(
     Example:
         y = dk.layer_norm(x, weight, bias)
     """
-    arguments = x, residual, weight, bias, optional_epilog(epilog), residual_out, out
+    arguments = x, residual, weight, bias, optional_epilog(epilog), residual_out, out, None
     return run(plan_rows, arguments, (LAYER_NORM, eps, dtype), out)
 
 
+@known_to_torch
 def softmax(
     x: ArrayLike,
     *,
@@ -252,5 +262,5 @@ def softmax(
     Example:
         probabilities = dk.softmax(logits, dtype=np.float32)
     """
-    arguments = x, None, None, None, optional_epilog(epilog), None, out
+    arguments = x, None, None, None, optional_epilog(epilog), None, out, None
     return run(plan_rows, arguments, (SOFTMAX, 0.0, dtype), out)

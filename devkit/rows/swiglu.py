@@ -18,10 +18,11 @@ from ..runtime.arrays import Array, ArrayLike
 from ..runtime.calls import run
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
+from ..runtime.recording import known_to_torch
 
 
 @builtin
-def _swiglu(v: Vector, at: Position, up: DeviceArray) -> Vector:
+def times_silu(v: Vector, at: Position, up: DeviceArray) -> Vector:
     return load(up, at) * silu(precise(v, at))
 
 
@@ -36,13 +37,14 @@ def _plan(
     shape, other = arrays.require("gate", gate).shape, arrays.require("up", up).shape
     if shape != other:
         raise ValueError(f"up has shape {other}, and gate has shape {shape}")
-    stages = _swiglu(up) | epilog
+    stages = times_silu(up) | epilog
     if mx := mx_dtype(out, dtype):
         options = mx.format, mx.rounding, mx.layout, -1, mx.block
         return plan_quantize(target, gate, stages, np.uint64(0), out, *options)  # type: ignore[arg-type]
     return plan_apply(target, gate, stages, out, dtype)  # type: ignore[arg-type]
 
 
+@known_to_torch
 def swiglu(
     gate: ArrayLike,
     up: ArrayLike,

@@ -98,6 +98,8 @@ def run_in_python(operation: Operation, arguments: Arguments, options: Arguments
 
 def run(operation: Operation, arguments: Arguments, options: Arguments, out: object = None) -> Any:
     """Make the call, and return `out` if the caller gave one, or else the plan's value."""
+    if tensors.is_tracing():
+        return tensors.untraced(run, operation, arguments, options, out)
     value = native.repeat(operation, arguments, options)
     if value is MISSED:
         value = run_in_python(operation, arguments, options)

@@ -7,6 +7,7 @@ from typing_ext.compat import CUDADispatcher, types
 from typing_ext.memory.bundle import Parts
 
 from .arrays.hints import Cleanups
+from .arrays.tensors import is_tracing, untraced
 from .calls import MISSED, Arguments, native, run, run_in_python
 from .device.driver import StreamLike, stream_handle
 from .device.geometry import Extents
@@ -61,6 +62,8 @@ def launch(
     Raises TypeError for an argument that a kernel cannot take, and ValueError for a geometry out
     of range or arrays on two GPUs.
     """
+    if is_tracing():
+        return untraced(launch, kernel, grid, block, *args, stream=stream, shared=shared)
     handle = None if stream is None else stream_handle(stream)
     options = kernel, grid, block, shared, handle
     if native.repeat(plan_launch, (args,), options) is not MISSED:

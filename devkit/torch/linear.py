@@ -47,7 +47,7 @@ class Linear(torch.nn.Module):
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias has shape {tuple(bias.shape)}, and weight {weight.shape}")
         weight = weight.with_layout("rows")
-        self._fields, self._format = weight._fields, str(weight._scheme)
+        self._fields, self._format = tuple(weight._fields), str(weight._scheme)
         self._names = f"weight_{self._format}", "weight_scales", "weight_tensor_scale"
         for name, part in zip(self._names, weight._parts[1:], strict=True):
             self.register_buffer(name, None if part is None else _as_bytes(part))
@@ -64,10 +64,12 @@ class Linear(torch.nn.Module):
     def _array(self, is_transposed: bool) -> MXArray:
         data, scales, outer = (self._buffers[name] for name in self._names)
         assert data is not None and scales is not None
-        scales = scales.view(torch.float32) if self._fields.block else scales
+        scales = scales.view(torch.float32) if self._fields[-1] else scales
         outer = None if outer is None else outer.view(torch.float32)
         if is_transposed:
-            return MXArray._of_checked(data.T, scales.T, *self._fields._replace(axis=-2), outer)
+            return MXArray._of_checked(
+                data.T, scales.T, *self._fields[:2], -2, *self._fields[3:], outer
+            )
         return MXArray._of_checked(data, scales, *self._fields, outer)
 
     @property

@@ -26,6 +26,7 @@ from . import (  # noqa: F401
     stencils,
     three_lanes,
     tools,
+    training,
 )
 from .registry import BENCHMARKS
 

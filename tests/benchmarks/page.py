@@ -54,6 +54,11 @@ SECTIONS = {
         "diagonal_product": ("Five-diagonal matrix by a vector", COPY),
         "collective_kernels": ("The collectives' kernels", COPY),
     },
+    "Training": {
+        "train_mlp": ("RMSNorm and a SwiGLU MLP, both passes", "of the faster torch's speed"),
+        "rows_backward": ("The backward pass of norms and softmax", "of the faster torch's speed"),
+        "cross_entropy": ("Cross-entropy, both passes", "of the faster torch's speed"),
+    },
     "Arithmetic": {
         "packed_fma": ("half2 and bfloat16x2 FMA", "of CUDA C++'s speed"),
         "block_reduce": ("Block reduction", "of CUB's speed"),

@@ -126,11 +126,18 @@ def _run(
     return pack(plan.result, result) if isinstance(result, Registers) else result
 
 
+class Diverting(types.Type):
+    """A call with an argument of such a type follows its function's rule in `DIVERSIONS`."""
+
+
+DIVERSIONS: dict[Hashable, Rule] = {}
+
+
 class Operation:
     """A rule, lowered under a key of its own. A method's rule takes its receiver first."""
 
-    def __init__(self, rule: Rule, is_method: bool = False) -> None:
-        self.rule, self.is_method = rule, is_method
+    def __init__(self, rule: Rule, is_method: bool = False, function: Hashable = None) -> None:
+        self.rule, self.is_method, self.function = rule, is_method, function or rule
         parameters = list(inspect.signature(rule).parameters.values())
         self.parameters = inspect.Signature(parameters[is_method:])
         self.is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
@@ -161,7 +168,9 @@ class Operation:
         return resolved if self.is_variadic else resolved.replace(pysig=self.parameters)
 
     def _plan(self, given: Sequence[types.Type]) -> Plan | None:
-        return self.rule(*(adopted(_without_omitted(t)) for t in given))
+        is_diverted = any(isinstance(t, Diverting) for t in given)
+        rule = DIVERSIONS.get(self.function, self.rule) if is_diverted else self.rule
+        return rule(*(adopted(_without_omitted(t)) for t in given))
 
     def _lower(
         self,
@@ -223,7 +232,8 @@ def extend(
         def claims(*args: types.Type) -> bool:
             return any(isinstance(arg, owner) for arg in args)
 
-        template = template_for(function, function.__name__, Operation(rule), claims)
+        operation = Operation(rule, function=function)
+        template = template_for(function, function.__name__, operation, claims)
         typing_registry.register_global(function, types.Function(template))
         return rule
 
@@ -232,7 +242,8 @@ def extend(
 
 def declare(function: Callable[..., object], rule: Rule) -> None:
     """Give a Python function of ours a meaning inside kernels."""
-    template = template_for(function, function.__name__, Operation(rule), lambda *args: True)
+    operation = Operation(rule, function=function)
+    template = template_for(function, function.__name__, operation, lambda *args: True)
     typing_registry.register_global(function, types.Function(template))
 
 

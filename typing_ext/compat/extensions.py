@@ -215,6 +215,14 @@ def extend_scalar_constructors(owners: tuple[type[types.Type], ...]) -> None:
     _constructor_sources.extend(owners)
 
 
+_constructor_templates: list[Callable[[types.Type], type[AbstractTemplate]]] = []
+
+
+def type_scalar_constructors(template_for: Callable[[types.Type], type[AbstractTemplate]]) -> None:
+    """Give np.float32 and the like another typing template each, made from its scalar type."""
+    _constructor_templates.append(template_for)
+
+
 def add_constructor_template(
     original: Callable[..., types.Function],
     attributes: AttributeTemplate,
@@ -229,7 +237,8 @@ def add_constructor_template(
         )
         return target if converts else None
 
-    return types.Function([*function.templates, make_callable_template(target, typer)])
+    others = (template_for(target) for template_for in _constructor_templates)
+    return types.Function([*function.templates, make_callable_template(target, typer), *others])
 
 
 def add_printer(type_class: type[types.Type], printer: Callable[..., PrintedValue]) -> None:

@@ -57,7 +57,9 @@ def _line_being_compiled() -> str:
     frame: FrameType | None = sys._getframe()
     while frame:
         # Reading a frame's locals keeps them alive, so the user's own frames are left alone.
-        is_a_pass = frame.f_code.co_varnames[:1] == ("self",) and "numba" in frame.f_code.co_filename
+        is_a_pass = (
+            frame.f_code.co_varnames[:1] == ("self",) and "numba" in frame.f_code.co_filename
+        )
         location = getattr(frame.f_locals.get("self"), "loc", None) if is_a_pass else None
         file = getattr(location, "filename", None)
         if location and isinstance(file, str) and not is_library_file(file):

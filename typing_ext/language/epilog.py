@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from llvmlite import ir
 
@@ -31,7 +31,13 @@ from ..memory.operands import PYTHON_FLOAT, OperandArray, Slot, serial_numbers
 from ..memory.position import Position, coordinates, inside, lies_within, make_position, rank_of
 from ..memory.transfer import branch
 from ..vectors.convert import convert
+from ..vectors.duals import Dual, dual_like, primal_type
 from ..vectors.masks import select
+
+Lanes = Vector | Dual
+# A stage "observes" the value and passes it on, "shifts" or "scales" it by something that does not
+# depend on it, or may do "any" thing to it.
+Effect = Literal["observes", "shifts", "scales", "any"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +45,8 @@ class Stage:
     """One step of an epilog. `rule` plans `f(v, at, *operands)`, or `f(v)` if it is pointwise.
 
     A stage that `is_builtin` is devkit's own, and computes in its `floor` or a wider format. One
-    that `takes_two` is a gate, whose rule plans `f(first, second)`.
+    that `takes_two` is a gate, whose rule plans `f(first, second)`. `effect` says what is known of
+    its derivative.
     """
 
     name: str
@@ -49,14 +56,25 @@ class Stage:
     is_builtin: bool = False
     floor: Format | None = None
     takes_two: bool = False
+    effect: Effect = "any"
     serial: int = field(default_factory=serial_numbers.__next__, compare=False)
 
 
 def stage_of(
-    dispatcher: CUDADispatcher, name: str, operand_names: list[str], is_builtin: bool = False
+    dispatcher: CUDADispatcher,
+    name: str,
+    operand_names: list[str],
+    is_builtin: bool = False,
+    effect: Effect = "any",
 ) -> Stage:
     slots = tuple(Slot(name, operand) for operand in operand_names)
-    return Stage(name, lambda *given: plan_call(dispatcher, *given), slots, is_builtin=is_builtin)
+    return Stage(
+        name,
+        lambda *given: plan_call(dispatcher, *given),
+        slots,
+        is_builtin=is_builtin,
+        effect=effect,
+    )
 
 
 @functools.cache
@@ -74,7 +92,14 @@ def _operand(value: Value, numba_type: types.Type) -> Value:
     return value.beside(types.float64, value.builder.bitcast(bits.llvm, F64))
 
 
-def _converted(v: Value, vector: Vector) -> Value:
+def _with_format(v: Lanes, format: Format) -> Lanes:
+    vector = Vector(format, v.count)
+    return dual_like(vector, v) if isinstance(v, Dual) else vector
+
+
+def _converted(v: Value, vector: Lanes) -> Value:
+    if isinstance(vector, Dual):
+        return v.beside(vector, v.cast(vector))
     return v.beside(vector, convert(v.registers(), vector.format))
 
 
@@ -82,12 +107,12 @@ class _Call(NamedTuple):
     """One stage's plan, with the types of the value, position and operands that it takes."""
 
     plan: Plan
-    v: Vector
+    v: Lanes
     at: Position | None
     operands: list[types.Type]
 
 
-def _plan_stage(stage: Stage, v: Vector, at: Position, bound: Iterable[types.Type]) -> _Call:
+def _plan_stage(stage: Stage, v: Lanes, at: Position, bound: Iterable[types.Type]) -> _Call:
     floor = stage.floor
     if v.format.real.is_float:
         floor = promote(v.format.real, floor or v.format.real)
@@ -95,7 +120,7 @@ def _plan_stage(stage: Stage, v: Vector, at: Position, bound: Iterable[types.Typ
         return _Call(stage.rule(v, v), v, None, [])
     if stage.is_pointwise:
         if floor is FLOAT64 and stage.rule(v).result.format.is_float:
-            v = Vector(FLOAT64, v.count)
+            v = _with_format(v, FLOAT64)
         return _Call(stage.rule(v), v, None, [])
     precision = types.float32 if holds(FLOAT32, floor or FLOAT32) else types.float64
     operands = [precision if t == PYTHON_FLOAT else t for t in bound]
@@ -104,19 +129,19 @@ def _plan_stage(stage: Stage, v: Vector, at: Position, bound: Iterable[types.Typ
     return _Call(stage.rule(v, at, *operands), v, at, operands)
 
 
-def _plan_chain(epilog: "EpilogType", v: Vector, at: Position) -> Plan:
+def plan_chain(epilog: "EpilogType", v: Lanes, at: Position) -> Plan:
     """Plan every stage in turn. `emit` takes the epilog, value and position, and gives a Value."""
     calls, remaining = [], iter(epilog)
-    v = Vector(v.format.widened, v.count)
+    v = _with_format(v, v.format.widened)
     for stage in epilog.stages:
         calls.append(_plan_stage(stage, v, at, itertools.islice(remaining, len(stage.slots))))
         returned = calls[-1].plan.result
-        if not isinstance(returned, Vector) or returned.count != v.count:
+        if not isinstance(primal_type(returned), Vector) or returned.count != v.count:
             raise refuse(
                 f"stage {stage.name} must return a vector of {v.count} lanes, as it was given, "
                 f"and returns {describe(returned)}"
             )
-        v = Vector(returned.format.widened, v.count)
+        v = _with_format(returned, returned.format.widened)
     result = v
 
     def emit(epilog: Value, v: Value, at: Value) -> Value:
@@ -169,16 +194,16 @@ def _call(
 ) -> Plan:
     if index == types.none:
         return _plan_function(epilog, v)
-    if not isinstance(v, Vector):
+    if not isinstance(primal_type(v), Vector):
         raise refuse(f"an epilog takes a vector, as load() returns, not {describe(v)}")
     if isinstance(index, Position):
         if index.count != v.count:
             raise refuse(f"this position has {index.count} lanes, and {v} does not match it")
-        chain = _plan_chain(epilog, v, index)
+        chain = plan_chain(epilog, v, index)
         return Plan(chain.result, lambda epilog, v, at, _: chain.emit(epilog, v, at).llvm)
 
     rank = rank_of("an epilog's index", index)
-    chain = _plan_chain(epilog, v, Position(rank, v.count))
+    chain = plan_chain(epilog, v, Position(rank, v.count))
     if shape != types.none:
         if rank_of("an epilog's shape", shape) != rank:
             raise refuse(f"an epilog's shape needs {rank} extents, one for each index")
@@ -220,7 +245,7 @@ def result_format(epilog: EpilogType, format: Format, count: int, rank: int) -> 
     Compiling also records in each stage's slots how it uses its arrays.
     """
     with compiling():
-        return _plan_chain(epilog, Vector(format, count), Position(rank, count)).result.format
+        return plan_chain(epilog, Vector(format, count), Position(rank, count)).result.format
 
 
 def runs_flat(epilog: EpilogType, format: Format, count: int) -> bool:

@@ -20,7 +20,7 @@ from .lanes import REDUCTIONS, read_lanes
 from .rearrange import plan_bitcast, plan_pick, replace
 
 
-def _astype(v: Packed, dtype: types.Type) -> Plan:
+def astype(v: Packed, dtype: types.Type) -> Plan:
     is_whole_class = isinstance(dtype, ClassType) and dtype.instance.count == v.count
     format = dtype.instance.format if is_whole_class else named_format(dtype)
     return Plan(shaped_like(format, v), lambda v, _: convert(v.registers(), format))
@@ -41,7 +41,7 @@ def part(z: Packed, which: int) -> Plan:
     )
 
 
-def _named_lanes(v: Vector, name: str) -> Plan:
+def named_lanes(v: Vector, name: str) -> Plan:
     places = ["xyzw".index(letter) for letter in name]
     if max(places) >= v.count:
         raise refuse(f"{v} has no lane .{'xyzw'[max(places)]}")
@@ -54,7 +54,7 @@ def _methods(**rules: Rule) -> dict[str, Operation]:
     return {name: Operation(rule, is_method=True) for name, rule in rules.items()}
 
 
-_OF_ALL = _methods(astype=_astype, view=plan_bitcast)
+_OF_ALL = _methods(astype=astype, view=plan_bitcast)
 _OF_VECTORS = _OF_ALL | _methods(replace=replace, **REDUCTIONS)
 _OF_NUMBERS = _OF_ALL | _methods(item=lambda z: Plan(z, lambda z: z.llvm))
 _OF_COMPLEX = _methods(conjugate=conjugate, conj=conjugate)
@@ -66,7 +66,7 @@ def _member(v: Packed, name: str) -> Plan | Operation:
     if v.format.part and name in parts:
         return part(v, parts[name])
     if isinstance(v, Vector) and re.fullmatch("[xyzw]+", name):
-        return _named_lanes(v, name)
+        return named_lanes(v, name)
     methods = (_OF_VECTORS if isinstance(v, Vector) else _OF_NUMBERS) | (
         _OF_COMPLEX if v.format.part else {}
     )

@@ -6,6 +6,10 @@ from collections.abc import Collection, Mapping
 from .array import Array, Shape
 
 
+class GradientError(ValueError):
+    """A tensor requires grad. The operations that can record one catch this, and do so."""
+
+
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
@@ -21,8 +25,8 @@ def require_usable_together(named: Mapping[str, Array]) -> None:
                 "put all arrays on one device"
             )
         if array.tracks_gradient:
-            raise ValueError(
-                f"{name} requires grad, and devkit records no gradient; "
+            raise GradientError(
+                f"{name} requires grad, and this function records no gradient; "
                 "call it under torch.no_grad(), or detach the tensor"
             )
 

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from .array import Array, Shape, row_major_strides
 
 if TYPE_CHECKING:
     import torch
+
+Result = TypeVar("Result")
 
 
 @functools.cache
@@ -30,6 +32,16 @@ def to_numpy_dtype(dtype: "torch.dtype") -> np.dtype[Any]:
 
 def to_torch_dtype(dtype: np.dtype[Any]) -> "torch.dtype":
     return getattr(sys.modules["torch"], str(format_of_dtype(dtype)) if dtype.names else dtype.name)
+
+
+def is_tracing() -> bool:
+    """Return whether torch.compile is reading this code, and not running it."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def untraced(function: Callable[..., Result], /, *args: object, **keywords: object) -> Result:
+    """Make a call outside torch.compile's graph, which breaks there."""
+    return sys.modules["torch"].compiler.disable(function)(*args, **keywords)
 
 
 def current_stream(device: int) -> int:

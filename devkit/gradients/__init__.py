@@ -1,0 +1,1 @@
+"""devkit's operations under autograd and torch.compile. This loads with the first such call."""

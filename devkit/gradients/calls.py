@@ -1,0 +1,120 @@
+"""Where a call that torch must know of comes in. torch.compile traces `call`."""
+
+from typing import Any
+
+import torch
+
+from ..epilogs.apply import apply
+from ..gemm.matmul import matmul
+from ..mx.formats import DType
+from ..mx.quantize import quantize
+from ..rows.cross_entropy import cross_entropy
+from ..rows.operations import layer_norm, rms_norm, softmax
+from ..rows.swiglu import swiglu
+from ..runtime.arrays.tensors import untraced
+from . import operators
+from .autocast import following_autocast
+from .execution import Call, as_quantized, refuse_second_derivatives, stand_in
+from .trees import Arguments, Leaves, Tree
+
+_PUBLIC: list[Any] = [apply, cross_entropy, layer_norm, matmul, quantize, rms_norm, softmax, swiglu]
+OPERATIONS = {function.__name__: function for function in _PUBLIC}
+Outlines = tuple[tuple[torch.dtype, int], ...]  # These are each tensor's dtype and rank.
+
+
+class _Recorded(torch.autograd.Function):
+    """An eager call, which spares itself the cost of an operator."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> torch.Tensor:
+        outputs = call.outputs(tensors)
+        ctx.save_for_backward(*call.saved(tensors, outputs))
+        ctx.call, ctx.outlines = call, [(x.shape, x.dtype) for x in (*tensors, *outputs)]
+        return outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, g: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_second_derivatives(ctx.call.name)
+        pairs, wanted = zip(ctx.saved_tensors, ctx.outlines, strict=False), ctx.needs_input_grad[1:]
+        saved = [stand_in(g, *outline) if x is None else x for x, outline in pairs]
+        with torch.autocast(g.device.type, enabled=False):
+            found = iter(ctx.call.gradients(saved, g, wanted))
+        return None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+@torch.compiler.assume_constant_result
+def _written(
+    name: str, tree: Tree, outlines: Outlines, integers: int, floats: int
+) -> tuple[bool, ...]:
+    """Return which tensors a call writes, which tiny ones of the same types and ranks show."""
+    tensors = [torch.empty([1] * rank, dtype=dtype, device="cpu") for dtype, rank in outlines]
+    return tuple(Call(name, tree, False, [0] * integers, [0.5] * floats).written(tensors))
+
+
+@torch.compiler.assume_constant_result
+def _text(name: str, tree: Tree, records: bool, written: tuple[bool, ...]) -> str:
+    return repr((name, tree, records, written))
+
+
+def _check_recording(name: str, given: Arguments) -> None:
+    advice = "call it under torch.no_grad(), or detach the tensors"
+    for key in ("out", "residual_out"):
+        if given.get(key) is not None:
+            raise ValueError(
+                f"{name}() takes no {key}= where a tensor requires grad; leave it out, or {advice}"
+            )
+    if name == "quantize" or isinstance(given.get("dtype"), DType):
+        raise ValueError(f"a tensor requires grad, and a quantised result records none; {advice}")
+
+
+def _as_result(name: str, given: Arguments, outputs: list[torch.Tensor]) -> Any:
+    """Return the call's value, from its outputs."""
+    if given.get("out") is not None:
+        return given["out"]
+    if name == "quantize":
+        block, axis = given["block"], given["axis"]
+        if block is not None and block[1] == 1:
+            block, axis = (1, block[0]), -2 if axis == -1 else axis
+        x, dtype = given["x"], DType(given["format"], "rceil", given["layout"], block)
+        return as_quantized(outputs, dtype, axis % x.ndim - x.ndim, x.shape[axis])
+    if not isinstance(given.get("dtype"), DType):
+        return outputs[0]
+    length = given[{"matmul": "b", "swiglu": "gate"}.get(name, "x")]
+    length = (length if hasattr(length, "shape") else length.data).shape[-1]
+    is_halved = name == "matmul" and given["gate"] is not None
+    return as_quantized(outputs, given["dtype"], -1, length // 2 if is_halved else length)
+
+
+def call(name: str, given: Arguments) -> Any:
+    """Make a call that needs gradients, that autocast may settle, or that is being compiled."""
+    first = Leaves()
+    tree = first.tree_of(given)
+    records = torch.is_grad_enabled() and any([x.requires_grad for x in first.tensors])  # noqa: C419
+    if records:
+        _check_recording(name, given)
+    leaves, cast = first, following_autocast(name, given, records)
+    if cast is not given:
+        leaves = Leaves()
+        tree = leaves.tree_of(cast)
+    tensors = leaves.tensors
+    if not torch.compiler.is_dynamo_compiling():
+        return _eagerly(
+            Call(name, tree, records, leaves.integers, leaves.floats, leaves.others), tensors, cast
+        )
+    if leaves.others or not tensors:
+        return untraced(OPERATIONS[name], **given)
+    outlines = tuple([(x.dtype, x.ndim) for x in tensors])
+    written = _written(name, tree, outlines, len(leaves.integers), len(leaves.floats))
+    outputs = operators.forward(
+        _text(name, tree, records, written), tensors, leaves.integers, leaves.floats
+    )
+    changed = [x for place, x in enumerate(tensors) if written[place]]
+    for place, x in enumerate(changed):
+        x.copy_(outputs[len(outputs) - len(changed) + place])
+    return _as_result(name, cast, outputs)
+
+
+def _eagerly(call: Call, tensors: list[torch.Tensor], given: Arguments) -> Any:
+    if call.records:
+        return _Recorded.apply(call, *tensors)
+    return OPERATIONS[call.name].__wrapped__(**given)

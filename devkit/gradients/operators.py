@@ -1,0 +1,119 @@
+"""The two torch operators by which every call enters a compiled graph.
+
+A call's `text` is its name, its tree, whether it records, and which tensors it writes. The operator
+writes copies of those, and returns them after its outputs.
+"""
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .execution import Call, refuse_second_derivatives, stand_in
+
+_parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+
+
+def _outputs(
+    text: str, tensors: list[Tensor], integers: list[int], floats: list[float], computes: bool
+) -> list[Tensor]:
+    name, tree, records, written = _parsed(text)
+    own = [x.clone() if is_written else x for x, is_written in zip(tensors, written, strict=True)]
+    outputs = Call(name, tree, records, integers, floats).outputs(own, computes)
+    return outputs + [x for x, is_written in zip(own, written, strict=True) if is_written]
+
+
+@torch.library.custom_op("devkit::forward", mutates_args=())
+def forward(
+    text: str, tensors: list[Tensor], integers: list[int], floats: list[float]
+) -> list[Tensor]:
+    return _outputs(text, tensors, integers, floats, True)
+
+
+forward.register_fake(functools.partial(_outputs, computes=False))
+
+
+def _inputs(saved: list[Tensor], is_kept: list[bool], extents: list[int]) -> list[Tensor]:
+    """Return the saved tensors. One that was not kept came empty, with its shape in `extents`."""
+    remaining = iter(extents)
+    return [
+        x if kept else stand_in(x, [next(remaining) for _ in x.shape], x.dtype)
+        for x, kept in zip(saved, is_kept, strict=True)
+    ]
+
+
+def _like(tensors: Sequence[Tensor], wanted: list[bool]) -> list[Tensor]:
+    return [torch.empty_like(x) for x, is_wanted in zip(tensors, wanted, strict=False) if is_wanted]
+
+
+@torch.library.custom_op("devkit::backward", mutates_args=())
+def backward(
+    text: str,
+    saved: list[Tensor],
+    integers: list[int],
+    floats: list[float],
+    g: Tensor,
+    wanted: list[bool],
+    is_kept: list[bool],
+    extents: list[int],
+) -> list[Tensor]:
+    tensors, (name, tree, *_) = _inputs(saved, is_kept, extents), _parsed(text)
+    found = Call(name, tree, True, integers, floats).gradients(tensors, g, wanted)
+    # A graph expects the strides of the fake tensors, and results that share no memory.
+    seen, made = {g.untyped_storage().data_ptr()}, []
+    for gradient, like in zip(found, _like([x.to("meta") for x in tensors], wanted), strict=True):
+        address = gradient.untyped_storage().data_ptr()
+        if gradient.stride() != like.stride() or gradient.storage_offset() or address in seen:
+            gradient = torch.empty_like(like, device=g.device).copy_(gradient)
+        seen.add(address)
+        made.append(gradient)
+    return made
+
+
+@backward.register_fake
+def _(
+    text: str,
+    saved: list[Tensor],
+    integers: list[int],
+    floats: list[float],
+    g: Tensor,
+    wanted: list[bool],
+    is_kept: list[bool],
+    extents: list[int],
+) -> list[Tensor]:
+    return _like(_inputs(saved, is_kept, extents), wanted)
+
+
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    (text, tensors, integers, floats), (name, tree, _, written) = inputs, _parsed(inputs[0])
+    outputs = output[: len(output) - sum(written)]
+    saved = Call(name, tree, True, integers, floats).saved(tensors, outputs)
+    pairs = list(zip(saved, [*tensors, *outputs], strict=False))
+    ctx.save_for_backward(
+        *(x.new_empty([0] * x.ndim) if kept is None else kept for kept, x in pairs)
+    )
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.call, ctx.wanted = (text, integers, floats), [x.requires_grad for x in tensors]
+    ctx.outlines = (
+        [x is not None for x in saved],
+        [n for kept, x in pairs if kept is None for n in x.shape],
+    )
+
+
+def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[object, ...]:
+    text, integers, floats = ctx.call
+    refuse_second_derivatives(_parsed(text)[0])
+    found = iter(
+        backward(
+            text, list(ctx.saved_tensors), integers, floats, gradients[0], ctx.wanted, *ctx.outlines
+        )
+    )
+    inputs = [next(found) if is_wanted else None for is_wanted in ctx.wanted]
+    return None, inputs, None if integers else [], None if floats else []
+
+
+forward.register_autograd(_differentiate, setup_context=_set_up)

@@ -1,0 +1,73 @@
+"""What torch needs to know of an operation."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from typing_ext.core.formats import Format, format_of_dtype
+
+from ..cache.compiled import result_format
+from ..epilogs.chain import Epilog
+from ..mx.formats import DType
+from ..runtime.arrays.tensors import to_numpy_dtype, to_torch_dtype
+from .trees import Arguments
+
+Shape: TypeAlias = Sequence[int]
+Gradients: TypeAlias = dict[int, torch.Tensor]  # These are by the `id` of the argument's tensor.
+Wants: TypeAlias = Callable[[object], bool]
+
+
+class Outline(NamedTuple):
+    """An array that a call makes. If it is quantised, its blocks run along `axis`."""
+
+    shape: Shape
+    dtype: torch.dtype | DType
+    axis: int = -1
+
+
+class Rule:
+    """An operation in steps that see only its arguments, which may hold fake tensors.
+
+    Besides its result, a call that `records` makes *extras* for its backward pass.
+    """
+
+    def outlines(self, given: Arguments, records: bool) -> list[Outline]:
+        """Return the outline of the result, and then those of the extras."""
+        raise NotImplementedError
+
+    def forward(self, given: Arguments, out: object, extras: Sequence[torch.Tensor]) -> None:
+        """Write the result and the extras."""
+        raise NotImplementedError
+
+    def needed(self, given: Arguments, result: torch.Tensor) -> Iterable[object]:
+        """Return what `backward` reads besides the extras. Other tensors come as stand-ins."""
+        raise NotImplementedError
+
+    def backward(
+        self,
+        given: Arguments,
+        result: torch.Tensor,
+        extras: Sequence[torch.Tensor],
+        g: torch.Tensor,
+        wants: Wants,
+    ) -> Gradients:
+        """Return the gradient of each tensor that it `wants`, from the result's gradient `g`."""
+        raise NotImplementedError
+
+
+def format_of(dtype: torch.dtype) -> Format:
+    return format_of_dtype(to_numpy_dtype(dtype))
+
+
+def dtype_of(format: Format) -> torch.dtype:
+    return to_torch_dtype(format.dtype)
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return dtype_of(format_of(dtype).widened)
+
+
+def computed(epilog: Epilog, given: Format, rank: int) -> Format:
+    """Compile the stages, which also finds how they use their arrays, and return their format."""
+    return result_format(epilog._numba_type_, given, max(2, 128 // given.bits), max(rank, 1))

@@ -1,0 +1,75 @@
+import pytest
+
+import devkit as dk
+
+from .checking import DEVICE, F, check, normal, on_a_gpu, snake, snake_in_torch, torch
+
+pytestmark = pytest.mark.slow
+SHAPES = [
+    ((2, 3, 20), torch.float32),
+    ((2, 4100), torch.float64),
+    *on_a_gpu(
+        ((5000, 64), torch.bfloat16),
+        ((999, 1001), torch.float16),
+        ((700, 16384), torch.bfloat16),
+        ((9, 50257), torch.float32),
+    ),
+]
+
+
+@pytest.mark.parametrize("shape, dtype", SHAPES)
+def test_layer_norm(shape, dtype):
+    def theirs(x, w, b):
+        return F.layer_norm(x, shape[-1:], w, b)
+
+    check(dk.layer_norm, theirs, shape, shape[-1:], shape[-1:], dtype=dtype)
+
+
+@pytest.mark.parametrize("shape, dtype", [SHAPES[0], *SHAPES[2:]])
+def test_rms_norm_with_a_residual_and_an_epilog(shape, dtype):
+    def ours(x, h, w, rate):
+        return dk.rms_norm(x, w, residual=h, epilog=snake(rate))
+
+    def theirs(x, h, w, rate):
+        return snake_in_torch(F.rms_norm(x + h, shape[-1:], w, 1e-6), rate)
+
+    dtype = torch.float16 if dtype is torch.bfloat16 else dtype
+    check(ours, theirs, shape, shape, shape[-1:], shape[-1:], dtype=dtype)
+
+
+@pytest.mark.parametrize("shape, dtype", [SHAPES[0], *SHAPES[2:]])
+def test_softmax_and_cross_entropy(shape, dtype):
+    check(dk.softmax, lambda x: x.softmax(-1), shape, dtype=dtype)
+    labels = torch.randint(shape[-1], shape[:-1], device=DEVICE)
+    labels.view(-1)[1] = -100
+
+    def theirs(x):
+        return F.cross_entropy(x.flatten(0, -2), labels.flatten(), reduction="none").view_as(labels)
+
+    check(lambda x: dk.cross_entropy(x, labels), theirs, shape, dtype=dtype)
+
+
+def test_rows_whose_squares_overflow():
+    shapes = (2, 3, 20), (20,), (20,)
+    check(
+        lambda x, w, b: dk.layer_norm(x * 1e30, w, b),
+        lambda x, w, b: F.layer_norm(x, (20,), w, b, 0),
+        *shapes,
+    )
+
+
+def test_masked_logits_and_labels_outside_the_classes():
+    x, labels = normal(2, 3, 20), torch.tensor([[0, 1, 20], [-1, 2, 3]], device=DEVICE)
+    x[..., 10:] = -torch.inf
+    expected = F.cross_entropy(x[0, :2], labels[0, :2], reduction="none")
+    torch.testing.assert_close(dk.cross_entropy(x, labels % 10)[0, :2], expected)
+    if DEVICE == "cpu":
+        with pytest.raises(ValueError, match="a label is 20, and x has 20 classes"):
+            dk.cross_entropy(x, labels)
+    else:
+        (losses := dk.cross_entropy(x.requires_grad_(), labels)).sum().backward()
+        assert (
+            losses.isnan().tolist()
+            == x.grad.isnan().all(-1).tolist()
+            == ((labels < 0) | (labels > 19)).tolist()
+        )

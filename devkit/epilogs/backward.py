@@ -123,9 +123,13 @@ def _plan(
             at,
             rest[:count],
         )
-        gradient = of_the_value(point)
+        gradient, deposits = of_the_value(point), []
         for of_array, target, places, call, v in others:
-            of_array(point, rest[places], functools.partial(_deposit, call, rest[target], v))
+            deposit = functools.partial(_deposit, call, rest[target], v)
+            if found := of_array(point, rest[places], deposit):
+                deposits.append(functools.partial(deposit, at, found))
+        for last in deposits:  # A gradient may take the place of an array that the passes read.
+            last()
         return gradient
 
     return Plan(lanes, emit)
@@ -212,8 +216,8 @@ def with_derivative(function: DeviceFunction, *slopes: DeviceFunction | None) ->
 
     Args:
         function: A device function that treats each lane alone, such as one that `ptx` made.
-        slopes: For each of up to four arguments, a Python function of all the arguments that returns the partial
-            derivative, or None if that is 0. It gets vectors, even for scalars.
+        slopes: For each of up to four arguments, a Python function of them all that returns the
+            partial derivative, or None if that is 0. It gets vectors, even for scalars.
 
     Raises:
         TypeError: An argument is no function.

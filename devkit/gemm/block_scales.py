@@ -9,25 +9,28 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda
 
-from typing_ext.codegen.define import DeviceFunction, inlined
+from typing_ext.codegen.define import DeviceFunction, Plan, device_function, inlined
+from typing_ext.codegen.softfloat import F32
+from typing_ext.compat import types
 from typing_ext.core.hints import DeviceMXArray, Index, Vector
 from typing_ext.memory.position import broadcast_index
+from typing_ext.memory.shared_memory import element_address
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
-from ..mx.access import scale_index, with_column
+from ..mx.access import scale_index
 from .configs import HopperConfig
 from .groups import narrowers
-from .pieces import Piece, int32, uint32
+from .pieces import Piece, int32
 from .variant import Variant
 
 Scales = tuple[DeviceMXArray, ...]  # These are a, b and `second`, or none.
 _SIDE, _FOUR = 128, vector(np.float32, 4)
 
 
-Places = tuple[Index, ...]
-Scaling = tuple[Scales, Places, int, Vector]  # The last two are a step, and the scales read for it.
+Addresses = tuple[int, int, int, int]
+Scaling = tuple[Scales, Addresses, int, Vector]  # The steps left, and the scales read, come last.
 
 
 class SumScaler(NamedTuple):
@@ -49,9 +52,17 @@ _UNSCALED = SumScaler(
 
 
 @inlined
-def _line_of(q: DeviceMXArray, batch: Index, line: int) -> Index:
-    """A line past the end takes the scales of the last."""
-    return scale_index(q, broadcast_index(q.shape, batch, min(line, q.shape[-2] - 1), 0))
+def _address(q: DeviceMXArray, batch: Index, line: int, step: int) -> int:
+    """Return where a line's scale lies. A line past the end takes that of the last."""
+    place = broadcast_index(q.shape, batch, min(line, q.shape[-2] - 1), step * _SIDE)
+    return element_address(q.scales, scale_index(q, place))
+
+
+@device_function
+def _float_at(address: types.Integer) -> Plan:
+    return Plan(
+        types.float32, lambda a: a.builder.load(a.builder.inttoptr(a.llvm, F32.as_pointer()))
+    )
 
 
 @functools.cache
@@ -63,26 +74,33 @@ def sum_scaler(variant: Variant, config: HopperConfig) -> SumScaler:
     half, beside = config.columns // 16, _SIDE * (not is_gated)
 
     @inlined
-    def read(scales: Scales, places: Places, step: int) -> Vector:
-        a, b, second = scales[0].scales, scales[1].scales, scales[2].scales
-        k = uint32(min(step, int32(a.shape[-1] - 1)))
-        rows = a[with_column(places[0], k)], a[with_column(places[1], k)]
-        left = b[with_column(places[2], k)]
-        return _FOUR(rows[0], rows[1], left, second[with_column(places[3], k)] if has_two else left)
+    def read(at: Addresses) -> Vector:
+        left = _float_at(at[2])
+        return _FOUR(
+            _float_at(at[0]), _float_at(at[1]), left, _float_at(at[3]) if has_two else left
+        )
 
     @inlined
     def begin(scales: Scales, piece: Piece, warp: int) -> Scaling:
-        a, b, batch = scales[0], scales[1], b_index(piece)
+        (a, b, second), batch, step = scales, b_index(piece), piece.first
         row, column = piece.corner[-2] + 16 * warp + (cuda.laneid >> 2), piece.corner[-1]
-        rows = _line_of(a, piece.corner, row), _line_of(a, piece.corner, row + 8)
-        places = rows[0], rows[1], _line_of(b, batch, column), _line_of(b, batch, column + beside)
-        return scales, places, piece.first, read(scales, places, piece.first)
+        top, bottom = _address(a, piece.corner, row, step), _address(a, piece.corner, row + 8, step)
+        at = (
+            top,
+            bottom,
+            _address(b, batch, column, step),
+            _address(second, batch, column + beside, step),
+        )
+        return scales, at, piece.steps, read(at)
 
     @inlined
     def advance(scaling: Scaling) -> tuple[Vector, Scaling]:
-        scales, places, step, held = scaling
-        factors, step = concat(held[:2] * held[2], held[:2] * held[3]), int32(step + 1)
-        return factors, (scales, places, step, read(scales, places, step))
+        scales, at, left, held = scaling
+        factors = concat(held[:2] * held[2], held[:2] * held[3])
+        of_a = scales[0].scales.strides[-1] if left > 1 else 0
+        of_b = scales[1].scales.strides[-1] if left > 1 else 0
+        at = at[0] + of_a, at[1] + of_a, at[2] + of_b, at[3] + of_b
+        return factors, (scales, at, int32(left - 1), read(at))
 
     @inlined
     def add(sums: Vector, partial: Vector, factors: Vector, fragment: int) -> Vector:

@@ -133,11 +133,10 @@ def _multiplier(
     def promoted(
         ring: Pipeline, step: int, group: int, sums: Accumulator, is_first: bool, scaling: Scaling
     ) -> Scaling:
+        factors, scaling = advance(scaling)
         (a, b), partial = operands(ring, step, group), tile.accumulator(16, width)
         for part in unroll(parts):
             tile.wgmma(partial, a, b.part(part, parts, 1), False)
-            if part == 0:  # The tensor cores are busy now, so this costs no time.
-                factors, scaling = advance(scaling)
             tile.wgmma_wait(partial)
             if part == parts - 1:
                 tile.release(ring, step)

@@ -35,8 +35,7 @@ _TYPED_LANES = 8
 class Product(NamedTuple):
     """The arguments of a product that hold arrays or numbers.
 
-    The last two serve gradients. `saved` gets the sums that go into a gate, and `depths` gives each
-    matrix of the result its own stretch of K, as `pieces` describes.
+    For gradients, `depths` gives each matrix of the result its own stretch of K: see `pieces`.
     """
 
     a: Factor
@@ -46,7 +45,6 @@ class Product(NamedTuple):
     scaling: Scaling | None = None
     gate: Epilog | None = None
     groups: ArrayLike | None = None
-    saved: ArrayLike | None = None
     depths: ArrayLike | None = None
 
 
@@ -135,11 +133,6 @@ def checked_job(
     sides, computed = [by_rows | side for side in sides], sums
     for side in sides:
         computed = declare_epilog(plan, side, sums, _TYPED_LANES, scaled)
-    if given.saved is not None:
-        saves = [gating.side_of_stages(stages.save(given.saved), pairs, n) for n in (0, 1)]
-        for number, save in enumerate(saves):
-            declare_epilog(plan, save, computed, _TYPED_LANES, shape)
-            sides[number] |= save
     for chain in filter(None, (given.gate, given.epilog)):
         computed = declare_epilog(plan, chain, computed, _TYPED_LANES, shape)
     chains = (*sides, given.gate, given.epilog) if given.gate else (sides[0] | given.epilog,)

@@ -19,6 +19,8 @@ def _is_eligible(x: object) -> bool:
 
 def following_autocast(name: str, given: Arguments, records: bool) -> Arguments:
     """Return the arguments with autocast's types, if the call records or mixes types."""
+    if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+        return given
     names = [key for key in ("a", "b", "x") if _is_eligible(given.get(key))]
     if not names or not torch.is_autocast_enabled(device := given[names[0]].device.type):
         return given
@@ -27,6 +29,6 @@ def following_autocast(name: str, given: Arguments, records: bool) -> Arguments:
         dtype = torch.get_autocast_dtype(device)
         return {**given, **{key: given[key].to(dtype) for key in names if records or is_mixed}}
     is_row = name in ("rms_norm", "layer_norm", "softmax")
-    if records and is_row and given["dtype"] is None and _runs_in_float32(name, device):
+    if records and is_row and given.get("dtype") is None and _runs_in_float32(name, device):
         return {**given, "dtype": torch.float32}
     return given

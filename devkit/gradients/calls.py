@@ -4,21 +4,14 @@ from typing import Any
 
 import torch
 
-from ..epilogs.apply import apply
-from ..gemm.matmul import matmul
 from ..mx.formats import DType
-from ..mx.quantize import quantize
-from ..rows.cross_entropy import cross_entropy
-from ..rows.operations import layer_norm, rms_norm, softmax
-from ..rows.swiglu import swiglu
 from ..runtime.arrays.tensors import untraced
+from ..runtime.recording import DEFAULTS, OPERATIONS
 from . import operators
 from .autocast import following_autocast
 from .execution import Call, as_quantized, refuse_second_derivatives, stand_in
 from .trees import Arguments, Leaves, Tree
 
-_PUBLIC: list[Any] = [apply, cross_entropy, layer_norm, matmul, quantize, rms_norm, softmax, swiglu]
-OPERATIONS = {function.__name__: function for function in _PUBLIC}
 Outlines = tuple[tuple[torch.dtype, int], ...]  # These are each tensor's dtype and rank.
 
 
@@ -28,16 +21,22 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> torch.Tensor:
         outputs = call.outputs(tensors)
-        ctx.save_for_backward(*call.saved(tensors, outputs))
-        ctx.call, ctx.outlines = call, [(x.shape, x.dtype) for x in (*tensors, *outputs)]
+        saved = call.saved(tensors, outputs)
+        ctx.save_for_backward(*saved)
+        ctx.call, ctx.outlines = (
+            call,
+            [(x.shape, x.dtype, x.stride()) for x in (*tensors, outputs[0])],
+        )
         return outputs[0]
 
     @staticmethod
     def backward(ctx: Any, g: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivatives(ctx.call.name)
-        pairs, wanted = zip(ctx.saved_tensors, ctx.outlines, strict=False), ctx.needs_input_grad[1:]
-        saved = [stand_in(g, *outline) if x is None else x for x, outline in pairs]
-        with torch.autocast(g.device.type, enabled=False):
+        saved, wanted = list(ctx.saved_tensors), ctx.needs_input_grad[1:]
+        for place, outline in enumerate(ctx.outlines):
+            if saved[place] is None:
+                saved[place] = stand_in(*outline)
+        with torch._C._DisableAutocast():
             found = iter(ctx.call.gradients(saved, g, wanted))
         return None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
@@ -111,10 +110,10 @@ def call(name: str, given: Arguments) -> Any:
     changed = [x for place, x in enumerate(tensors) if written[place]]
     for place, x in enumerate(changed):
         x.copy_(outputs[len(outputs) - len(changed) + place])
-    return _as_result(name, cast, outputs)
+    return _as_result(name, {**DEFAULTS[name], **cast}, outputs)
 
 
 def _eagerly(call: Call, tensors: list[torch.Tensor], given: Arguments) -> Any:
     if call.records:
         return _Recorded.apply(call, *tensors)
-    return OPERATIONS[call.name].__wrapped__(**given)
+    return OPERATIONS[call.name](**given)

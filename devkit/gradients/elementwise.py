@@ -31,7 +31,7 @@ class Apply(Rule):
     def forward(self, given: Arguments, out: object, extras: Sequence[torch.Tensor]) -> None:
         apply(**given | {"out": out})
 
-    def needed(self, given: Arguments, result: torch.Tensor) -> Iterable[object]:
+    def needed(self, given: Arguments, result: torch.Tensor, wants: Wants) -> Iterable[object]:
         x, chain = self.parts(given)
         return [x] * needs_its_input(chain) + [*needed_by(chain)]
 

@@ -4,9 +4,11 @@ A call's outputs are the result's tensors, the rule's extras, and a copy of each
 Those are integer tensors of one element, which dropout may read and the caller may then advance.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +19,7 @@ from ..mx.array import MXArray
 from ..mx.formats import DType
 from ..mx.layout import TILE_ROWS
 from ..runtime.arrays.trees import Composite
+from ..runtime.recording import DEFAULTS
 from .elementwise import Apply, Quantize, Swiglu
 from .products import Matmul
 from .rows import CrossEntropy, Rows
@@ -31,7 +34,9 @@ RULES: dict[str, Rule] = {
     "cross_entropy": CrossEntropy(),
     **{kind: Rows(kind) for kind in ("rms_norm", "layer_norm", "softmax")},  # type: ignore[arg-type]
 }
-Tensors = Sequence[torch.Tensor]
+Tensors, Fact = Sequence[torch.Tensor], TypeVar("Fact")
+_FACTS: dict[Hashable, Any] = {}
+_MOST_FACTS = 4096
 
 
 def ids_in(value: object) -> set[int]:
@@ -44,8 +49,8 @@ def ids_in(value: object) -> set[int]:
 
 
 def _is_counter(tensor: torch.Tensor) -> bool:
-    is_single = all(type(n) is int and n == 1 for n in tensor.shape)
-    return is_single and not (tensor.is_floating_point() or tensor.is_complex())
+    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
+    return is_whole and all(type(n) is int and n == 1 for n in tensor.shape)
 
 
 def _blocks_for(like: torch.Tensor, outline: Outline) -> list[torch.Tensor]:
@@ -95,16 +100,30 @@ class Call:
         """Return the arguments. A symbolic integer is an operand, so any value will do for it."""
         integers = [n if isinstance(n, int) else 0 for n in self.integers]
         floats = [x if isinstance(x, float) else 0.5 for x in self.floats]
-        return rebuilt(
+        return DEFAULTS[self.name] | rebuilt(
             self.tree, tensors=tensors, integers=integers, floats=floats, others=self.others
         )
+
+    def _known(self, tensors: Tensors, what: str, find: Callable[[], Fact]) -> Fact:
+        """Return what follows from the tensors' shapes and types, which eager calls find once."""
+        if self.others or type(tensors[0]) not in (torch.Tensor, torch.nn.Parameter):
+            return find()
+        outlines = tuple([(x.shape, x.dtype, x.requires_grad) for x in tensors])
+        key = what, self.name, self.tree, self.records, outlines, *self.integers, *self.floats
+        if key not in _FACTS:
+            if len(_FACTS) >= _MOST_FACTS:
+                _FACTS.clear()
+            return _FACTS.setdefault(key, find())
+        return _FACTS[key]
 
     def outputs(self, tensors: Tensors, computes: bool = True) -> list[torch.Tensor]:
         """Make the outputs, and write them if the call `computes`. With `out`, there are none."""
         given, rule, like = self.arguments(tensors), RULES[self.name], tensors[0]
         made, out, extras = [], given.get("out"), []
         if out is None:
-            result, *others = rule.outlines(given, self.records)
+            result, *others = self._known(
+                tensors, "outlines", lambda: rule.outlines(given, self.records)
+            )
             extras = [like.new_empty(other.shape, dtype=other.dtype) for other in others]
             if isinstance(result.dtype, DType):
                 made = _blocks_for(like, result)
@@ -117,17 +136,24 @@ class Call:
 
     def saved(self, tensors: Tensors, outputs: Tensors) -> list[torch.Tensor | None]:
         """Return the inputs, the result and the extras, with None for those that are not needed."""
-        leaves, counters = [x.detach() for x in tensors], sum(map(_is_counter, tensors))
-        extras, copies = (
-            outputs[1 : len(outputs) - counters],
-            iter(outputs[len(outputs) - counters :]),
-        )
-        needed = ids_in(list(RULES[self.name].needed(self.arguments(leaves), outputs[0])))
-        inputs = [
-            next(copies) if _is_counter(x) else x if id(leaf) in needed else None
-            for x, leaf in zip(tensors, leaves, strict=True)
+
+        def find() -> tuple[list[bool], list[bool]]:
+            leaves = [x.detach() for x in tensors]
+            keys = {id(leaf) for leaf, x in zip(leaves, tensors, strict=True) if x.requires_grad}
+            given, rule = self.arguments(leaves), RULES[self.name]
+            needed = ids_in(list(rule.needed(given, outputs[0], lambda x: id(x) in keys)))
+            return [id(x) in needed for x in (*leaves, outputs[0])], list(map(_is_counter, tensors))
+
+        is_needed, is_counter = self._known(tensors, "saved", find)
+        saved = [
+            x if needed else None
+            for x, needed in zip((*tensors, outputs[0]), is_needed, strict=True)
         ]
-        return [*inputs, outputs[0] if id(outputs[0]) in needed else None, *extras]
+        extras = list(outputs[1:])
+        for place in reversed(range(len(tensors))):
+            if is_counter[place]:
+                saved[place] = extras.pop()
+        return saved + extras
 
     def gradients(
         self, saved: Tensors, g: torch.Tensor, wanted: Sequence[bool]
@@ -137,9 +163,9 @@ class Call:
         keys = [id(x) for x, is_wanted in zip(leaves, wanted, strict=True) if is_wanted]
         given = self.arguments(leaves)
         found = RULES[self.name].backward(given, result, extras, g, lambda x: id(x) in keys)
-        for name, value in given.items():
-            if (ids_in(value) & set(keys)) - found.keys():
-                raise RuntimeError(f"{self.name}() has no gradient for {name}; detach its tensors")
+        if lost := set(keys) - found.keys():
+            name = next(name for name, value in given.items() if ids_in(value) & lost)
+            raise RuntimeError(f"{self.name}() has no gradient for {name}; detach its tensors")
         return [found[key] for key in keys]
 
     def written(self, tensors: Tensors) -> list[bool]:
@@ -159,9 +185,10 @@ class Call:
         return [id(x) in found for x in tensors]
 
 
-def stand_in(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+@functools.lru_cache(maxsize=1024)
+def stand_in(shape: torch.Size, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:
     """Return a tensor with no memory, for one whose values the backward pass does not read."""
-    return like.new_empty((), dtype=dtype).expand(tuple(shape))
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 
 
 def refuse_second_derivatives(name: str) -> None:

@@ -5,6 +5,7 @@ writes copies of those, and returns them after its outputs.
 """
 
 import ast
+import contextvars
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .execution import Call, refuse_second_derivatives, stand_in
+from .execution import Call, refuse_second_derivatives
+from .rule import IN_AN_OPERATOR
 
 _parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 
@@ -40,7 +42,7 @@ def _inputs(saved: list[Tensor], is_kept: list[bool], extents: list[int]) -> lis
     """Return the saved tensors. One that was not kept came empty, with its shape in `extents`."""
     remaining = iter(extents)
     return [
-        x if kept else stand_in(x, [next(remaining) for _ in x.shape], x.dtype)
+        x if kept else x.new_empty(()).expand([next(remaining) for _ in x.shape])
         for x, kept in zip(saved, is_kept, strict=True)
     ]
 
@@ -61,7 +63,8 @@ def backward(
     extents: list[int],
 ) -> list[Tensor]:
     tensors, (name, tree, *_) = _inputs(saved, is_kept, extents), _parsed(text)
-    found = Call(name, tree, True, integers, floats).gradients(tensors, g, wanted)
+    (context := contextvars.copy_context()).run(IN_AN_OPERATOR.set, True)
+    found = context.run(Call(name, tree, True, integers, floats).gradients, tensors, g, wanted)
     # A graph expects the strides of the fake tensors, and results that share no memory.
     seen, made = {g.untyped_storage().data_ptr()}, []
     for gradient, like in zip(found, _like([x.to("meta") for x in tensors], wanted), strict=True):

@@ -6,9 +6,11 @@ makes a product for each factor.
 """
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from typing_ext.codegen.define import Plan, Value, plan_call
@@ -20,18 +22,27 @@ from typing_ext.memory.access import load
 from typing_ext.memory.operands import Slot
 
 from ..epilogs import stages
-from ..epilogs.apply import richer
+from ..epilogs.apply import apply, richer
 from ..epilogs.chain import Epilog, Step, builtin, identity, optional_epilog
 from ..gemm.gating import gate_of
-from ..gemm.groups import check_ends_on_the_host
 from ..gemm.job import Settings
-from ..gemm.matmul import checked_scaling, checked_settings, matmul, multiply
+from ..gemm.matmul import checked_scaling, checked_settings, matmul
 from ..gemm.operands import Factor, product_format
-from ..gemm.planning import Product
 from ..gemm.scaling import Scaling
 from ..mx.per_tensor import FP8Array
 from .experts import Groups
-from .rule import Gradients, Outline, Rule, Shape, Wants, computed, dtype_of, format_of, widened
+from .rule import (
+    Gradients,
+    Outline,
+    Rule,
+    Shape,
+    Wants,
+    computed,
+    dtype_of,
+    format_of,
+    is_last_backward,
+    widened,
+)
 from .stages import Backward, needed_by, split
 from .trees import Arguments
 
@@ -61,11 +72,11 @@ def _with_second(gate: Stage) -> Step:
 
 def _gated(gate: Epilog, second: torch.Tensor) -> Epilog:
     """Return the stages that take a gate's first side to its result."""
-    first, *_ = gate._numba_type_.stages or [None]
+    first = next((step.choose(*own) for step, own in gate._bound_steps()), None)
     return (
         Epilog((_with_second(first),), second)
         if first and first.takes_two
-        else gate | _second_side(second)
+        else gate | Epilog((_second_side._step,), second)
     )
 
 
@@ -124,8 +135,9 @@ def _factor_gradient(
     left: Factor, right: Factor, like: torch.Tensor, **options: object
 ) -> torch.Tensor:
     """Return left @ right, summed over the batches that `like` lacks, and laid out as it is."""
-    batch = torch.broadcast_shapes(_shape_of(left)[:-2], _shape_of(right)[:-2])
-    if batch.numel() != like.shape[:-2].numel() or natural_dtype(left, right).is_complex:
+    shapes = _shape_of(left)[:-2], _shape_of(right)[:-2]
+    is_summed = any(shapes) and math.prod(np.broadcast_shapes(*shapes)) != like.shape[:-2].numel()
+    if is_summed or any(isinstance(x, torch.Tensor) and x.is_complex() for x in (left, right)):
         each = matmul(left, right, dtype=widened(natural_dtype(left, right)), **options)
         return (each if like.is_complex() else each.real).sum_to_size(like.shape).to(like.dtype)
     if like.stride(-2) == 1 and like.stride(-1) > 1:
@@ -155,18 +167,23 @@ class Matmul(Rule):
         if given["groups"] is not None and given["out"] is None and isinstance(out, torch.Tensor):
             for made in out, *extras:  # Rows past the last group would poison the gradients.
                 made.zero_()
-        head, tail = _chains(given) if extras else (identity, identity)
-        if not extras or given["gate"] is None:
-            epilog = head | stages.save(extras[0]) | tail if extras else given["epilog"]
-            return matmul(**given | {"out": out, "epilog": epilog})
-        if given["groups"] is not None:
-            check_ends_on_the_host(given["groups"], given["a"])
-        arrays = given["a"], given["b"], tail, out, _scaling_of(given), gate_of(given["gate"])
-        options = given["dtype"], given["pairs"], _settings_of(given)
-        return multiply(Product(*arrays, given["groups"], extras[0]), options, given["tune"])
+        if not extras:
+            return matmul(**given | {"out": out})
+        (head, tail), z = _chains(given), extras[0]
+        if given["gate"] is None:
+            return matmul(**given | {"out": out, "epilog": head | stages.save(z) | tail})
+        if z.shape[-1] % 2:
+            raise ValueError(f"a gate needs an even number of columns, and b has {z.shape[-1]}")
+        # A pass of its own is quicker than writing both z and the result behind the product.
+        dropped, (first, second) = _dropped(given), _sides(z, given["pairs"])
+        matmul(**given | {"out": z.squeeze(dropped), "epilog": None, "gate": None, "dtype": None})
+        whole = out.unsqueeze(-2) if dropped else out  # type: ignore[attr-defined]
+        return apply(first, _gated(gate_of(given["gate"]), second) | tail, whole)
 
-    def needed(self, given: Arguments, result: torch.Tensor) -> Iterable[object]:
-        names = "a", "b", "a_scale", "b_scale", "groups", "gate"
+    def needed(self, given: Arguments, result: torch.Tensor, wants: Wants) -> Iterable[object]:
+        a, b, *scales = (wants(given[name]) for name in ("a", "b", "a_scale", "b_scale"))
+        names = ["a_scale", "b_scale", "groups", "gate"]
+        names += ["a"] * (b or any(scales)) + ["b"] * (a or any(scales))
         tail = _chains(given)[1]
         return [*map(given.get, names), *needed_by(tail)]
 
@@ -178,10 +195,10 @@ class Matmul(Rule):
         dtype = g.dtype if g.is_complex() or not dtype.is_floating_point else dtype
         if given["gate"] is None:
             return Backward(g, wants).through(tail, *extras).through(head).run(dtype)
-        dz = torch.empty_like(extras[0], dtype=dtype)
+        is_spent = extras[0].dtype is dtype and is_last_backward()
+        dz = extras[0] if is_spent else torch.empty_like(extras[0], dtype=dtype)
         (first, second), targets = (_sides(z, given["pairs"]) for z in (extras[0], dz))
         chain = _gated(gate_of(given["gate"]), second) | tail
-        computed(chain, format_of(first.dtype), first.ndim)
         return dz, Backward(g, wants, {id(second): targets[1]}).through(chain, first).run(
             targets[0]
         )[1]
@@ -190,6 +207,8 @@ class Matmul(Rule):
         self, given: Arguments, dz: torch.Tensor, wants: Wants, groups: Groups | None
     ) -> tuple[torch.Tensor, Gradients]:
         """Return the gradient of a @ b times alpha, and those of the scales and of `c`."""
+        if given["c"] is given["a_scale"] is given["b_scale"] is None:
+            return dz, {}
         scaling, found = _scaling_of(given), {}
 
         def as_seen(x: torch.Tensor) -> torch.Tensor:
@@ -235,7 +254,8 @@ class Matmul(Rule):
         groups = None if given["groups"] is None else Groups(given["groups"], len(g), g.device)
         dz, found = self._to_the_product(given, extras, groups.masked(g) if groups else g, wants)
         dz, of_scaling = self._through_scaling(given, dz, wants, groups)
-        factor = _scaling_of(given).factor
+        is_unscaled = given["a_scale"] is given["b_scale"] is None
+        factor = given["alpha"] if is_unscaled else _scaling_of(given).factor
         options = {name: given[name] for name in ("precision", "sm_count")}
         options["alpha"] = 1 if factor is None else factor.conjugate()
         factors = _factor_gradients if groups is None else functools.partial(_of_experts, groups)
@@ -268,10 +288,10 @@ def _of_experts(
 ) -> Gradients:
     a, b, found = given["a"], given["b"], {}
     if wants(a):
-        out = a.new_zeros(a.shape)
+        out = dz.new_zeros(a.shape, dtype=a.dtype)
         found[id(a)] = matmul(dz, _turned(b), out=out, groups=given["groups"], **options)
     if wants(b):
-        found[id(b)], left = torch.empty_like(b), _values_of(a, dz.dtype).conj()
+        found[id(b)], left = torch.empty_like(b, device=dz.device), _values_of(a, dz.dtype).conj()
         is_turned, settings = found[id(b)].stride(-2) == 1, _settings_of(given)
         pair, out = ((dz, left), found[id(b)].mT) if is_turned else ((left, dz), found[id(b)])
         groups.products(*pair, out, settings._replace(memory_limit=None))

@@ -21,7 +21,7 @@ Extras = Sequence[torch.Tensor]
 
 
 def _as_matrix(x: torch.Tensor) -> torch.Tensor:
-    matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    matrix = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
@@ -65,7 +65,7 @@ class Rows(Rule):
             and result.dtype in (given["x"].dtype, widened(given["x"].dtype))
         )
 
-    def needed(self, given: Arguments, result: torch.Tensor) -> Iterable[object]:
+    def needed(self, given: Arguments, result: torch.Tensor, wants: Wants) -> Iterable[object]:
         if self._serves(given, result):
             return [result]
         chain = optional_epilog(given["epilog"])
@@ -94,7 +94,7 @@ class Rows(Rule):
         options = self._kind, format_of(h.dtype), (wants(weight), wants(bias))
         dh, sums = run(plan_backward, arguments, options)
         for own in filter(wants, (x, residual)):
-            found[id(own)] = dh.view(h.shape).to(own.dtype)
+            found[id(own)] = (dh if h.ndim == 2 else dh.view(h.shape)).to(own.dtype)
         for number, own in enumerate((weight, bias)):
             if wants(own):
                 found[id(own)] = sums[number, : len(own)].to(own.dtype)
@@ -109,7 +109,7 @@ class CrossEntropy(Rule):
     def forward(self, given: Arguments, out: object, extras: Extras) -> None:
         losses_of(given["x"], given["labels"], out, *extras)
 
-    def needed(self, given: Arguments, result: torch.Tensor) -> Iterable[object]:
+    def needed(self, given: Arguments, result: torch.Tensor, wants: Wants) -> Iterable[object]:
         return given["x"], given["labels"]
 
     def backward(

@@ -1,6 +1,8 @@
 """What torch needs to know of an operation."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -16,6 +18,7 @@ from .trees import Arguments
 Shape: TypeAlias = Sequence[int]
 Gradients: TypeAlias = dict[int, torch.Tensor]  # These are by the `id` of the argument's tensor.
 Wants: TypeAlias = Callable[[object], bool]
+IN_AN_OPERATOR = ContextVar("in_an_operator", default=False)
 
 
 class Outline(NamedTuple):
@@ -40,7 +43,7 @@ class Rule:
         """Write the result and the extras."""
         raise NotImplementedError
 
-    def needed(self, given: Arguments, result: torch.Tensor) -> Iterable[object]:
+    def needed(self, given: Arguments, result: torch.Tensor, wants: Wants) -> Iterable[object]:
         """Return what `backward` reads besides the extras. Other tensors come as stand-ins."""
         raise NotImplementedError
 
@@ -56,10 +59,20 @@ class Rule:
         raise NotImplementedError
 
 
+def is_last_backward() -> bool:
+    """Return whether the running backward pass frees its graph, so that it may overwrite extras.
+
+    A compiled graph hands an operator its extras as inputs, which must stay as they are.
+    """
+    return not (IN_AN_OPERATOR.get() or torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+@functools.cache
 def format_of(dtype: torch.dtype) -> Format:
     return format_of_dtype(to_numpy_dtype(dtype))
 
 
+@functools.cache
 def dtype_of(format: Format) -> torch.dtype:
     return to_torch_dtype(format.dtype)
 

@@ -15,7 +15,7 @@ from .rule import Gradients, Shape, Wants, widened
 
 
 def effects(chain: Epilog) -> list[Effect]:
-    return [stage.effect for stage in chain._numba_type_.stages]
+    return [step.choose(*operands).effect for step, operands in chain._bound_steps()]
 
 
 def needs_its_input(chain: Epilog) -> bool:
@@ -29,6 +29,8 @@ def needed_by(chain: Epilog) -> Sequence[object]:
 
 def split(chain: Epilog) -> tuple[Epilog, Epilog]:
     """Return the first stages, whose slopes are the same for any input, and the rest."""
+    if not chain._steps:
+        return chain, chain
     count = [*effects(chain), "any"].index("any")
     steps, end = chain._steps, 1 + sum(step.arity for step in chain._steps[:count])
     return Epilog(steps[:count], *chain._parts[1:end]), Epilog(steps[count:], *chain._parts[end:])
@@ -72,25 +74,37 @@ class Backward:
             raise RuntimeError("a stage writes a tensor that requires grad; detach it")
         shape, wide = tuple(self._g.shape) or (1,), widened(operand.dtype)
         if uses not in ({"read"}, {"along"}):
-            places = torch.arange(operand.numel(), device=operand.device).view(operand.shape)
-            totals = operand.new_zeros(operand.numel(), dtype=wide)
+            places = torch.arange(operand.numel(), device=self._g.device).view(operand.shape)
+            totals = self._g.new_zeros(operand.numel(), dtype=wide)
             self._totals.append((operand, totals, totals.shape))
             return "whole" if operand.numel() == 1 else "elements", [totals, places]
         if id(operand) in self._targets:
             return "stored", [self._targets[id(operand)]]
         own = _beside(operand, uses == {"along"}, axis, shape)
         if own == shape:
-            totals = operand.new_empty(shape)
+            totals = self._g.new_empty(shape, dtype=operand.dtype)
             self._totals.append((operand, totals, own))
             return "stored", [totals]
         collection, left = _totals(own, shape)
-        self._totals.append((operand, totals := operand.new_zeros(left, dtype=wide), own))
+        self._totals.append((operand, totals := self._g.new_zeros(left, dtype=wide), own))
         lost = {"rows": -1, "columns": -2}.get(collection)
         held = totals.view(1) if collection == "all" else totals.squeeze(lost) if lost else totals
         return collection, [held]
 
+    def _placed(self, chain: Epilog) -> Epilog:
+        """Return the chain with an element on g's device for each stand-in. Nothing reads it."""
+        operands = (
+            self._g.new_empty((), dtype=x.dtype).expand(x.shape)
+            if getattr(x, "is_meta", False)
+            else x
+            for x in chain._parts[1:]
+        )
+        return Epilog(chain._steps, *operands)
+
     def through(self, chain: Epilog, x: torch.Tensor | None = None) -> "Backward":
         """Add a chain that had the input `x`. With none, its slopes must not depend on it."""
+        if not chain._steps:
+            return self
         chain, wanted, arrays = without_observers(chain), [], []
         slots = [slot for stage in chain._numba_type_.stages for slot in stage.slots]
         for place, operand in enumerate(chain._parts[1:]):
@@ -100,7 +114,9 @@ class Backward:
                 arrays += held
         changes = bool(set(effects(chain)) - {"shifts"})
         if wanted or changes:
-            stage = with_gradients(chain, self._g if x is None else x, tuple(wanted), *arrays)
+            stage = with_gradients(
+                self._placed(chain), self._g if x is None else x, tuple(wanted), *arrays
+            )
             self._stages, self._changes = self._stages | stage, self._changes or changes
         return self
 

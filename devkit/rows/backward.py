@@ -35,6 +35,7 @@ from ..runtime.device.geometry import MAX_GRID
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import THREADS, WARP, Use, cover
+from ..tile.early_start import prefetch
 from .runs import MOST_THREADS, OptionalArray
 from .teams import across_row
 
@@ -72,7 +73,7 @@ def _add_columns(totals: DeviceArray, column: int, v: Vector) -> None:
     while distance < WARP:
         v += shuffle_xor(v, distance)
         distance *= 2
-    if cuda.laneid < cuda.blockDim.x:
+    if cuda.laneid < cuda.blockDim.x and column < len(totals):
         atomic_add(totals, column, v)
 
 
@@ -107,6 +108,12 @@ def _kernel(form: Form) -> CUDADispatcher:
             is_row = top + cuda.threadIdx.y < rows
             xs = load_runs(x, (row, first), lanes, step, turns)
             gs = load_runs(g, (row, first), lanes, step, turns)
+            ahead = row + cuda.gridDim.y * cuda.blockDim.y
+            if ahead < rows and cuda.threadIdx.x & 1 == 0:
+                for turn in unroll(turns):
+                    if first + turn * step < length:
+                        prefetch(x, (ahead, first + turn * step))
+                        prefetch(g, (ahead, first + turn * step))
             factor = statistics[row, 0] if is_norm else real(1)
             mean = statistics[row, 1] if has_mean else real(0)
             both = pair(0) if finds_totals else load(totals, (row, 0), 2)
@@ -145,7 +152,7 @@ def _kernel(form: Form) -> CUDADispatcher:
 
 
 def _threads_and_turns(runs: int) -> tuple[int, int]:
-    if runs <= WARP * _MOST_TURNS:
+    if runs <= WARP * 3:
         threads = min(WARP, 1 << (ceil_div(runs, 2) - 1).bit_length())
     elif runs <= MOST_THREADS * _MOST_TURNS:
         threads = min(round_up(ceil_div(runs, 2), WARP), MOST_THREADS)
@@ -184,21 +191,19 @@ def plan_backward(
     totals = plan.workspace((rows if across > 1 else 1, 2), precision)
     if across > 1:
         plan.zero(totals)
-    halves = (
-        replace(both, address=n * both.strides[0], shape=(columns,), strides=both.strides[1:])
+    dw, db = (
+        Use(
+            replace(
+                both, address=n * both.strides[0], shape=both.shape[1:], strides=both.strides[1:]
+            ),
+            lanes,
+            True,
+        ).argument("regular")
         for n in (0, 1)
     )
-    others = (
-        Use(a, 1, a is not statistics).argument("A")
-        for a in (statistics or totals, totals, *halves)
-    )
-    args = (
-        Use(x, lanes),
-        Use(g, lanes),
-        Use(weight, lanes) if weight else (),
-        Use(dx, lanes, True),
-        *others,
-    )
+    others = (Use(a, 1, a is totals).argument("A") for a in (statistics or totals, totals))
+    read = Use(x, lanes), Use(g, lanes), Use(weight, lanes) if weight else ()
+    args = *read, Use(dx, lanes, True), *others, dw, db
     phases: list[Phase] = ["totals", "rest"] if across > 1 else ["whole"]
     for phase in phases:
         summed = sums if phase != "totals" else (False, False)

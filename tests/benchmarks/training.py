@@ -85,7 +85,7 @@ def train_mlp():
 
 def row_gradients(name, shape):
     """Return the calls that run the backward pass alone."""
-    import torch
+    import torch._functorch.config
 
     from .sweep.cases import ROW_JOBS
 

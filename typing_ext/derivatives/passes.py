@@ -106,16 +106,15 @@ class Derivative:
 
     def of_an_array(
         self, place: int, variation: Variation, places: types.Type
-    ) -> Callable[[Point, Value, Deposit], None]:
+    ) -> Callable[[Point, Value, Deposit], Registers | None]:
         """Return `emit(point, places, deposit)` for an operand's gradient.
 
-        `deposit(index, gradient)` gets that of each lane with the position as index, or that of
-        one element with its flat place.
+        It returns that of each lane, or calls `deposit(place, gradient)` for each element.
         """
         guide = self._x if variation == "lanes" else places
         run, is_mixed = self._plan(self._x, {place: Varied(self._operands[place], guide)})
 
-        def emit(point: Point, places: Value, deposit: Deposit) -> None:
+        def emit(point: Point, places: Value, deposit: Deposit) -> Registers | None:
             builder, x = point.x.builder, point.x
             if variation != "elements":
                 tally = new_tally(x, I64(ANY_READ))[0]
@@ -129,7 +128,7 @@ class Derivative:
                     if is_whole
                     else self._by_lanes(point, is_mixed, seeded)
                 )
-                return deposit(point.at, found)
+                return found
             count = new_tally(x, I64(ANY_READ))[0]
             run(point, x, places.llvm, count)
             with cgutils.for_range(builder, builder.load(count)) as loop:

@@ -46,3 +46,16 @@ def count_mismatches(x, bias, codes, scales):
     parts = (slice(first, first + step) for first in range(0, len(x), step))
     with np.errstate(all="ignore"):
         return sum(_mismatches(x[part], bias, codes[part], scales[part]) for part in parts)
+
+
+def attention_in_float64(q, k, v, causal, change=None):
+    """Return attention and each row's log-sum-exp. `change(scores, rows, columns)` is optional."""
+    k, v = (np.repeat(x.astype(np.float64), q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q.astype(np.float64) @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
+    rows, columns = np.ogrid[: q.shape[2], : k.shape[2]]
+    scores = change(scores, rows, columns) if change else scores
+    scores = np.where(causal & (columns > rows), -np.inf, scores)
+    top = scores.max(-1, keepdims=True, initial=-1e30)
+    total = (weights := np.exp(scores - top)).sum(-1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        return weights @ v / np.where(total, total, 1), top + np.log(total)

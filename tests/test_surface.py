@@ -24,7 +24,7 @@ PUBLIC = {
     dk.stages: "add amax column_sums gelu_backward gelu_tanh_backward relu_backward relu_mask "
     "row_sums save scale silu_backward",
     dk.tile: "TensorMap accumulator acquire barrier barrier_arrive barrier_expect barrier_wait "
-    "assist "
+    "assist apply arrive full indices load sync "
     "cluster commit_copies copy_async drain fragment_place load_a load_b mma multiply pipeline "
     "receive release set_registers shared store store_fragments tma_fence tma_load tma_store "
     "tma_wait wait_copies wgmma wgmma_wait",

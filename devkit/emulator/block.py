@@ -16,6 +16,7 @@ _REDUCTIONS: dict[int, Callable[[Words], int | np.generic]] = {
     Barrier.POPC: np.count_nonzero,
     Barrier.AND: np.all,
 }
+_NAMED_BARRIERS = 16
 
 
 class Block:
@@ -48,6 +49,7 @@ class Block:
 
     def start(self) -> None:
         self._states[:], self._threads["posts"], self._threads["returned"] = State.NEW, 0, 0
+        self._arrivals = np.zeros(_NAMED_BARRIERS, np.int64)
         launch = self._fibers.launch
         launch["start_time"] = launch["barrier_time"] = self._tick()
 
@@ -116,8 +118,27 @@ class Block:
             met = warps.complete(self._warps)
             if self._meetings is not None:
                 np.copyto(self._meetings, self._tick(), where=warps.lanes_of(met))
+        if present[State.BARRIER]:
+            self._serve_named_barriers()
         if not (self._states == State.READY).any():
             self._meet_at_barrier()
+
+    def _serve_named_barriers(self) -> None:
+        threads = self._threads
+        named = (self._states == State.BARRIER) & (threads["a"] >= Barrier.SYNC)
+        for number, count in set(threads[named][["b", "c"]].tolist()):
+            here = named & (threads["b"] == number)
+            if not 0 < number < _NAMED_BARRIERS or count % 32 or not 0 < count <= self._warps.size:
+                raise EmulatorError(
+                    f"{self._place(self._first(here))} named barrier {number} for {count} threads; "
+                    "it takes a number from 1 to 15, and whole warps of the block"
+                )
+            passing = here & (threads["a"] == Barrier.ARRIVE)
+            self._arrivals[number] += np.count_nonzero(passing)
+            if self._arrivals[number] + np.count_nonzero(waiting := here & ~passing) >= count:
+                self._arrivals[number] -= count - min(np.count_nonzero(waiting), count)
+                passing[np.flatnonzero(waiting)[:count]] = True
+            self._states[passing] = State.READY
 
     def _fault(self, thread: Record) -> EmulatorError:
         if thread["mask"] != Fault.RACE:
@@ -138,6 +159,12 @@ class Block:
             raise EmulatorError(
                 f"divergent barrier in {self._place(thread)} waits in a warp operation for lanes "
                 f"of the mask {thread['mask']:#x} that wait elsewhere"
+            )
+        if (stuck := ~is_done & (threads["a"] == Barrier.SYNC)).any():
+            thread = self._first(stuck)
+            raise EmulatorError(
+                f"divergent barrier in {self._place(thread)} waits at barrier {thread['b']} "
+                f"for {thread['c']} threads, and no more can come"
             )
         elsewhere = ~is_done & (
             (threads["site"] != first["site"]) | (threads["line"] != first["line"])

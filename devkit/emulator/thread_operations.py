@@ -16,9 +16,9 @@ _VALUE_AND_PREDICATE = ir.LiteralStructType([I32, I1])
 
 
 class Barrier(enum.IntEnum):
-    """A plain `syncthreads`, its three reductions, and the barrier of a whole grid."""
+    """A plain `syncthreads`, its reductions, a grid's barrier, and the two of a named barrier."""
 
-    PLAIN, POPC, AND, OR, GRID = range(5)
+    PLAIN, POPC, AND, OR, GRID, SYNC, ARRIVE = range(7)
 
 
 def wait(builder: ir.IRBuilder, state: State, *operands: ir.Value) -> ir.Value:
@@ -81,6 +81,15 @@ def _barrier(reduction: str | None) -> Definition:
         return builder.trunc(wait(builder, State.BARRIER, I32(0), kind, *predicate), I32)
 
     return Definition(I32, [I32], body) if reduction else Definition(VOID, [], body)
+
+
+@defines(r"ptx\.bar\.(sync|arrive) \$0, \$1; .*")
+def _named_barrier(verb: str) -> Definition:
+    def body(builder: ir.IRBuilder, number: ir.Value, threads: ir.Value) -> None:
+        call(builder, "emu.fence", VOID)
+        wait(builder, State.BARRIER, I32(0), I32(int(Barrier[verb.upper()])), number, threads)
+
+    return Definition(VOID, [I32, I32], body)
 
 
 @defines("cudaCGGetIntrinsicHandle")

@@ -155,7 +155,7 @@ def _consumer(
 ) -> DeviceFunction:
     """Return the loop of a warp that multiplies tiles and writes their rows."""
     multiply, end_products = _multiplier(variant, config, tiles)
-    columns, dtype, fragments = config.columns, variant.sums.dtype, config.columns // 8
+    columns, dtype = config.columns, variant.sums.dtype
     start, find = finder(variant, config.rows, columns, config.cluster)
     settle, is_balanced = settler(config.cluster, variant.is_balanced), variant.is_balanced
     scratch_offset, deferred, promotes = config.scratch_offset, config.deferred, config.promotes
@@ -196,8 +196,7 @@ def _consumer(
             first, end = step, step + piece.steps
             scaling = begin_scaling(scales, piece, warp)
             if promotes:
-                for j in unroll(fragments):
-                    sums[0, j] = 0
+                sums[:] = 0
             for turn in unroll(deferred):
                 multiply(ring, step, group, sums, turn == 0, scaling)
                 step += 1
@@ -216,8 +215,7 @@ def _consumer(
                 is_holding = has_rows and settle(sums, partials, plan, piece, warp)
             if is_holding:
                 write_at_once(sums, out, stages, last, warp)
-            for j in unroll(fragments):
-                held[0, j] = sums[0, j]
+            held[:] = sums
             piece, cursor = find(_shape_of(out), ends, plan, cursor)
         if is_holding:
             write_next(held, out, stages, last, warp)

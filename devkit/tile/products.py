@@ -1,4 +1,4 @@
-"""Products of whole shared tiles into an accumulator, and the store of its sums."""
+"""Products of whole shared tiles into an accumulator."""
 
 import numpy as np
 from numba import cuda
@@ -7,21 +7,20 @@ from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INTEGERS
-from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index, Vector
+from typing_ext.core.hints import Vector
 from typing_ext.core.types import Vector as VectorType
 from typing_ext.core.types import constant
 from typing_ext.language.unroll import unroll
-from typing_ext.memory import access
-from typing_ext.memory.position import moved_by
 from typing_ext.memory.shared_memory import is_emulated
 from typing_ext.tensor_cores import wgmma as native
 from typing_ext.tensor_cores.accumulators import require_accumulator
+from typing_ext.tensor_cores.algebra import as_operand
+from typing_ext.tensor_cores.fragments import Spread
 from typing_ext.tensor_cores.hints import Sums, Tile
 from typing_ext.tensor_cores.tiles import Layout, layout_of
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
-from ..epilogs.chain import identity
 from ..reduce.warp import thread_rank
 from .fragments import fragment_place, load_a, load_b
 from .instructions import SUMS_OF, as_multiplied, mma
@@ -40,6 +39,34 @@ def _operands(what: str, sums: types.Type, a: types.Type, b: types.Type) -> tupl
     return left, right
 
 
+def _require_fragments(what: str, sums: types.Type, a: Spread, b: types.Type) -> None:
+    total, right = require_accumulator(what, sums), layout_of(what, b)
+    if a.format is not right.format or a.format not in (FLOAT16, BFLOAT16):
+        raise refuse(
+            f"{what} takes fragments of its tile's type, which is float16 or bfloat16, and got {a} "
+            f"and a {b}; convert them with astype()"
+        )
+    if (a.rows, a.columns, total.format) != (total.rows, right.shape[0], FLOAT32):
+        raise refuse(f"{what} cannot add the product of {a} and a {b} to an {sums}")
+    if total.columns > right.shape[1]:
+        raise refuse(f"{what} cannot fill an {sums} from a {b}")
+
+
+def _of_fragments(sums: types.Type, a: Spread, b: types.Type) -> DeviceFunction:
+    _require_fragments("multiply()", sums, a, b)
+
+    def product(sums: Sums, a: Sums, b: Tile, column: int) -> None:
+        for k in unroll(0, a.columns, 16):
+            for j in unroll(0, sums.columns, 16):
+                left, right = load_b(b, k, column + j)
+                for i in unroll(sums.rows // 16):
+                    held = as_operand(a, i, k)
+                    sums[i, j // 8] = mma(held, left, sums[i, j // 8])
+                    sums[i, j // 8 + 1] = mma(held, right, sums[i, j // 8 + 1])
+
+    return product
+
+
 @specialised
 def multiply(
     sums: types.Type, a: types.Type, b: types.Type, row: types.Type = 0, column: types.Type = 0
@@ -48,7 +75,8 @@ def multiply(
 
     Args:
         sums: The warp's accumulator, whose shape is that of the part.
-        a: An M x K tile that `load_a` takes, where K fills a multiple of 32 bytes.
+        a: An M x K tile that `load_a` takes, where K fills a multiple of 32 bytes. It may also be
+            the warp's own rows, as fragments of float16 or bfloat16.
         b: A K x N tile of the same type.
         row: The part's first row in the product.
         column: The part's first column in the product.
@@ -60,6 +88,8 @@ def multiply(
         >>> sums = tile.accumulator(32, 64)
         >>> tile.multiply(sums, a_tile, b_tile, 32 * warp)
     """
+    if isinstance(a, Spread):
+        return _of_fragments(sums, a, b)
     depth = _operands("multiply()", sums, a, b)[0].shape[1]
     step = 32 // a.layout.format.dtype.itemsize
     if depth % step:
@@ -135,6 +165,23 @@ def _from_registers(sums: types.Type, a: VectorType, b: types.Type) -> DeviceFun
     return product
 
 
+def _from_fragments(sums: types.Type, a: Spread, b: types.Type) -> DeviceFunction:
+    _require_fragments("wgmma()", sums, a, b)
+    if (sums.rows, sums.columns) != (16, b.layout.shape[1]) or sums.columns > 256:
+        raise refuse(
+            f"wgmma() takes 16 x K by K x N into 16 x N, N to 256, not {a}, {b} and {sums}"
+        )
+
+    def product(sums: Sums, a: Sums, b: Tile, accumulate: bool) -> None:
+        if not is_emulated():
+            return native.issue(sums, a, b, accumulate)
+        if not accumulate:
+            sums[:] = 0
+        return multiply(sums, a, b)
+
+    return product
+
+
 @specialised
 def wgmma(
     sums: types.Type, a: types.Type, b: types.Type, accumulate: types.Type = True
@@ -146,7 +193,8 @@ def wgmma(
     Args:
         sums: Each warp's accumulator of 16 x N, for its own 16 rows. N is at most 256.
         a: A 64 x K tile of float16, bfloat16, FP8, int8 or float32, which counts as TF32. For the
-            first two it may be in registers: the lanes of `load_a` for each 16 of K, in a vector.
+            first two it may be in registers: each warp's fragments of 16 x K, or a vector with the
+            lanes of `load_a` for each 16 of K.
         b: A K x N tile. All but 16-bit types must be stored along K, so `b` is then a tile's `.T`.
         accumulate: Whether to add the product to the sums, or to replace them.
 
@@ -157,6 +205,8 @@ def wgmma(
         >>> tile.wgmma(sums, a_tile, b_tile.T)
         >>> tile.wgmma_wait(sums)
     """
+    if isinstance(a, Spread):
+        return _from_fragments(sums, a, b)
     if isinstance(a, VectorType):
         return _from_registers(sums, a, b)
     left, right = _operands("wgmma()", sums, a, b)
@@ -193,12 +243,15 @@ def wgmma(
 
 
 @specialised
-def wgmma_wait(sums: types.Type, pending: types.Type = 0) -> DeviceFunction:
+def wgmma_wait(
+    sums: types.Type, pending: types.Type = 0, done: types.Type = False
+) -> DeviceFunction:
     """Wait for the products that `wgmma` has started.
 
     Args:
         sums: Their accumulator, which can be read once none is pending.
         pending: The constant number of the latest products that may still be running.
+        done: True if those are all products into other accumulators, so that `sums` can be read.
 
     Raises:
         KernelTypeError: If `sums` is no accumulator, or `pending` is not constant.
@@ -208,47 +261,12 @@ def wgmma_wait(sums: types.Type, pending: types.Type = 0) -> DeviceFunction:
     """
     require_accumulator("wgmma_wait()", sums)
     count = constant("pending", pending)
+    is_done = int(constant("done", done) or not count)
 
     def wait(sums: Sums) -> None:
         if is_emulated():
             cuda.threadfence_block()
         else:
-            native.wait(sums, count)
+            native.wait(sums, count, is_done)
 
     return wait
-
-
-@specialised
-def store(
-    out: types.Type, index: types.Type, sums: types.Type, epilog: types.Type = None
-) -> DeviceFunction:
-    """Write a warp's sums to an array, through an epilog. Those outside it are dropped.
-
-    Args:
-        out: The array to write.
-        index: The corner in the array, with an index for each axis. The last two are the row and
-            the column.
-        sums: The warp's accumulator.
-        epilog: An epilog to apply on the way, or None.
-
-    Raises:
-        KernelTypeError: If `out` is no plain array, or `sums` is no accumulator.
-
-    Example:
-        >>> tile.store(out, (row, column), sums, epilog)
-    """
-    require_accumulator("store()", sums)
-    if not isinstance(out, types.Array):
-        raise refuse("tile.store() writes an array, as its threads hold no whole MX blocks")
-
-    @inlined
-    def through(out: DeviceArray, index: Index, sums: Sums, epilog: DeviceEpilog) -> None:
-        row, column = fragment_place()
-        for i in unroll(0, sums.rows, 8):
-            for j in unroll(0, sums.columns, 8):
-                both, at = sums[i // 16, j // 8], moved_by(index, row + i, column + j)
-                access.store(out, at, epilog(both[2:] if i & 8 else both[:2], at, out.shape))
-
-    if epilog == types.none:
-        return lambda out, index, sums: through(out, index, sums, identity)
-    return through.py_func

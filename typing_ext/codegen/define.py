@@ -126,11 +126,14 @@ def _run(
     return pack(plan.result, result) if isinstance(result, Registers) else result
 
 
-class Diverting(types.Type):
-    """A call with an argument of such a type follows its function's rule in `DIVERSIONS`."""
-
-
 DIVERSIONS: dict[Hashable, Rule] = {}
+
+
+class Diverting(types.Type):
+    """A type that has its own rules for functions which know nothing of it."""
+
+    def rule_for(self, function: Hashable) -> Rule | None:
+        return DIVERSIONS.get(function)
 
 
 class Operation:
@@ -168,8 +171,8 @@ class Operation:
         return resolved if self.is_variadic else resolved.replace(pysig=self.parameters)
 
     def _plan(self, given: Sequence[types.Type]) -> Plan | None:
-        is_diverted = any(isinstance(t, Diverting) for t in given)
-        rule = DIVERSIONS.get(self.function, self.rule) if is_diverted else self.rule
+        diverted = (t.rule_for(self.function) for t in given if isinstance(t, Diverting))
+        rule = next(diverted, None) or self.rule
         return rule(*(adopted(_without_omitted(t)) for t in given))
 
     def _lower(

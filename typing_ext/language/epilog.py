@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from llvmlite import ir
 
-from ..codegen.define import Callee, Operation, Plan, Value, plan_call
+from ..codegen.define import Callee, Operation, Plan, Value, inlined, plan_call
 from ..codegen.models import struct_of
 from ..codegen.registers import Registers
 from ..codegen.softfloat import F64, I64
@@ -30,6 +30,7 @@ from ..memory.bundle import Parts
 from ..memory.operands import PYTHON_FLOAT, OperandArray, Slot, serial_numbers
 from ..memory.position import Position, coordinates, inside, lies_within, make_position, rank_of
 from ..memory.transfer import branch
+from ..tensor_cores.fragments import Spread, plan_elementwise
 from ..vectors.convert import convert
 from ..vectors.duals import Dual, dual_like, primal_type
 from ..vectors.masks import select
@@ -172,6 +173,14 @@ def _plan_function(epilog: "EpilogType", x: types.Type) -> Plan:
     return Plan(x, emit)
 
 
+_run_on = inlined(lambda v, epilog: epilog(v))
+
+
+def _on_a_matrix(epilog: "EpilogType", matrix: Spread) -> Plan:
+    plan = plan_elementwise(_run_on, matrix, epilog)
+    return Plan(plan.result, lambda epilog, matrix, *_: plan.emit(matrix, epilog))
+
+
 def _within(chain: Plan, epilog: Value, v: Value, index: Value, shape: Value) -> Registers:
     """Run the chain only where the index lies in the shape. Lanes outside come out as zero."""
     builder, count = v.builder, chain.result.count
@@ -192,6 +201,8 @@ def _within(chain: Plan, epilog: Value, v: Value, index: Value, shape: Value) ->
 def _call(
     epilog: "EpilogType", v: types.Type, index: types.Type = None, shape: types.Type = None
 ) -> Plan:
+    if index == types.none and isinstance(v, Spread):
+        return _on_a_matrix(epilog, v)
     if index == types.none:
         return _plan_function(epilog, v)
     if not isinstance(primal_type(v), Vector):

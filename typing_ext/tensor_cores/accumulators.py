@@ -4,8 +4,8 @@ import operator
 
 from llvmlite import ir
 
-from ..codegen.define import Plan, Value, attributes, device_function, extend
-from ..codegen.registers import Registers
+from ..codegen.define import Plan, Value, device_function, extend
+from ..codegen.registers import Registers, batched
 from ..codegen.softfloat import I64
 from ..compat import DataModelManager, cgutils, models, register_model, types
 from ..core.errors import refuse
@@ -13,23 +13,30 @@ from ..core.formats import COMPLEX, FLOAT32, FLOAT64, INT32, Format
 from ..core.types import Vector, common_count, constant, describe, named_format
 from ..memory.position import coordinates, rank_of
 from ..vectors.arithmetic import operand
+from .fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, LANES, Spread, broadcast, common_shape
 
-FRAGMENT_ROWS, FRAGMENT_COLUMNS, LANES = 16, 8, 4
 _MOST_REGISTERS = 256
 
 
-class Accumulator(types.Type):
+class Accumulator(Spread):
     """The type of a warp's sums. Its value points to one thread's share of them.
 
     That share stays in registers as long as its indices are constant.
     """
 
+    mutable = True  # Numba then lowers `+=` as itself, and not as `+`.
+
     def __init__(self, rows: int, columns: int, format: Format) -> None:
-        self.rows, self.columns, self.format = rows, columns, format
         self.count = rows * columns // 32  # for each thread
-        super().__init__(
-            f"accumulator({rows} x {columns}{f', {format}' * (format is not FLOAT32)})"
-        )
+        name = f"accumulator({rows} x {columns}{f', {format}' * (format is not FLOAT32)})"
+        super().__init__(rows, columns, format, name)
+
+    def read(self, value: Value) -> list[Value]:
+        fragments = batched(list(map(value.builder.load, slots(value))), LANES)
+        return [
+            value.beside(self.piece, Registers(value.builder, self.format, LANES, x))
+            for x in fragments
+        ]
 
 
 @register_model(Accumulator)
@@ -114,8 +121,28 @@ def _get(sums: types.Type, index: types.Type) -> Plan:
     return Plan(Vector(sums.format, LANES), emit)
 
 
+def assign(sums: Value, given: Value) -> None:
+    """Set all the sums to a scalar, or to a matrix that broadcasts."""
+    kind, is_matrix = sums.type, isinstance(given.type, Spread)
+    pieces = broadcast(given, kind) if is_matrix else [given] * len(kind.pieces)
+    lanes = [lane for piece in pieces for lane in operand(piece, kind.format, LANES).lanes()]
+    for lane, slot in zip(lanes, slots(sums), strict=True):
+        sums.builder.store(lane, slot)
+
+
+def require_room(sums: Accumulator, given: types.Type) -> None:
+    if common_shape([sums, given]) != (sums.rows, sums.columns):
+        raise refuse(f"{given} does not fit in an {sums}")
+
+
 @extend(operator.setitem, Accumulator)
 def _set(sums: types.Type, index: types.Type, v: types.Type) -> Plan:
+    require_accumulator("an assignment to items", sums)
+    if isinstance(index, types.SliceType):
+        if getattr(index, "literal_value", slice(None)) != slice(None):
+            raise refuse(f"an {sums} takes only the slice [:]")
+        require_room(sums, v)
+        return Plan(types.none, lambda sums, _, v: assign(sums, v))
     _require_pair(sums, index)
     common_count("a fragment", Vector(sums.format, LANES), v)
 
@@ -126,10 +153,3 @@ def _set(sums: types.Type, index: types.Type, v: types.Type) -> Plan:
             sums.builder.store(lane, slot)
 
     return Plan(types.none, emit)
-
-
-@attributes(Accumulator)
-def _attribute(sums: Accumulator, name: str) -> Plan:
-    if name not in ("rows", "columns"):
-        raise refuse(f"an accumulator has no attribute .{name}")
-    return Plan(types.literal(getattr(sums, name)), lambda _: I64(getattr(sums, name)))

@@ -33,7 +33,9 @@ class Sums(Protocol):
     columns: int
 
     def __getitem__(self, fragment: tuple[int, int], /) -> Vector: ...
-    def __setitem__(self, fragment: tuple[int, int], v: Vector | float, /) -> None: ...
+    def __setitem__(
+        self, place: tuple[int, int] | slice, v: "Vector | Sums | float", /
+    ) -> None: ...
 
 
 class DeviceTensorMap(Protocol):

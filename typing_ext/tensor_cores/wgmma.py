@@ -12,6 +12,7 @@ from ..compat import types
 from ..core.formats import FLOAT32, INTEGERS
 from ..core.types import Vector, constant
 from .accumulators import Accumulator, slots
+from .fragments import Fragments
 from .tiles import PANEL_BYTES, SWIZZLE_ROWS, Layout, SharedTile
 
 _STEP_BYTES = 32  # along K, in one instruction
@@ -36,7 +37,7 @@ def _descriptor(tile: Value, k_major: bool, step: int) -> ir.Value:
     )
 
 
-def _text(sums: Accumulator, a: Layout | Vector, b: Layout) -> str:
+def _text(sums: Accumulator, a: Layout | Vector | Fragments, b: Layout) -> str:
     """Return the PTX, whose operands are the sums, a's descriptor or words, b's, and a flag."""
     count, depth = sums.count, _STEP_BYTES // b.format.dtype.itemsize
     words = 1 if isinstance(a, Layout) else 4
@@ -80,12 +81,18 @@ def _update(sums: Value, change: Callable[[list[ir.Value]], list[ir.Value]]) -> 
 
 
 @device_function
-def issue(sums: Accumulator, a: SharedTile | Vector, b: SharedTile, accumulate: types.Type) -> Plan:
+def issue(
+    sums: Accumulator, a: SharedTile | Vector | Fragments, b: SharedTile, accumulate: types.Type
+) -> Plan:
     """Start multiplying `a` by `b` into `sums`, as one group of instructions for all of K."""
     steps = b.layout.shape[0] * b.layout.format.dtype.itemsize // _STEP_BYTES
-    text = _text(sums, a if isinstance(a, Vector) else a.layout, b.layout)
+    text = _text(sums, a.layout if isinstance(a, SharedTile) else a, b.layout)
 
     def first_operand(a: Value, step: int) -> list[ir.Value]:
+        if isinstance(a.type, Fragments):
+            return [
+                w for piece in a.type.read(a)[2 * step :][:2] for w in piece.registers().words()
+            ]
         if isinstance(a.type, Vector):
             return a.registers().words()[4 * step : 4 * step + 4]
         return [_descriptor(a, not a.type.layout.is_transposed, step)]
@@ -108,16 +115,16 @@ def issue(sums: Accumulator, a: SharedTile | Vector, b: SharedTile, accumulate: 
 
 
 @device_function
-def wait(sums: Accumulator, pending: types.Type) -> Plan:
+def wait(sums: Accumulator, pending: types.Type, is_done: types.Type) -> Plan:
     """Wait until at most `pending` groups are running.
 
-    A wait for all of them also redefines the sums, so that no read of them moves above it.
+    If the sums are then done, it redefines them, so that no read of them moves above it.
     """
     count = constant("pending", pending)
     text = f"wgmma.wait_group.sync.aligned {count:d};"
 
-    def emit(sums: Value, _: Value) -> None:
-        if count:
+    def emit(sums: Value, *_: Value) -> None:
+        if not constant("is_done", is_done):
             emit_ptx(sums.builder, text, "", [], False)
         else:
             _update(sums, lambda held: _in_place(sums.builder, text, held))

@@ -169,24 +169,26 @@ def for_hopper(dtype, depth, is_causal, has_change):
                 top, total, _ = exponentials(
                     scores, top, total, change, (batch, head, row, 0), keys
                 )
-                weights = scores.astype(dtype)
+                weights, values = scores.astype(dtype), v_tiles[tile.receive(v_ring, step)]
                 sums[:] = 0
                 for n in range(1, steps):  # The next scores are multiplied with the last weights.
                     stage = tile.receive(k_ring, step + 1)
                     tile.sync(1 + group, 256)
                     tile.wgmma(scores, queries, k_tiles[stage].T, False)
-                    tile.wgmma(sums, weights, v_tiles[tile.receive(v_ring, step)])
+                    tile.wgmma(sums, weights, values)
                     tile.arrive(following, 256)
                     tile.wgmma_wait(scores, 1, done=True)
                     tile.release(k_ring, step + 1)
                     corner = batch, head, row, n * KEYS
                     top, total, shrink = exponentials(scores, top, total, change, corner, keys)
+                    # With no barrier here, ptxas would wait for the sums before the exponentials.
+                    values = v_tiles[tile.receive(v_ring, step + 1)]
                     tile.wgmma_wait(sums)
                     tile.release(v_ring, step)
                     weights, step = scores.astype(dtype), step + 1
                     sums *= shrink
                 tile.release(q_ring, tiles)
-                tile.wgmma(sums, weights, v_tiles[tile.receive(v_ring, step)])
+                tile.wgmma(sums, weights, values)
                 tile.tma_wait()  # The last tile's result has left shared memory.
                 tile.wgmma_wait(sums)
                 tile.release(v_ring, step)

@@ -91,14 +91,11 @@ class Rows(Rule):
         g, found = Backward(g, wants).through(chain, y).run(g.dtype)
         rows, statistics = (h, _as_matrix(extras[0])) if self._is_norm else (y, None)
         arguments = _as_matrix(rows), _as_matrix(g), weight, statistics
-        options = self._kind, format_of(h.dtype), (wants(weight), wants(bias))
-        dh, sums = run(plan_backward, arguments, options)
+        summed = tuple([format_of(own.dtype) if wants(own) else None for own in (weight, bias)])
+        dh, *sums = run(plan_backward, arguments, (self._kind, format_of(h.dtype), summed))
         for own in filter(wants, (x, residual)):
             found[id(own)] = (dh if h.ndim == 2 else dh.view(h.shape)).to(own.dtype)
-        for number, own in enumerate((weight, bias)):
-            if wants(own):
-                found[id(own)] = sums[number, : len(own)].to(own.dtype)
-        return found
+        return found | dict(zip(map(id, filter(wants, (weight, bias))), sums, strict=True))
 
 
 class CrossEntropy(Rule):

@@ -15,6 +15,7 @@ import devkit as dk
 from . import (  # noqa: F401
     allocator,
     arithmetic,
+    attention,
     bandwidth,
     distributed,
     experts,

@@ -54,6 +54,10 @@ SECTIONS = {
         "diagonal_product": ("Five-diagonal matrix by a vector", COPY),
         "collective_kernels": ("The collectives' kernels", COPY),
     },
+    "Attention": {
+        "attention": ("The course's forward attention", "of cuDNN's speed"),
+        "attention_soft_cap": ("With a soft cap", "of compiled FlexAttention's speed"),
+    },
     "Training": {
         "train_mlp": ("RMSNorm and a SwiGLU MLP, both passes", "of the faster torch's speed"),
         "rows_backward": ("The backward pass of norms and softmax", "of the faster torch's speed"),

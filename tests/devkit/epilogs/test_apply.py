@@ -104,8 +104,7 @@ def test_what_is_not_an_array_or_an_epilog(x):
 
 def test_torch_on_the_host_and_gradients(torch):
     x = torch.nn.Parameter(torch.tensor([-1.0, 2.0], dtype=torch.bfloat16))
-    with pytest.raises(ValueError, match=r"torch\.no_grad\(\)"):
-        dk.apply(x, dk.relu)
+    assert dk.apply(x, dk.relu).requires_grad
     with torch.no_grad():
         assert torch.equal(dk.apply(x, dk.relu, dtype=torch.float32), torch.tensor([0.0, 2.0]))
 
@@ -154,14 +153,13 @@ def test_a_repeated_call_follows_its_arguments(rng):
 
 
 @pytest.mark.gpu
-def test_a_repeated_call_still_refuses_gradients_and_hazards(torch):
+def test_a_repeated_call_still_records_gradients_and_refuses_hazards(torch):
     x, other = torch.ones(2, 64, device="cuda")
     b = torch.ones(64, device="cuda", requires_grad=True)
     with torch.no_grad():
         for _ in range(2):
             dk.apply(x, dk.bias(b))
             dk.apply(x[:32], keep(other[4:36]))
-    with pytest.raises(ValueError, match="requires grad"):
-        dk.apply(x, dk.bias(b))
+    assert dk.apply(x, dk.bias(b)).requires_grad
     with pytest.raises(ValueError, match="overlaps x"):
         dk.apply(x[:32], keep(x[4:36]))

@@ -29,6 +29,7 @@ from .fft.block import block_fft
 from .gemm.matmul import matmul
 from .geometry import cross, norm
 from .halo import load_tile
+from .mlir.loading import install_with_the_compiler as _install_with_the_compiler
 from .reduce.block import block_reduce, block_scan
 from .reduce.grid import grid_reduce
 from .reduce.grid_scan import grid_scan
@@ -130,6 +131,7 @@ __all__ = [
 ]
 __all__ += vectors.NAMED | _FUNCTIONS
 globals().update(vectors.NAMED | _FUNCTIONS)
+_install_with_the_compiler()
 
 
 def __getattr__(name: str) -> object:

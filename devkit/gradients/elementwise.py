@@ -13,7 +13,7 @@ from ..mx.target import blocked_along
 from ..rows.swiglu import swiglu, times_silu
 from .rule import Gradients, Outline, Rule, Wants, computed, dtype_of, format_of
 from .stages import Backward, needed_by, needs_its_input
-from .trees import Arguments
+from .trees import Arguments, changed
 
 
 class Apply(Rule):
@@ -29,7 +29,7 @@ class Apply(Rule):
         ]
 
     def forward(self, given: Arguments, out: object, extras: Sequence[torch.Tensor]) -> None:
-        apply(**given | {"out": out})
+        apply(**changed(given, out=out))
 
     def needed(self, given: Arguments, result: torch.Tensor, wants: Wants) -> Iterable[object]:
         x, chain = self.parts(given)
@@ -54,7 +54,7 @@ class Swiglu(Apply):
         return given["gate"], times_silu(given["up"]) | optional_epilog(given["epilog"])
 
     def forward(self, given: Arguments, out: object, extras: Sequence[torch.Tensor]) -> None:
-        swiglu(**given | {"out": out})
+        swiglu(**changed(given, out=out))
 
 
 class Quantize(Rule):
@@ -64,4 +64,4 @@ class Quantize(Rule):
         return [Outline(shape, dtype, axis_from_the_end("x", shape, axis))]
 
     def forward(self, given: Arguments, out: object, extras: Sequence[torch.Tensor]) -> None:
-        quantize(**given | {"out": out})
+        quantize(**changed(given, out=out))

@@ -34,7 +34,8 @@ RULES: dict[str, Rule] = {
     "cross_entropy": CrossEntropy(),
     **{kind: Rows(kind) for kind in ("rms_norm", "layer_norm", "softmax")},  # type: ignore[arg-type]
 }
-Tensors, Fact = Sequence[torch.Tensor], TypeVar("Fact")
+Tensors = Sequence[torch.Tensor]
+Fact = TypeVar("Fact")
 _FACTS: dict[Hashable, Any] = {}
 _MOST_FACTS = 4096
 

@@ -44,7 +44,7 @@ from .rule import (
     widened,
 )
 from .stages import Backward, needed_by, split
-from .trees import Arguments
+from .trees import Arguments, changed
 
 Extras = Sequence[torch.Tensor]
 
@@ -110,12 +110,14 @@ def _dropped(given: Arguments) -> list[int]:
 
 
 def _scaling_of(given: Arguments) -> Scaling:
-    return checked_scaling(*map(given.get, ("a", "alpha", "a_scale", "b_scale", "c", "beta")))
+    return checked_scaling(
+        *[given[key] for key in ("a", "alpha", "a_scale", "b_scale", "c", "beta")]
+    )
 
 
 def _settings_of(given: Arguments) -> Settings:
     names = "fast_accumulation", "memory_limit", "sm_count", "precision"
-    return checked_settings(*map(given.get, names))
+    return checked_settings(*[given[name] for name in names])
 
 
 def _chains(given: Arguments) -> tuple[Epilog, Epilog]:
@@ -132,7 +134,7 @@ def _turned(x: Factor) -> Factor:
 
 
 def _factor_gradient(
-    left: Factor, right: Factor, like: torch.Tensor, **options: object
+    left: Factor, right: Factor, like: torch.Tensor, options: Arguments
 ) -> torch.Tensor:
     """Return left @ right, summed over the batches that `like` lacks, and laid out as it is."""
     shapes = _shape_of(left)[:-2], _shape_of(right)[:-2]
@@ -141,7 +143,7 @@ def _factor_gradient(
         each = matmul(left, right, dtype=widened(natural_dtype(left, right)), **options)
         return (each if like.is_complex() else each.real).sum_to_size(like.shape).to(like.dtype)
     if like.stride(-2) == 1 and like.stride(-1) > 1:
-        return _factor_gradient(_turned(right), _turned(left), like.mT, **options).mT
+        return _factor_gradient(_turned(right), _turned(left), like.mT, options).mT
     return matmul(left, right, dtype=like.dtype, **options).view(like.shape)
 
 
@@ -159,8 +161,9 @@ class Matmul(Rule):
         kept = [n for axis, n in enumerate(shape, -len(shape)) if axis not in _dropped(given)]
         made = [Outline(kept, given["dtype"] or dtype_of(natural))]
         if records and (given["gate"] is not None or _chains(given)[1]._steps):
-            dtypes = [x for x in (made[0].dtype, dtype_of(natural)) if x.is_floating_point]  # type: ignore[union-attr]
-            made.append(Outline(product, max(dtypes or [made[0].dtype], key=lambda x: x.itemsize)))
+            both: list[torch.dtype] = [made[0].dtype, dtype_of(natural)]
+            dtypes = [x for x in both if x.is_floating_point]
+            made.append(Outline(product, max(dtypes or both[:1], key=lambda x: x.itemsize)))
         return made
 
     def forward(self, given: Arguments, out: object, extras: Extras) -> None:
@@ -168,15 +171,15 @@ class Matmul(Rule):
             for made in out, *extras:  # Rows past the last group would poison the gradients.
                 made.zero_()
         if not extras:
-            return matmul(**given | {"out": out})
+            return matmul(**changed(given, out=out))
         (head, tail), z = _chains(given), extras[0]
         if given["gate"] is None:
-            return matmul(**given | {"out": out, "epilog": head | stages.save(z) | tail})
+            return matmul(**changed(given, out=out, epilog=head | stages.save(z) | tail))
         if z.shape[-1] % 2:
             raise ValueError(f"a gate needs an even number of columns, and b has {z.shape[-1]}")
         # A pass of its own is quicker than writing both z and the result behind the product.
         dropped, (first, second) = _dropped(given), _sides(z, given["pairs"])
-        matmul(**given | {"out": z.squeeze(dropped), "epilog": None, "gate": None, "dtype": None})
+        matmul(**changed(given, out=z.squeeze(dropped), epilog=None, gate=None, dtype=None))
         whole = out.unsqueeze(-2) if dropped else out  # type: ignore[attr-defined]
         return apply(first, _gated(gate_of(given["gate"]), second) | tail, whole)
 
@@ -216,8 +219,8 @@ class Matmul(Rule):
 
         def settle(x: torch.Tensor, gradient: torch.Tensor) -> None:
             gradient = gradient if x.is_complex() else gradient.real
-            is_by_group = groups and x.ndim == 3
-            found[id(x)] = groups.summed(gradient, x) if is_by_group else gradient.to(x.dtype)
+            by_group = groups if x.ndim == 3 else None
+            found[id(x)] = by_group.summed(gradient, x) if by_group else gradient.to(x.dtype)
 
         if wants(c := given["c"]):
             shown = dz.squeeze(_dropped(given)) if c.ndim <= dz.ndim - len(_dropped(given)) else dz
@@ -277,9 +280,9 @@ def _factor_gradients(
     if len(_shape_of(right)) == 2 and isinstance(left, torch.Tensor):  # The batch is more rows.
         left, dz = left.flatten(0, -2), dz.flatten(0, -2)
     if wants(a):
-        found[id(a)] = _factor_gradient(dz, _turned(right), left, **options).reshape(a.shape)
+        found[id(a)] = _factor_gradient(dz, _turned(right), left, options).reshape(a.shape)
     if wants(b):
-        found[id(b)] = _factor_gradient(_turned(left), dz, right, **options).reshape(b.shape)
+        found[id(b)] = _factor_gradient(_turned(left), dz, right, options).reshape(b.shape)
     return found
 
 

@@ -77,7 +77,8 @@ class Rows(Rule):
     def backward(
         self, given: Arguments, result: torch.Tensor, extras: Extras, g: torch.Tensor, wants: Wants
     ) -> Gradients:
-        x, residual, weight, bias = map(given.get, ("x", "residual", "weight", "bias"))
+        tensors: list[torch.Tensor] = [*map(given.get, ("x", "residual", "weight", "bias"))]
+        x, residual, weight, bias = tensors
         chain, h, y = (
             optional_epilog(given["epilog"]),
             given["x"] if residual is None else extras[1],

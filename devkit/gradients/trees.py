@@ -20,7 +20,7 @@ from ..gemm.gating import gate_of
 from ..mx.array import MXArray
 from ..mx.formats import DType
 from ..mx.per_tensor import FP8Array
-from ..runtime.arrays import numpy_dtype
+from ..runtime.arrays import DTypeLike, numpy_dtype
 from ..runtime.arrays.tensors import to_torch_dtype
 
 Arguments: TypeAlias = dict[str, Any]  # These are a public function's arguments, by name.
@@ -36,13 +36,17 @@ _MAKERS: dict[str, Callable[..., object]] = {
 }
 
 
+def changed(given: Arguments, **others: object) -> Arguments:
+    return given | others
+
+
 @torch.compiler.assume_constant_result
 def _gate_key(function: Callable[..., object]) -> str:
-    return gate_of(function)._steps[0].key
+    return gate_of(function)._steps[0].key  # type: ignore[arg-type]
 
 
 @torch.compiler.assume_constant_result
-def _dtype_name(dtype: object) -> str:
+def _dtype_name(dtype: DTypeLike) -> str:
     return str(to_torch_dtype(np.dtype(numpy_dtype(dtype)))).removeprefix("torch.")
 
 

@@ -161,6 +161,12 @@ def install(
     cuda.set_memory_manager(MemoryManager)
 
 
+def is_chosen() -> bool:
+    """Return whether `install` or the environment has chosen this allocator."""
+    cuda.cudadrv.driver._ensure_memory_manager()
+    return cuda.cudadrv.driver._memory_manager is MemoryManager
+
+
 def manager_of(context: Context) -> MemoryManager:
     """Return the context's plugin, or raise RuntimeError if it is not devkit's."""
     if not isinstance(manager := context.memory_manager, MemoryManager):

@@ -20,7 +20,7 @@ from .formats import Element
 
 clamp, isfinite = FUNCTIONS["clamp"], FUNCTIONS["isfinite"]
 _E4M3, _FLOAT, _BYTE = E4M3.dtype, vector(np.float32, 1), vector(np.uint8, 1)
-_ONE, _NAN = map(np.float32, (1, "nan"))
+_ONE, _NAN = np.float32(1), np.float32("nan")
 _TAME = np.float32(2**60)  # Within this, no step of a division overflows or loses a bit.
 _LARGEST_FP4, _SMALLEST_SCALE, _LARGEST_SCALE = map(np.float32, (6, 2**-6, 448))
 _SMALLEST_TENSOR_SCALE = np.float32(2**-120)  # Below it, a block's factor would overflow.
@@ -39,7 +39,7 @@ def divided(x: Vector, divisor: np.float32, amax: np.float32) -> Vector:
     one step brings the quotient within a unit in the last place, and the next rounds it correctly.
     """
     if not (1 / _TAME < divisor < _TAME and amax < _TAME):
-        return x / divisor
+        return x / divisor  # type: ignore[operator]
     reciprocal = _over(_ONE, divisor)
     quotient = x * reciprocal
     for _ in unroll(2):

@@ -42,7 +42,8 @@ def placed_blocks(
         data, scales = data.view(scheme.element.stored.dtype), scales.view(scheme.scale.dtype)
     parts = placed(data, device), placed(scales, device)
     tensor_scale = None if outer is None else placed(outer, device)
-    q = MXArray(*parts, *fields._replace(axis=-1), tensor_scale).with_axis(fields.axis)
+    by_rows = fields._replace(axis=-1)._asdict()
+    q = MXArray(*parts, **by_rows, tensor_scale=tensor_scale).with_axis(fields.axis)
     if scheme.is_mx:
         origins.remember(q.data, q.format, q.length)
     return q

@@ -32,7 +32,7 @@ def _cuts(index: Index, shape: Shape) -> list[Cut]:
     def cut(axis: int, item: Any) -> Cut:
         if isinstance(item, slice):
             return range(shape[axis])[item]
-        if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+        if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0) > 0:
             raise IndexError(f"an MXArray takes integers, slices and ..., not {item!r:.60}")
         if not -shape[axis] <= operator.index(item) < shape[axis]:
             raise IndexError(f"index {item} is outside axis {axis} of shape {shape}")
@@ -110,7 +110,9 @@ def sliced(q: "MXArray", index: Index) -> dict[str, Any]:
         "length": len(along),
     }
     if q.tensor_scale is not None and math.prod(arrays.shape_of(q.tensor_scale)) != 1:
-        if fields["data"].ndim > 1 and any(isinstance(cut, int) for cut in cuts[-2:]):
+        if len(arrays.shape_of(fields["data"])) > 1 and any(
+            isinstance(cut, int) for cut in cuts[-2:]
+        ):
             raise ValueError("each matrix has a tensor scale, so take its line with a slice")
         whole = [range(1) if isinstance(cut, range) else 0 for cut in cuts[-2:]]
         fields["tensor_scale"] = _view(q.tensor_scale, [*cuts[:-2], *whole])

@@ -92,7 +92,7 @@ def logits_gradient(
     """Turn the logits into their gradient. The three arrays have a last axis, of 1, 2 and 1."""
     row = with_column(at.index, 0)
     label, both = np.int64(labels[row]), load(statistics, row, 2)
-    lane = np.int32(min(max(label - at.column, -1), len(v)))
+    lane = np.int32(min(max(label - at.column, -1), len(v)))  # type: ignore[arg-type]
     chances = exp_below(v - both[0], both[1])
     is_chosen = (at.columns - at.column).astype(np.int32) == lane
     return v.dtype(0) if label == IGNORED else where(is_chosen, chances - 1, chances) * g[row]

@@ -11,7 +11,8 @@ from typing_ext.core.errors import DTypeError
 from .arrays.checks import GradientError
 from .arrays.tensors import is_tracing
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 OPERATIONS: dict[str, Callable[..., object]] = {}
 DEFAULTS: dict[str, dict[str, object]] = {}
 

@@ -11,10 +11,10 @@ from .arrays.tensors import is_tracing, untraced
 from .calls import MISSED, Arguments, native, run, run_in_python
 from .device.driver import StreamLike, stream_handle
 from .device.geometry import Extents
-from .device.target import Target
+from .device.target import Target, uses_gpu
 from .launch.parameters import Converted
 from .launch.signatures import signature_of
-from .launch.steps import ForeignKernel
+from .launch.steps import OTHER_COMPILERS, ForeignKernel
 from .operations.plan import LaunchPlan
 
 
@@ -28,6 +28,8 @@ def plan_launch(
     stream: int | None,
 ) -> LaunchPlan:
     plan = LaunchPlan(target, stream)
+    if compiler := OTHER_COMPILERS.get(type(kernel)):
+        kernel = compiler.specialise(kernel, args, target)
     plan.launch(kernel, grid, block, args, shared, is_users=True)
     return plan
 
@@ -71,7 +73,10 @@ def launch(
     cleanups: Cleanups = []
     if isinstance(kernel, ForeignKernel):
         return run(plan_launch, (kernel._values_of(args),), options)
-    if extensions := getattr(kernel, "extensions", None):
+    compiler = OTHER_COMPILERS.get(type(kernel))
+    if compiler and uses_gpu() and compiler.needs_its_own_launcher(kernel):
+        return kernel[grid, block, handle or 0, shared](*args)
+    if not compiler and (extensions := getattr(kernel, "extensions", None)):
         prepare = [
             functools.partial(extension.prepare_args, stream=handle or 0, retr=cleanups)
             for extension in reversed(extensions)

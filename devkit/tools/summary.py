@@ -17,6 +17,7 @@ from typing_ext.compat import CUDADispatcher, assembly
 from ..runtime.device.architecture import architecture_for, occupancy
 from ..runtime.device.geometry import Extents, Geometry
 from ..runtime.launch.signatures import signature_of
+from ..runtime.launch.steps import OTHER_COMPILERS
 from . import findings, tables
 from .findings import Finding
 from .instructions import KINDS, Instruction, instructions
@@ -140,8 +141,13 @@ def summary(
     Example:
         print(dk.summary(kernel, x, out, cc=(9, 0)))
     """
-    target, parameters = architecture_for(cc), signature_of(kernel, args)
-    threads, built = _threads(kernel, block, shared), assembly.assemble(kernel, parameters, target)
+    target, compiler = architecture_for(cc), OTHER_COMPILERS.get(type(kernel))
+    parameters = () if compiler else signature_of(kernel, args)
+    threads = _threads(kernel, block, shared)
+    if compiler:
+        built = compiler.assemble(kernel, args, target)
+    else:
+        built = assembly.assemble(kernel, parameters, target)
     registers = _figure(r"(?i)used (\d+) registers", built.report)
     if not registers:
         raise RuntimeError(f"the linker's report names no register count:\n{built.report}")
@@ -156,6 +162,9 @@ def summary(
     alignments = findings.alignments_of(dict(zip(names, args, strict=True)))
 
     def find() -> list[Finding]:
+        if compiler:  # The other findings need numba-cuda's types and lines.
+            start = kernel.py_func.__code__.co_filename, kernel.py_func.__code__.co_firstlineno
+            return [findings.spills(start, spill_bytes)] if spill_bytes else []
         traced, typed = trace(kernel, parameters, target), dict(zip(names, parameters, strict=True))
         return [
             *findings.float64(traced),

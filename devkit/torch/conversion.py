@@ -168,7 +168,7 @@ def convert(
         raise ValueError("a checkpoint has its own formats, so give no format or block with it")
     weights = checkpoint if isinstance(checkpoint, Mapping) else load_checkpoint(checkpoint)
     fresh = {
-        layer: made for layer in bar(layers) if (made := _stored(weights, layers[layer], layer))
+        layer: found for layer in bar(layers) if (found := _stored(weights, layers[layer], layer))
     }
     _check_fit(model, weights, {f"{name}.weight" for layer in fresh for name in layers[layer]})
     for layer, made in fresh.items():

@@ -10,9 +10,10 @@ from ..mx.array import MXArray
 from ..mx.exchange import in_torch
 from ..mx.formats import BlockShape, FormatName
 from ..mx.quantize import quantize
+from ..runtime.arrays import ArrayLike
 
 
-def _as_bytes(part: object) -> torch.Tensor:
+def _as_bytes(part: ArrayLike) -> torch.Tensor:
     """`module.half()` would convert a buffer of floats, and leaves bytes as they are."""
     return torch.atleast_1d(in_torch(part)).detach().contiguous().view(torch.uint8)
 

@@ -80,7 +80,7 @@ DeviceFunction = Callable[..., Any]  # Its result's type is known only when a ke
 TypeT = TypeVar("TypeT", bound=types.Type)
 Lookup = Callable[[TypeT, str], "Plan | Operation | None"]
 inlined = cuda.jit(device=True, forceinline=True)
-_jitted = functools.cache(inlined)
+jitted = functools.cache(inlined)
 
 
 def following_fastmath(rule: Rule) -> Rule:
@@ -300,7 +300,7 @@ def plan_call(function: Callable[..., object] | types.Type, *argument_types: typ
     typing = cuda_target.typing_context
     callee = function if isinstance(function, types.Type) else typing.resolve_value_type(function)
     if isinstance(callee, PlainFunction):
-        callee = _jitted(callee.function)._numba_type_
+        callee = jitted(callee.function)._numba_type_
     resolved = typing.resolve_function_type(callee, argument_types, {})
     if resolved is None:
         raise refuse(f"{callee} cannot be called with ({', '.join(map(str, argument_types))})")

@@ -94,6 +94,14 @@ def assemble(
     return Assembly(ptx, linked_ptx, report, cubin)
 
 
+def assemble_ptx(ptx: str, cc: Architecture, max_registers: int | None) -> Assembly:
+    """Assemble the linked PTX that another compiler made."""
+    linker = _VerboseLinker(max_registers, cc=cc)
+    linker.add_ptx(ptx.encode())
+    cubin = bytes(linker.complete().code)
+    return Assembly(ptx, ptx, linker.info_log, cubin)
+
+
 def keep_the_types(
     original: Callable[..., CUDACompileResult], *args: Any, **keywords: Any
 ) -> CUDACompileResult:

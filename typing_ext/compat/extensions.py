@@ -30,6 +30,7 @@ from numba.cuda.typing.templates import (
     Signature,
     make_callable_template,
 )
+from numba.cuda.typing.typeof import typeof_impl
 
 PrintedValue = tuple[str, list[ir.Value]]  # a printf format, and the values that it takes
 
@@ -250,6 +251,11 @@ def add_printer(type_class: type[types.Type], printer: Callable[..., PrintedValu
         print_item.register(type_class)(functools.partial(printer, print_item))
 
     when_typing_starts(register)
+
+
+def type_values_as(kind: type, type_of: Callable[..., types.Type]) -> None:
+    """Let kernels use the instances of another library's class, with the types of `type_of`."""
+    typeof_impl.register(kind)(lambda value, context: type_of(value))
 
 
 def add_dtype(dtype: np.dtype[Any], numba_type: types.Type) -> None:

@@ -230,12 +230,12 @@ def install() -> None:
     """Apply each patch, now or when typing first starts. Call this once."""
     for patch in PATCHES:
         if patch.when == "import":
-            _apply(patch)
+            apply(patch)
         else:
-            extensions.when_typing_starts(functools.partial(_apply, patch))
+            extensions.when_typing_starts(functools.partial(apply, patch))
 
 
-def _apply(patch: Patch) -> None:
+def apply(patch: Patch) -> None:
     owners = patch.find_owners()
     if not owners:
         raise ImportError(f"devkit patches {patch.owner}, which this numba-cuda does not have")

@@ -81,7 +81,7 @@ def _astype(v: Dual, dtype: types.Type) -> Plan:
 
 @inlined
 def _mean_of_ties(v: hints.Vector, y: float) -> float:
-    return where(v == y, v, 0).sum() / where(v == y, 1, 0).sum()
+    return where(v == y, v, 0).sum() / where(v == y, 1, 0).sum()  # type: ignore[comparison-overlap]
 
 
 def _extreme(name: str) -> Callable[[Dual], Plan]:

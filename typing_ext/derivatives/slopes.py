@@ -23,7 +23,7 @@ _LOG_2, _LOG_10, _ERF = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 @inlined
 def times(t: Vector, slope: Vector) -> Vector:
     """Return t * slope. A lane that does not vary stays so, even where the slope is infinite."""
-    return where(t == 0, t, t * slope)
+    return where(t == 0, t, t * slope)  # type: ignore[comparison-overlap]
 
 
 @inlined

@@ -96,7 +96,7 @@ def _scheme_for(parts: Parts) -> Scheme:
         return scheme_of("nvfp4")
     if element and scales.code in ("U8", "F8_E8M0") and parts.block in (None, (1, BLOCK)):
         return scheme_of(element)
-    if element not in _FP8.values() or scales.code not in _FLOATS:
+    if element is None or element not in _FP8.values() or scales.code not in _FLOATS:
         raise data.error(f"is {data.code} with {scales.code} scales, which devkit does not support")
     if parts.block not in (None, (1, 128), (128, 128)):
         raise data.error(f"has blocks of {parts.block}, and devkit takes (1, 128) or (128, 128)")
@@ -133,7 +133,9 @@ def quantized(parts: Parts) -> Weight:
         if scheme.block:
             found = np.broadcast_to(found, wanted).astype(np.float32, order="C")
         factor = outer.read().astype(np.float32) if outer else np.ones(1, np.float32)
-        factor = (1 / factor if parts.divides else factor).reshape(single if factor.size > 1 else 1)
+        factor = (np.reciprocal(factor) if parts.divides else factor).reshape(
+            single if factor.size > 1 else 1
+        )
         fields = Fields(scheme.format, "rows", -1, shape[-1], scheme.block)  # type: ignore[arg-type]
         held = data.read().view(np.uint8), found.view(scheme.held_scale.dtype)
         return placed_blocks(fields, *held, factor if scheme.has_tensor_scale else None, gpu)

@@ -136,19 +136,19 @@ def _encoders(numba_type: types.Type, is_exact: bool = False) -> list[tuple[int,
 _cached_encoders = functools.lru_cache(maxsize=256)(_encoders)
 
 
-def _array_of(value: object) -> Array:
+def array_of(value: object) -> Array:
     if isinstance(value, (cuda.In, cuda.Out)):
-        array = _array_of(value.value)
+        array = array_of(value.value)
         return replace(array, writable=False) if isinstance(value, cuda.In) else array
     assert isinstance(value, Array)
     return value
 
 
-def _add(parameters: Parameters, numba_type: types.Type, value: Any, target: Target) -> None:
+def add(parameters: Parameters, numba_type: types.Type, value: Any, target: Target) -> None:
     if isinstance(value, Converted):
-        _add(parameters, value.launched, value.value, target)
+        add(parameters, value.launched, value.value, target)
     elif isinstance(numba_type, types.Array):  # Numba's layout starts with two null owners.
-        array = _array_of(value)
+        array = array_of(value)
         for number in (0, 0, array.size, array.dtype.itemsize):
             parameters.add_constant(_INT64(number))
         parameters.add_address(
@@ -161,11 +161,11 @@ def _add(parameters: Parameters, numba_type: types.Type, value: Any, target: Tar
         parameters.add_address(value, None, encode, DESCRIPTOR_BYTES)
         parameters.has_descriptors = True
     elif isinstance(numba_type, (types.Record, Descriptor)):
-        parameters.add_address(_array_of(value))
+        parameters.add_address(array_of(value))
     elif isinstance(value, (Composite, tuple)):
         members = value._members() if isinstance(value, Composite) else value
         for member_type, member in zip(numba_type, members, strict=True):
-            _add(parameters, member_type, member, target)
+            add(parameters, member_type, member, target)
     else:
         is_exact = isinstance(value, Scalar) and value.numba_type == numba_type
         for size, encode in _cached_encoders(numba_type, is_exact):
@@ -178,5 +178,5 @@ def parameters_of(
     """Lay out the arguments of a Numba kernel. Their arrays are specs."""
     parameters = Parameters()
     for numba_type, value in zip(signature, args, strict=True):
-        _add(parameters, numba_type, value, target)
+        add(parameters, numba_type, value, target)
     return parameters

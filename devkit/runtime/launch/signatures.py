@@ -50,14 +50,16 @@ def type_of(value: object) -> types.Type:
     return types.Array(dtype, rank, value.layout or order, readonly=is_read_only)
 
 
+def check_count(name: str, signature: inspect.Signature, args: Sequence[object]) -> None:
+    if len(args) != len(names := signature.parameters):
+        raise TypeError(
+            f"{name} takes {len(names)} arguments ({', '.join(names)}), and got {len(args)}"
+        )
+
+
 def signature_of(kernel: CUDADispatcher, args: Sequence[object]) -> Signature:
     """Return the types that the kernel takes these arguments as."""
     if not isinstance(kernel, CUDADispatcher) or kernel.targetoptions.get("device"):
         raise TypeError(f"kernel must be a @cuda.jit kernel, not {kernel!r}")
-    names = inspect.signature(kernel.py_func).parameters
-    if len(args) != len(names):
-        raise TypeError(
-            f"{kernel.__name__} takes {len(names)} arguments ({', '.join(names)}), "
-            f"and got {len(args)}"
-        )
+    check_count(kernel.__name__, inspect.signature(kernel.py_func), args)
     return kernels.parameter_types(kernel, tuple(map(type_of, args)))

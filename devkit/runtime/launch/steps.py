@@ -2,11 +2,12 @@
 
 import abc
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from typing_ext.compat import CUDADispatcher
+from typing_ext.compat.assembly import Assembly
 
 from ..arrays.array import Array, Buffer
 from ..device.geometry import Geometry
@@ -31,6 +32,20 @@ class ForeignKernel(abc.ABC):
     @abc.abstractmethod
     def _load(self) -> object:
         """Return the kernel for the current GPU, in the form that Numba has its own in."""
+
+
+class OtherCompiler(NamedTuple):
+    """What `launch` and `summary` need for the kernels of a compiler other than numba-cuda.
+
+    `specialise(kernel, args, target)` and `assemble(kernel, args, architecture)` compile one.
+    """
+
+    specialise: Callable[..., ForeignKernel]
+    assemble: Callable[..., Assembly]
+    needs_its_own_launcher: Callable[..., bool]
+
+
+OTHER_COMPILERS: dict[type, OtherCompiler] = {}  # The key is the class of a compiler's kernels.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,100 @@
+"""Hooks into numba-cuda-mlir's type inference, which hand opaque operations to numba-cuda."""
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from numba_cuda_mlir.numba_cuda import types as mlir_types
+from numba_cuda_mlir.numba_cuda.typing.templates import Signature
+
+from typing_ext.compat import types
+from typing_ext.compat.extensions import PlainFunction
+from typing_ext.core.errors import refuse
+from typing_ext.language.unroll import unroll
+
+from .. import tile
+from . import operations
+from .opaque import Opaque, is_opaque, to_mlir, to_numba, type_of_global
+
+Type = mlir_types.Type
+_TILE_NAMES = {id(getattr(tile, name)): name for name in tile.__all__}
+
+
+def type_value(original: Callable[..., Type], context: object, value: object) -> Type:
+    """Return the type of a global. numba-cuda types whatever the other compiler does not know."""
+    if value is unroll:
+        return original(context, range)
+    if callable(value) and id(value) in _TILE_NAMES:
+        raise refuse(
+            f"dk.tile.{_TILE_NAMES[id(value)]} does not work under numba-cuda-mlir; "
+            "compile this kernel with numba.cuda.jit"
+        )
+    if not hasattr(type(value), "_numba_type_") or not isinstance(value._numba_type_, types.Type):  # type: ignore[attr-defined]
+        try:
+            found = original(context, value)
+        except ValueError:
+            # An undecorated function can be handed to devkit, such as to a reduction.
+            if type_of_global(value) is None and not inspect.isfunction(value):
+                raise
+        else:
+            if isinstance(found, Type):
+                return found
+    inner = type_of_global(value)
+    return Opaque(PlainFunction(value) if inner is None else inner)  # type: ignore[arg-type]
+
+
+def is_bridged(callee: object, args: Sequence[Type]) -> bool:
+    """Return whether numba-cuda compiles a call. Tuples and device functions only carry values."""
+    if isinstance(callee, Opaque):
+        return True
+    is_builtin = isinstance(callee, (mlir_types.Function, mlir_types.NumberClass))
+    return is_builtin and any(isinstance(arg, Opaque) for arg in args)
+
+
+def is_bridged_operator(function: object, args: Sequence[Type]) -> bool:
+    if function is operator.getitem and isinstance(args[0], mlir_types.BaseTuple):
+        return False
+    return any(isinstance(arg, Opaque) for arg in args)
+
+
+def type_call(
+    original: Callable[..., Signature | None],
+    context: object,
+    callee: object,
+    args: Sequence[Type],
+    keywords: Mapping[str, Type],
+) -> Signature | None:
+    names, given = tuple(keywords), (*args, *dict(keywords).values())
+    if callee == "static_getitem" and isinstance(args[0], Opaque):
+        if not isinstance(args[1], (int, slice)):
+            return None  # The index is then typed as a variable.
+        index = types.literal(args[1])
+        return to_mlir(operations.builtin(operator.getitem, (args[0].inner, index)).result)(*args)
+    key = getattr(callee, "typing_key", callee)
+    if key is print and any(map(is_opaque, given)):
+        raise refuse("numba-cuda-mlir cannot print devkit's values; print their lanes, as v[0]")
+    if inspect.isbuiltin(callee) and is_bridged_operator(callee, given):
+        plan = operations.builtin(callee, tuple(map(to_numba, given)))
+    elif is_bridged(callee, given):
+        plan = operations.call(to_numba(callee), tuple(map(to_numba, given)), names)
+    else:
+        return original(context, callee, args, keywords)
+    return to_mlir(plan.result)(*given)
+
+
+def type_attribute(
+    original: Callable[..., Type | None], context: object, owner: Type, name: str
+) -> Type | None:
+    if isinstance(owner, Opaque):
+        return to_mlir(operations.attribute(owner.inner, name).result)
+    return original(context, owner, name)
+
+
+def type_assignment(
+    original: Callable[..., Signature | None], context: object, *given: Type
+) -> Signature | None:
+    """Type `target[index] = value`."""
+    if not any(isinstance(t, Opaque) for t in given):
+        return original(context, *given)
+    operations.builtin(operator.setitem, tuple(map(to_numba, given)))
+    return mlir_types.none(*given)

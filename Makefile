@@ -6,7 +6,7 @@ CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13
 INSTALLED := $(VENV)/installed-$(CUDA)
 export FILE
 
-.PHONY: demo test test-slow test-cudapy test-gpu lint docs benchmarks
+.PHONY: demo test test-slow test-cudapy test-mlir test-gpu lint docs benchmarks
 
 demo: $(INSTALLED)
 	$(VENV)/bin/python -m samples.bias_gelu_mx $${FILE:+"$$FILE"}
@@ -20,7 +20,12 @@ test-slow: $(INSTALLED)
 test-cudapy: $(INSTALLED)
 	$(VENV)/bin/python -m tests.cudapy_suite
 
-test-gpu: test test-slow
+test-mlir: $(INSTALLED)
+	$(VENV)/bin/python -m pip install --quiet --editable '.[mlir]'
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 -p tests.under_mlir \
+		tests/typing_ext/vectors tests/typing_ext/memory tests/devkit/epilogs tests/devkit/reduce
+
+test-gpu: test test-slow test-mlir
 	$(VENV)/bin/python -m pytest -q -m whole_card
 	$(VENV)/bin/python -m tests.numba_suite
 

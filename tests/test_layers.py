@@ -10,7 +10,7 @@ DEVKIT = """
     environment
     memory cache runtime.device runtime.arrays emulator runtime.launch runtime.operations
     runtime.native runtime approx random rounding vectors views reduce epilogs fft tile cpp tools
-    geometry halo mx rows gemm sparse gradients nvmath_api distributed torch testing
+    geometry halo mx rows gemm sparse gradients nvmath_api distributed torch mlir testing
 """
 LAYERS = [f"typing_ext.{name}" for name in TYPING_EXT.split()]
 LAYERS += [f"devkit.{name}" for name in DEVKIT.split()]

@@ -16,6 +16,22 @@ import devkit as dk
 from typing_ext.compat import CUDADispatcher
 from typing_ext.core.errors import is_library_file
 
+# These tests use what docs/mlir.md lists as missing, or a feature of numba-cuda itself.
+NUMBA_CUDA_ONLY = {
+    "local arrays of vectors": """
+        code_written_for_nvmath vectors_are_elements_of_shared_and_local_arrays
+    """,
+    "the compiler's own vector types": "numbas_own_vectors_convert scatters",
+    "the compiler's atomics and shuffles on devkit's types": """
+        contended_elements_of_shared_and_global_arrays numbas_spelling_takes_what_it_refused
+        atomics shuffles_and_sums_of_every_type
+    """,
+    "enumerate()": "pythons_own_spellings lanes_read_every_way",
+    "device functions with signatures": "overloads_prefer_widening_and_the_very_same_type",
+    "arithmetic on the elements of an FP8 array": "fp8_elements_read_and_write_as_scalars",
+    "print() of a vector": "printing",
+}
+
 
 def swapped(value):
     is_the_tests = isinstance(value, CUDADispatcher) and not is_library_file(
@@ -36,7 +52,10 @@ def twin(kernel):
 
 
 @pytest.fixture(autouse=True)
-def _under_mlir(monkeypatch):
+def _under_mlir(request, monkeypatch):
+    for feature, names in NUMBA_CUDA_ONLY.items():
+        if request.node.originalname.removeprefix("test_") in names.split():
+            pytest.skip(f"numba-cuda-mlir lacks {feature}")
     launch = dk.launch
 
     def launch_the_twin(kernel, grid, block, *args, **options):

@@ -6,13 +6,13 @@ The linker inlines the call, and those trips through memory disappear.
 from collections.abc import Iterator
 
 from llvmlite import ir
-from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir._mlir import ir as mlir_ir
 from numba_cuda_mlir._mlir.dialects import complex as mlir_complex
 from numba_cuda_mlir._mlir.dialects import llvm, memref
 from numba_cuda_mlir.array_storage import ArrayStorageLayout
 from numba_cuda_mlir.lowering_utilities import i64_of, memref_data_pointer
 from numba_cuda_mlir.mlir_lowering import MLIRLower
+from numba_cuda_mlir.numba_cuda import types as mlir_types
 
 from typing_ext.codegen.define import Value
 from typing_ext.codegen.softfloat import I8, I64
@@ -59,7 +59,9 @@ def _pointer(site: Value, addresses: Addresses, pointee: ir.Type) -> ir.Value:
 def _received_array(site: Value, kind: mlir_types.Array, addresses: Addresses) -> ir.Value:
     context, builder, layout = site.context, site.builder, ArrayStorageLayout(kind)
     array = context.make_array(to_numba(kind))(context, builder)
-    data = builder.bitcast(builder.load(_pointer(site, addresses, I8.as_pointer())), array.data.type)
+    data = builder.bitcast(
+        builder.load(_pointer(site, addresses, I8.as_pointer())), array.data.type
+    )
     numbers = [builder.load(_pointer(site, addresses, I64)) for _ in range(2 * kind.ndim)]
     shape = numbers[: kind.ndim]
     strides = [builder.mul(step, I64(layout.unit_bytes)) for step in numbers[kind.ndim :]]

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from numba_cuda_mlir.numba_cuda import types as mlir_types
+from numba_cuda_mlir.numba_cuda.core.errors import NumbaError
 from numba_cuda_mlir.numba_cuda.typing.templates import Signature
 
 from typing_ext.compat import types
@@ -29,16 +30,16 @@ def type_value(original: Callable[..., Type], context: object, value: object) ->
             f"dk.tile.{_TILE_NAMES[id(value)]} does not work under numba-cuda-mlir; "
             "compile this kernel with numba.cuda.jit"
         )
-    if not hasattr(type(value), "_numba_type_") or not isinstance(value._numba_type_, types.Type):  # type: ignore[attr-defined]
+    if not isinstance(getattr(value, "_numba_type_", None), types.Type):
         try:
-            found = original(context, value)
-        except ValueError:
+            return original(context, value)
+        except (ValueError, NumbaError):
             # An undecorated function can be handed to devkit, such as to a reduction.
-            if type_of_global(value) is None and not inspect.isfunction(value):
+            is_theirs = callable(value) and str(getattr(value, "__module__", "")).startswith(
+                "numba_cuda_mlir"
+            )
+            if is_theirs or (type_of_global(value) is None and not inspect.isfunction(value)):
                 raise
-        else:
-            if isinstance(found, Type):
-                return found
     inner = type_of_global(value)
     return Opaque(PlainFunction(value) if inner is None else inner)  # type: ignore[arg-type]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from unittest import mock
 
 from numba_cuda_mlir import tools
-from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir.array_storage import ArrayStorageLayout
 from numba_cuda_mlir.descriptor import MLIRDispatcher, _ArgMarshaller
+from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir.numba_cuda.core.compiler_lock import global_compiler_lock
 
 from typing_ext.compat import assembly, stored, types
@@ -25,7 +25,7 @@ from ..runtime.launch.parameters import Parameters
 from ..runtime.launch.signatures import check_count, type_of
 from ..runtime.launch.steps import ForeignKernel, OtherCompiler
 from ..runtime.user_launch import launch
-from .opaque import Passed, is_plain_tuple, scalar_of
+from .opaque import Opaque, Passed, is_plain_tuple, scalar_of, to_mlir
 
 Type = mlir_types.Type
 # These are what only that compiler's own launcher provides, by their keys in a compile's metadata.
@@ -44,7 +44,7 @@ def _parameter_type(numba_type: types.Type, value: object) -> Type:
         is_whole = not array or not any(step % array.dtype.itemsize for step in array.strides)
         rank, order, is_read_only = numba_type.ndim, numba_type.layout, not numba_type.mutable
         return mlir_types.Array(element, rank, order, is_read_only, aligned=is_whole)
-    return scalar_of(numba_type) or Passed(numba_type)
+    return Passed(numba_type) if isinstance(kind := to_mlir(numba_type), Opaque) else kind
 
 
 def _add(parameters: Parameters, kind: Type, value: object, target: Target) -> None:

@@ -4,6 +4,7 @@ numba-cuda then compiles all the operations of one function together.
 """
 
 import functools
+import inspect
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -12,11 +13,11 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba_cuda_mlir import cuda as mlir_cuda
 from numba_cuda_mlir import extending
-from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir._mlir import ir as mlir_ir
 from numba_cuda_mlir._mlir.dialects import func, llvm
 from numba_cuda_mlir.lowering_utilities import get_or_insert_function
 from numba_cuda_mlir.mlir_lowering import MLIRLower
+from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir.numba_cuda.core import ir as mlir_steps
 
 from typing_ext.codegen.define import Plan, Value, device_function
@@ -180,6 +181,8 @@ def lower_assignment(
     elif is_opaque(kind) and _is_of(lower, step, "getattr", mlir_types.Module):
         module = lower.get_numba_type(step.value.name).pymod
         lower.store_var(target, _constant(lower, kind, getattr(module, step.attr)))
+    elif isinstance(step, mlir_steps.Const) and inspect.iscode(step.value):
+        lower.store_var(target, None)  # This is a lambda's code, and its type holds the function.
     elif _is_of(lower, step, "getiter", Opaque):
         vector = _operand(lower, step.value)
         lanes = mlir_steps.Var(target.scope, f"{target.name}.lanes", target.loc)

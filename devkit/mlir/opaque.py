@@ -8,10 +8,12 @@ import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
 from llvmlite import ir
+from numba import cuda
+from numba_cuda_mlir import cuda as mlir_cuda
 from numba_cuda_mlir import extending, models
 from numba_cuda_mlir import types as public_types
-from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir._mlir import ir as mlir_ir
+from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir.numba_cuda.typeconv import Conversion
 
 from typing_ext.compat import cuda_target, types
@@ -26,6 +28,7 @@ _SCALARS = {
     for format in (*FORMATS, COMPLEX[FLOAT32], COMPLEX[FLOAT64])
 } | {types.none: mlir_types.none}
 _NUMBA_SCALARS = {mlir_type: numba_type for numba_type, mlir_type in _SCALARS.items()}
+_NUMBA_SCALARS[mlir_types.bfloat16] = BFLOAT16.scalar  # That compiler has two such types.
 _TUPLES = types.Tuple, types.UniTuple, types.NamedTuple, types.NamedUniTuple
 _FLOATS = {ir.HalfType: "f16", ir.FloatType: "f32", ir.DoubleType: "f64"}
 _serial_numbers = itertools.count()
@@ -140,7 +143,8 @@ def to_mlir(numba_type: types.Type) -> mlir_types.Type:
     if is_plain_tuple(numba_type):
         items = [to_mlir(item) for item in numba_type]
         return mlir_types.BaseTuple.from_types(items, getattr(numba_type, "instance_class", None))
-    return _SCALARS[numba_type] if numba_type in _SCALARS else Opaque(numba_type)
+    has_arithmetic = numba_type in _SCALARS and numba_type not in (E4M3.scalar, E5M2.scalar)
+    return _SCALARS[numba_type] if has_arithmetic else Opaque(numba_type)
 
 
 def to_numba(mlir_type: mlir_types.Type) -> types.Type:
@@ -162,14 +166,28 @@ def to_numba(mlir_type: mlir_types.Type) -> types.Type:
         case mlir_types.Dispatcher():
             return PlainFunction(mlir_type.dispatcher.py_func)
         case mlir_types.Function():
-            if (found := type_of_global(mlir_type.typing_key)) is not None:
-                return found
+            return _function_type(mlir_type.typing_key)
         case _ if mlir_type in _NUMBA_SCALARS:
             return _NUMBA_SCALARS[mlir_type]
     raise refuse(
         f"devkit's values and functions do not mix with numba-cuda-mlir's {mlir_type}; "
         "use numbers, tuples, arrays and devkit's own functions there"
     )
+
+
+def _function_type(function: object) -> types.Type:
+    if function is mlir_cuda.shared.array:
+        typing = cuda_target.typing_context
+        with compiling():
+            shared = typing.resolve_getattr(types.Module(cuda), "shared")
+            return typing.resolve_getattr(shared, "array")
+    if (found := type_of_global(function)) is None:
+        name = f"{function.__module__}.{getattr(function, '__qualname__', function)}"
+        raise refuse(
+            f"{name} does not take devkit's values under numba-cuda-mlir; give it numbers, "
+            "use devkit's own function, or compile this kernel with numba.cuda.jit"
+        )
+    return found
 
 
 def type_of_global(value: object) -> types.Type | None:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import ParamSpec
 
 from llvmlite import ir
+from numba.core.errors import NumbaError
 
 from typing_ext.codegen.define import Plan, Value, plan_call
-from typing_ext.compat import NumbaError, cuda_target, types
+from typing_ext.compat import cuda_target, types
 from typing_ext.compat.extensions import PlainFunction
 from typing_ext.compat.kernels import compiling
 from typing_ext.core.errors import refuse

@@ -25,7 +25,11 @@ _WRAPPERS = (
     (_LOWERING, "lower_setitem", lowering.lower_store),
     (_LOWERING, "allocate_stack_space_for_vars_with_multiple_assigns", lowering.allocate_variables),
     ("numba_cuda_mlir.descriptor:_ArgMarshaller", "_call_impl", kernels.launch_plainly),
-    ("numba_cuda_mlir.numba_cuda.cudadrv.driver:NumbaCUDAMemoryManager", "memalloc", memory.allocate),
+    (
+        "numba_cuda_mlir.numba_cuda.cudadrv.driver:NumbaCUDAMemoryManager",
+        "memalloc",
+        memory.allocate,
+    ),
 )
 
 

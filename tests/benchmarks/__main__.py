@@ -22,6 +22,7 @@ from . import (  # noqa: F401
     fft,
     latency,
     matmul,
+    mlir,
     mx,
     sort_and_scan,
     stencils,
@@ -33,6 +34,7 @@ from .registry import BENCHMARKS
 
 PACKAGES = (
     "numba-cuda",
+    "numba-cuda-mlir",
     "numba",
     "numpy",
     "torch",

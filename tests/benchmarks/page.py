@@ -30,6 +30,7 @@ SECTIONS = {
     },
     "Memory-bound jobs": {
         "kernel_bias_gelu": ("Bias + GELU in a user's kernel", COPY),
+        "mlir_bias_gelu": ("The same under numba-cuda-mlir", COPY),
         "apply_bias_gelu": ("Bias + GELU through apply", COPY),
         "mx_tiled": ("MXFP8", COPY),
         "bias_gelu_mx": ("Bias + GELU + MXFP8", COPY),

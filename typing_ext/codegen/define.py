@@ -129,6 +129,11 @@ def _run(
 DIVERSIONS: dict[Hashable, Rule] = {}
 
 
+def add_diversion(function: Hashable, rule: Rule) -> None:
+    """Give a function another rule, for calls with an argument of a `Diverting` type."""
+    DIVERSIONS[function] = rule
+
+
 class Diverting(types.Type):
     """A type that has its own rules for functions which know nothing of it."""
 

@@ -10,12 +10,12 @@ import numpy as np
 from llvmlite import ir
 
 from ..codegen.define import (
-    DIVERSIONS,
     DeviceFunction,
     Operation,
     Plan,
     Rule,
     Value,
+    add_diversion,
     extend,
     inlined,
     plan_call,
@@ -49,7 +49,7 @@ def lifted(function: Callable[..., object], partials: tuple[Partial, ...]) -> Ru
 
 def divert(function: Callable[..., object], rule: Rule, is_ours: bool = False) -> None:
     """Make calls of `function` with a dual argument follow `rule`."""
-    DIVERSIONS[function] = rule
+    add_diversion(function, rule)
     if not is_ours:
         extend(function, Dual)(rule)
 

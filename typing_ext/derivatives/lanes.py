@@ -8,7 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 from llvmlite import ir
 
-from ..codegen.define import DIVERSIONS, Operation, Plan, Value, attributes, inlined, plan_call
+from ..codegen.define import (
+    Operation,
+    Plan,
+    Value,
+    add_diversion,
+    attributes,
+    inlined,
+    plan_call,
+)
 from ..codegen.registers import concatenate
 from ..compat import (
     AbstractTemplate,
@@ -199,5 +207,5 @@ def _slice(
 pick_lanes = linear(_called(operator.getitem), (0,))
 divert(concat, linear(_called(concat)), True)
 divert(map_lanes, _map, True)
-DIVERSIONS[ClassType.operation.rule] = _construct
-DIVERSIONS[replace] = _replace
+add_diversion(ClassType.operation.rule, _construct)
+add_diversion(replace, _replace)

@@ -5,7 +5,16 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from ..codegen.define import DIVERSIONS, Diverting, Plan, Value, attributes, extend, plan_call
+from ..codegen.define import (
+    DIVERSIONS,
+    Diverting,
+    Plan,
+    Value,
+    add_diversion,
+    attributes,
+    extend,
+    plan_call,
+)
 from ..codegen.models import struct_of
 from ..codegen.registers import Registers
 from ..codegen.softfloat import I64
@@ -181,10 +190,11 @@ def _getitem(source: types.Type, index: types.Type) -> Plan:
     )
 
 
-DIVERSIONS[load] = lambda *given: _read(load, *given)
-DIVERSIONS[load_along] = lambda *given: _read(load_along, *given)
-DIVERSIONS[store] = DIVERSIONS[atomic_add] = DIVERSIONS[operator.setitem] = skipped_write
-DIVERSIONS[operator.getitem] = extend(operator.getitem, (Dual, Wrapped))(_getitem)
+add_diversion(load, lambda *given: _read(load, *given))
+add_diversion(load_along, lambda *given: _read(load_along, *given))
+for _write in store, atomic_add, operator.setitem:
+    add_diversion(_write, skipped_write)
+add_diversion(operator.getitem, extend(operator.getitem, (Dual, Wrapped))(_getitem))
 extend(operator.setitem, Muted)(skipped_write)
 _len_of_duals = DIVERSIONS[len]
 
@@ -197,4 +207,4 @@ def _len(given: types.Type) -> Plan | None:
     return Plan(plan.result, lambda array: plan.emit(_part(array, 0)))
 
 
-DIVERSIONS[len] = _len
+add_diversion(len, _len)

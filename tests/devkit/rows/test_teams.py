@@ -26,7 +26,7 @@ def team(request, monkeypatch):
 
 
 def softmax_plan(target, *shape):
-    arguments = on_card(*shape), None, None, None, dk.identity, None, None
+    arguments = on_card(*shape), None, None, None, dk.identity, None, None, None
     return plan_of(plan_rows, arguments, (SOFTMAX, 0.0, None), target)
 
 

@@ -124,7 +124,7 @@ def test_weights_are_decoded_in_the_main_loop_and_its_products_overlap(rows, for
 def test_tma_stores_only_rows_that_end_on_a_unit(columns, by_tma):
     out = replace(on_card(256, 1024), shape=(256, columns))
     (launch,) = product_plan(on_card(256, 256), weights(256, columns), out).launches
-    assert launch.name == "matmul_hopper" and ("TensorMap" in str(launch.signature[4])) == by_tma
+    assert launch.name == "matmul_hopper" and ("TensorMap" in str(launch.signature[5])) == by_tma
 
 
 @pytest.mark.parametrize("target", [H100, A100, T4])

@@ -28,7 +28,11 @@ def on_any_card(x):
     tile.multiply(sums, t, t)
     sums[0, 0] = tile.mma(tile.load_a(t, 0, 0), tile.load_b(t, 0, 0)[0], sums[0, 0])
     tile.store_fragments(t, 0, 0, sums[0, 0], sums[0, 1])
+    tile.arrive(1, 32)
+    tile.sync(2, 32)
     tile.store(x, tile.fragment_place(), sums)
+    whole = tile.load(x, (0, 0), 16, 16) + tile.full(16, 16, 1.0) + tile.indices(sums)[0]
+    tile.store(x, (0, 0), tile.apply(whole, (0, 0), dk.relu))
 
 
 @cuda.jit

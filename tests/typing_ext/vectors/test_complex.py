@@ -20,8 +20,9 @@ PARTS = [np.float16, np.float32, np.float64]
 def in_runs(x, y, out):
     i = cuda.grid(1) * 4
     a, b = dk.load(x, i, 4), dk.load(y, i, 4)
-    for row, z in enumerate((a + b, a - b, a * b, a / b, -a.conjugate(), dk.exp(a), 2 * a / 4 + 1)):
-        dk.store(out, (row, i), z)
+    results = a + b, a - b, a * b, a / b, -a.conjugate(), dk.exp(a), 2 * a / 4 + 1
+    for row in range(7):
+        dk.store(out, (row, i), results[row])
     dk.store(out, (7, i), abs(a))
     dk.store(out, (8, i), a.dtype(b.imag, a.real))
 
@@ -31,10 +32,9 @@ def one_by_one(x, y, out):
     i = cuda.grid(1)
     if i < x.size:
         a, b = x[i], y[i]
-        for row, z in enumerate(
-            (a + b, a - b, a * b, a / b, -a.conj(), cmath.exp(a), 2 * a / 4 + 1)
-        ):
-            out[row, i] = z
+        results = a + b, a - b, a * b, a / b, -a.conj(), cmath.exp(a), 2 * a / 4 + 1
+        for row in range(7):
+            out[row, i] = results[row]
         out[7, i], out[8, i] = abs(a), a.dtype(b.y, a.x)
 
 

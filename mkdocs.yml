@@ -7,10 +7,12 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - index.md
-  - In a kernel: [vectors.md, stencils.md, complex.md, dtypes.md, math.md, threads.md, fft.md, random.md, ptx.md, tile.md]
-  - On arrays: [epilogs.md, matmul.md, nvmath.md, rows.md, gradients.md, sparse.md, distributed.md]
-  - MX: [mx.md, mx-kernels.md, mx-exchange.md, checkpoints.md]
-  - Running: [launching.md, memory.md, tools.md, cache.md, emulator.md, cpp.md, settings.md]
-  - About: [performance.md, benchmarks.md, moving.md, limits.md, internals.md]
-  - Reference: [reference.md, docstrings.md]
+  - Tutorial: [index.md]
+  - Guides:
+      - In your kernel: [vectors.md, stencils.md, complex.md, dtypes.md, math.md, threads.md, fft.md, random.md, ptx.md, tile.md]
+      - On whole arrays: [epilogs.md, matmul.md, rows.md, gradients.md, sparse.md, distributed.md]
+      - Quantised formats: [mx.md, mx-kernels.md, mx-exchange.md, checkpoints.md]
+      - Running and measuring: [launching.md, tools.md, emulator.md, memory.md, cache.md]
+      - With other tools: [mlir.md, cpp.md, nvmath.md, moving.md]
+  - Reference: [reference.md, docstrings.md, settings.md, limits.md, performance.md]
+  - Internals: [internals.md, benchmarks.md]

@@ -24,8 +24,10 @@ def test_the_readmes_example_runs():
 def test_a_pages_examples_run(name, tmp_path, monkeypatch):
     if name == "memory.md" and not dk.uses_gpu():
         pytest.skip("needs a GPU")
-    if "import torch" in (DOCS / name).read_text():
-        pytest.importorskip("torch")
+    for package in re.findall(
+        r"(?m)^(?:import|from) (torch|numba_cuda_mlir)", "".join(examples(DOCS / name))
+    ):
+        pytest.importorskip(package)
     program = tmp_path / "page.py"
     program.write_text("\n".join(examples(DOCS / name)))
     if name in ("memory.md", "distributed.md"):  # They change the whole process.
@@ -51,6 +53,8 @@ def test_every_public_name_has_a_docstring():
 def test_the_performance_page_shows_every_benchmark_as_recorded():
     report = json.loads((DOCS / "benchmarks.json").read_text())
     assert (DOCS / "performance.md").read_text() == page.text(report)
+    readme = (ROOT / "README.md").read_text()
+    assert readme == page.readme(report, readme)
     assert all(f"`{name}`" in page.text(report) for name in report["microseconds"])
 
 

@@ -13,6 +13,7 @@ from numba_cuda_mlir.array_storage import ArrayStorageLayout
 from numba_cuda_mlir.lowering_utilities import i64_of, memref_data_pointer
 from numba_cuda_mlir.mlir_lowering import MLIRLower
 from numba_cuda_mlir.numba_cuda import types as mlir_types
+from numba_cuda_mlir.numba_cuda.types import Type
 
 from typing_ext.codegen.define import Value
 from typing_ext.codegen.softfloat import I8, I64
@@ -20,7 +21,6 @@ from typing_ext.codegen.softfloat import I8, I64
 from .opaque import Opaque, Passed, passed_layout, to_numba
 from .operations import constant_of, is_static
 
-Type = mlir_types.Type
 Addresses = Iterator[ir.Value]
 _GLOBAL_SPACE = 1
 

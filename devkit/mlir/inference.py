@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir.numba_cuda.core.errors import NumbaError
+from numba_cuda_mlir.numba_cuda.types import Type
 from numba_cuda_mlir.numba_cuda.typing.templates import Signature
 
 from typing_ext.compat import types
@@ -17,7 +18,6 @@ from .. import tile
 from . import operations
 from .opaque import Opaque, is_opaque, to_mlir, to_numba, type_of_global
 
-Type = mlir_types.Type
 _TILE_NAMES = {id(getattr(tile, name)): name for name in tile.__all__}
 
 

@@ -10,6 +10,7 @@ from numba_cuda_mlir.array_storage import ArrayStorageLayout
 from numba_cuda_mlir.descriptor import MLIRDispatcher, _ArgMarshaller
 from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir.numba_cuda.core.compiler_lock import global_compiler_lock
+from numba_cuda_mlir.numba_cuda.types import Type
 
 from typing_ext.compat import assembly, stored, types
 from typing_ext.compat.kernels import Architecture
@@ -27,7 +28,6 @@ from ..runtime.launch.steps import ForeignKernel, OtherCompiler
 from ..runtime.user_launch import launch
 from .opaque import Opaque, Passed, is_plain_tuple, scalar_of, to_mlir
 
-Type = mlir_types.Type
 # These are what only that compiler's own launcher provides, by their keys in a compile's metadata.
 _NEEDS = {"use_cooperative": "a cooperative launch", "setup_callbacks": "set-up of its module"}
 
@@ -49,8 +49,8 @@ def _parameter_type(numba_type: types.Type, value: object) -> Type:
 
 def _add(parameters: Parameters, kind: Type, value: object, target: Target) -> None:
     if isinstance(kind, mlir_types.BaseTuple):
-        for item in zip(kind, value, strict=True):  # type: ignore[call-overload]
-            _add(parameters, *item, target)
+        for item_kind, item in zip(kind, value, strict=True):  # type: ignore[call-overload]
+            _add(parameters, item_kind, item, target)
     elif isinstance(kind, mlir_types.Array):  # A memref has two addresses and an offset first.
         array, unit = layout.array_of(value), ArrayStorageLayout(kind).unit_bytes
         parameters.add_address(array)

@@ -19,6 +19,7 @@ from numba_cuda_mlir.lowering_utilities import get_or_insert_function
 from numba_cuda_mlir.mlir_lowering import MLIRLower
 from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir.numba_cuda.core import ir as mlir_steps
+from numba_cuda_mlir.numba_cuda.types import Type
 
 from typing_ext.codegen.define import Plan, Value, device_function
 from typing_ext.compat import libraries, types
@@ -29,7 +30,6 @@ from . import crossing, operations
 from .inference import is_bridged, is_bridged_operator
 from .opaque import Opaque, is_opaque, to_mlir, to_numba
 
-Type = mlir_types.Type
 Operand = tuple[Type, object]
 _serial_numbers = itertools.count()
 
@@ -155,7 +155,7 @@ def _plan_expression(lower: MLIRLower, step: mlir_steps.Expr) -> tuple[Plan, lis
     if function:
         return operations.builtin(function, given), operands
     is_attribute = step.op == "getattr"
-    plan = operations.attribute(*given, step.attr) if is_attribute else operations.lanes(*given)
+    plan = operations.attribute(given[0], step.attr) if is_attribute else operations.lanes(*given)
     return plan, operands
 
 

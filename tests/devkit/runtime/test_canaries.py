@@ -343,12 +343,63 @@ def sparse(w):
     ).double() @ x.double()
 
 
+FINER_SCALES = [{"format": "nvfp4"}, {"block": (1, 128)}, {"block": (128, 128)}]
+
+
+def quantize_with_finer_scales(w):
+    x, options = w.input("x", w.shape(150, 300), w.pick(HALVES)), w.pick(FINER_SCALES)
+    axis = w.pick([-1, -2])
+    return lambda: dk.mx.quantize(x, axis=axis, **options), x
+
+
+def matmul_with_finer_scales(w):
+    (a, b), options, has_both = factors(w), w.pick(FINER_SCALES), w.pick([0, 1])
+    z = a.double() @ b.double()
+    out = w.output("out", z.shape, torch.bfloat16)
+
+    def call():
+        left = dk.mx.quantize(a, block=(1, 128)) if has_both else a
+        return dk.matmul(left, dk.mx.quantize(b, axis=0, **options), out=out)
+
+    return call, z
+
+
+def cross_entropy(x, labels):
+    return F.cross_entropy(x.flatten(0, -2), labels.flatten(), reduction="none").view(labels.shape)
+
+
+def gradients(w):
+    shape, dtype = w.shape(*w.pick([(9, 600), (2, 40000)])), w.pick(FLOATS)
+    x, weight = w.input("x", shape, dtype), w.input("w", shape[-1:], dtype)
+    labels = w.input("l", shape[:-1], torch.int64, w.rng.integers(0, shape[-1], shape[:-1]))
+    ours, theirs = w.pick(
+        [
+            (lambda x, _: dk.cross_entropy(x, labels), lambda x, _: cross_entropy(x, labels)),
+            (lambda x, _: dk.softmax(x), lambda x, _: x.softmax(-1)),
+            (
+                lambda x, weight: dk.layer_norm(x, weight, eps=0.5),
+                lambda x, weight: F.layer_norm(x, shape[-1:], weight, eps=0.5),
+            ),
+        ]
+    )
+
+    def gradient(function, *arguments):
+        leaves = [tensor.detach().requires_grad_() for tensor in arguments]
+        y = function(*leaves)
+        return torch.autograd.grad(
+            y, leaves[0], (torch.ones_like(y).double().cumsum(-1) % 3).to(y)
+        )[0]
+
+    return lambda: gradient(ours, x, weight), gradient(theirs, x.double(), weight.double())
+
+
 CASES = [
     *(apply, apply_flat, apply_in_place, apply_with_side_outputs),
     *(swiglu, norms, softmax, rows_into_mx, sparse),
     *(quantize, quantize_both_axes_and_relayout, quantize_per_tensor),
     *(matmul, matmul_into_c, matmul_with_side_outputs, matmul_of_mx_with_a_gate, matmul_into_mx),
     *(matmul_of_quantised_weights, matmul_of_other_types, matmul_in_groups),
+    *(quantize_with_finer_scales, matmul_with_finer_scales, gradients),
 ]
 
 

@@ -3,9 +3,10 @@
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 from numba_cuda_mlir.numba_cuda import types as mlir_types
-from numba_cuda_mlir.numba_cuda.core.errors import NumbaError
+from numba_cuda_mlir.numba_cuda.core.errors import NumbaError, TypingError
 from numba_cuda_mlir.numba_cuda.types import Type
 from numba_cuda_mlir.numba_cuda.typing.templates import Signature
 
@@ -58,6 +59,12 @@ def is_bridged_operator(function: object, args: Sequence[Type]) -> bool:
     return any(isinstance(arg, Opaque) for arg in args)
 
 
+def _refuse_to_call(function: Callable[..., object]) -> NoReturn:
+    if function.__module__.partition(".")[0] == "devkit":
+        raise refuse(f"devkit's {function.__name__} runs on the host, not inside a kernel")
+    raise TypingError(f"Untyped global name '{function.__name__}': it needs @cuda.jit to be called")
+
+
 def type_call(
     original: Callable[..., Signature | None],
     context: object,
@@ -71,6 +78,8 @@ def type_call(
             return None  # The index is then typed as a variable.
         index = types.literal(args[1])
         return to_mlir(operations.builtin(operator.getitem, (args[0].inner, index)).result)(*args)
+    if isinstance(callee, Opaque) and isinstance(callee.inner, PlainFunction):
+        _refuse_to_call(callee.inner.function)
     key = getattr(callee, "typing_key", callee)
     if key is print and any(map(is_opaque, given)):
         raise refuse("numba-cuda-mlir cannot print devkit's values; print their lanes, as v[0]")

@@ -36,8 +36,6 @@ def call(callee: types.Type, given: tuple[types.Type, ...], names: tuple[str, ..
     """Plan a call, whose last arguments have these `names`. The callee is the first operand."""
     positional = len(given) - len(names)
     keywords = dict(zip(names, given[positional:], strict=True))
-    if isinstance(callee, PlainFunction):
-        callee.get_call_type(cuda_target.typing_context, given, keywords)  # It raises an error.
     resolved = cuda_target.typing_context.resolve_function_type(
         callee, given[:positional], keywords
     )

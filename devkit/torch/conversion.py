@@ -145,12 +145,15 @@ def convert(
         The model, or the new layer if the model is itself a linear layer.
 
     Raises:
+        TypeError: `model` is no module.
         ValueError: An option is unknown, a format comes with a checkpoint, or the checkpoint does
             not fit the model. The model is then unchanged.
 
     Example:
         model = devkit.torch.convert(torch.nn.Sequential(torch.nn.Linear(64, 64)), "nvfp4")
     """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     dtype = DType(format or "e4m3", block=block)
     layers = _layers(model, [skip] if isinstance(skip, str) else list(skip))
     bar = functools.partial(tqdm, desc="Converting", unit="layer", disable=not progress)

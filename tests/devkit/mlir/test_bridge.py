@@ -184,6 +184,7 @@ BIASED = dk.bias(np.ones(4, "f"))
     "function, message",
     [
         (uses_a_tile, r"dk\.tile\.accumulator does not work .* numba\.cuda\.jit"),
+        (lambda x: dk.apply(x, dk.relu), "apply runs on the host"),
         (lambda x: print(dk.load(x, 0, 4)), "print their lanes"),
         (lambda x: dk.store(x, 0, BIASED(dk.load(x, 0, 4), 0)), "must be an argument"),
         (lambda x: dk.store(x, 0, cuda.local.array(2, dk.half4)[0]), r"local\.array does not take"),

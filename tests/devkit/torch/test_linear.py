@@ -78,3 +78,8 @@ def test_in_a_graph():
     ids += 1
     graph.replay()
     assert torch.equal(y, model(ids))
+
+
+def test_only_a_module_converts():
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, not Tensor"):
+        dk.torch.convert(torch.ones(64, 64))

@@ -84,7 +84,7 @@ class Fitted(Composite):
 
     @property
     def is_regular(self) -> bool:
-        """Whether no stage writes, and each run loaded at a position is whole and aligned."""
+        """Say if no stage writes, and each run loaded at a position is whole and aligned."""
         return all(
             t.fit == "regular" or not (t.slot.is_written or t.slot.uses & AT_POSITION)
             for t in self.numba_type

@@ -160,7 +160,7 @@ class WarpsConfig:
 
     @property
     def copies_last(self) -> bool:
-        """Whether there are stages enough to start a step's copies amid its last products."""
+        """Say if there are stages enough to start a step's copies amid its last products."""
         return self.stages > 2
 
     @property

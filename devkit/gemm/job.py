@@ -74,7 +74,7 @@ class Job:
 
     @property
     def is_fp8(self) -> bool:
-        """Whether Hopper's tensor cores take both operands as the 8-bit floats that they are."""
+        """Say if Hopper's tensor cores take both operands as the 8-bit floats that they are."""
         are_bytes = (
             x.format and x.format.is_float and x.format.bits == 8 for x in (self.a, self.b)
         )
@@ -82,7 +82,7 @@ class Job:
 
     @property
     def scales_sums(self) -> bool:
-        """Whether both are block FP8 along K, and a scale of b serves a whole step of a tile."""
+        """Say if both are block FP8 along K, and a scale of b serves a whole step of a tile."""
         return all(
             x.scheme and x.scheme.block and x.is_k_major and not obstacle(x.codes)
             for x in (self.a, *self.sides)
@@ -114,7 +114,7 @@ class Job:
 
     @property
     def may_split(self) -> bool:
-        """Whether a second kernel can add parts of K, for which it would lack a side or a group."""
+        """Say if a second kernel can add parts of K, for which it would lack a side or a group."""
         return len(self.sides) == 1 and not (self.ends or self.depths)
 
     @property

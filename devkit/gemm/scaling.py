@@ -41,7 +41,7 @@ class Scaling(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether these specs hold only integers, so that integer sums stay exact."""
+        """Return whether these specs hold only integers, so that integer sums stay exact."""
         given = cast(list[Array | Scalar], [x for x in self if x is not None])
         kinds = (x.dtype if isinstance(x, Array) else np.dtype(x.kind) for x in given)
         return all(dtype.kind in "iub" for dtype in kinds)

@@ -26,6 +26,7 @@ class Stats:
 
     `live_bytes` counts the `live_blocks`, each rounded up to 512, and `mapped_bytes` is the GPU
     memory held for them and for the cache. `allocations` counts every block ever handed out.
+    `peak_live_bytes` and `peak_mapped_bytes` are the highest figures since `reset_peaks`.
     """
 
     live_bytes: int = 0

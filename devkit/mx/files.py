@@ -58,7 +58,7 @@ class _MXEntry:
 
 @dataclass(frozen=True)
 class _ScaledEntry(_MXEntry):
-    """The same for NVFP4, which also has NAME.tensor_scale, and for block FP8."""
+    """The entry of a block FP8 array, or of an NVFP4 one, which also has NAME.tensor_scale."""
 
     block_rows: int
     block_length: int

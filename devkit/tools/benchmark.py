@@ -23,7 +23,7 @@ _FILLED_BYTES_A_SECOND = 2e12
 
 @dataclass(frozen=True)
 class Timing:
-    """The seconds that one call took, over the `samples` that `benchmark` timed."""
+    """The `median`, `fastest` and `slowest` of the `samples` that `benchmark` timed, in seconds."""
 
     median: float
     fastest: float

@@ -66,7 +66,13 @@ def _define_shuffle(name: str, numbas_own: Callable[..., object], source: str) -
         for_what_numba_refuses
     )
     rule.__name__ = name
-    rule.__doc__ = f"Return the number, vector or tuple that the warp's thread {source} holds."
+    rule.__doc__ = f"""Return the `value` that the warp's thread {source} holds.
+
+    Args:
+        value: A number, a vector or a tuple of them.
+        lane: An integer from 0 to 31, which may differ between threads.
+        mask: A bit for each thread of the warp that makes this call. The default is all of them.
+    """
     return device_function(rule)
 
 

@@ -122,7 +122,13 @@ extend(operator.pos, Packed)(lambda v: Plan(v, lambda v: v.llvm))
 @device_function
 @following_fastmath
 def fma(a: types.Type, b: types.Type, c: types.Type) -> Plan:
-    """Return a * b + c, rounded once."""
+    """Return a * b + c, rounded once.
+
+    Each argument is a vector or a scalar, and a scalar goes to every lane.
+
+    Raises:
+        KernelTypeError: The vectors have different lane counts.
+    """
     return lanewise("fma", "fma", a, b, c)
 
 

@@ -295,7 +295,8 @@ _MEANINGS = {
 
 def _named(name: str, rule: Rule, meaning: str = "") -> DeviceFunction:
     rule.__name__ = rule.__qualname__ = name
-    rule.__doc__ = meaning or f"Apply math.{name} to each lane or a scalar, in its own precision."
+    summary = meaning or f"Apply math.{name} to each lane or a scalar, in its own precision."
+    rule.__doc__ = f"{summary}\n\nAn argument that is no number or vector raises KernelTypeError."
     return device_function(rule)
 
 

@@ -72,7 +72,14 @@ def _slice(
 
 @device_function
 def concat(*pieces: types.Type) -> Plan:
-    """Return one vector with the lanes of the given vectors and scalars, one after another."""
+    """Return one vector with the lanes of the given vectors and scalars, one after another.
+
+    Args:
+        *pieces: Two or more vectors and scalars.
+
+    Raises:
+        KernelTypeError: There are fewer than two pieces, or more lanes than a vector can hold.
+    """
     formats = [(require_format("concat()", t), isinstance(t, Vector)) for t in pieces]
     if len(pieces) < 2:
         raise refuse("concat() takes two or more vectors or scalars")
@@ -133,7 +140,15 @@ def plan_bitcast(x: types.Type, dtype: types.Type) -> Plan:
 
 @device_function
 def bitcast(x: types.Type, dtype: types.Type) -> Plan:
-    """Return the bits of a scalar or vector as lanes of `dtype`, or a scalar if they make one."""
+    """Return the bits of a scalar or vector as lanes of `dtype`, or a scalar if they make one.
+
+    Args:
+        x: The scalar or vector.
+        dtype: The type of the result's lanes, such as `np.uint32`.
+
+    Raises:
+        KernelTypeError: The bits of `x` do not make a whole number of such lanes.
+    """
     return plan_bitcast(x, dtype)
 
 
@@ -159,7 +174,18 @@ def plan_map(function: Callable[..., object] | types.Type, *operands: types.Type
 
 @device_function
 def map_lanes(function: types.Type, *operands: types.Type) -> Plan:
-    """Call a scalar function on each lane. Operands that are not vectors go to every call."""
+    """Call a scalar function on each lane. Operands that are not vectors go to every call.
+
+    Args:
+        function: A device function, a lambda or a builtin that takes scalars.
+        *operands: Its arguments, of which at least one is a vector.
+
+    Returns:
+        The vector of the function's results.
+
+    Raises:
+        KernelTypeError: No operand is a vector, or the vectors have different lane counts.
+    """
     if not any(isinstance(t, Vector) for t in operands):
         raise refuse("map_lanes() takes a function, then at least one vector")
     plan = plan_map(function, *map(types.unliteral, operands))

@@ -18,9 +18,6 @@ from typing_ext.core.errors import is_library_file
 
 # These tests use what docs/mlir.md lists as missing, or a feature of numba-cuda itself.
 NUMBA_CUDA_ONLY = {
-    "local arrays of vectors": """
-        code_written_for_nvmath vectors_are_elements_of_shared_and_local_arrays
-    """,
     "the compiler's own vector types": "numbas_own_vectors_convert scatters",
     "the compiler's atomics and shuffles on devkit's types": """
         contended_elements_of_shared_and_global_arrays numbas_spelling_takes_what_it_refused

@@ -59,12 +59,12 @@ def _add(parameters: Parameters, kind: Type, value: object, target: Target) -> N
             parameters.add_constant(number.to_bytes(8, "little", signed=True))
     elif kind != mlir_types.none:  # The rest are one parameter each, which may be a struct.
         first = len(parameters.positions)
-        parameters.template += bytes(-len(parameters.template) % 8)
         if isinstance(kind, Passed):
             parameters.add_constant(bytes(8))
         layout.add(parameters, type_of(value), value, target)
-        parameters.template += bytes(-len(parameters.template) % 8)
         del parameters.positions[first + 1 :]
+        if isinstance(kind, Passed):  # A struct's size is a multiple of its alignment.
+            parameters.template += bytes(-len(parameters.template) % 8)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,6 +130,7 @@ def _assemble(
     kinds = _kinds(kernel, args)
     compiled = _compiled(kernel, kinds, cc)
     ptx = compiled.overloads[kinds].metadata["ptx"] or compiled.inspect_lto_ptx(kinds)
+    ptx = ptx.rstrip("\0")
     return assembly.assemble_ptx(ptx, cc, kernel.targetoptions.get("max_registers"))
 
 

@@ -6,6 +6,7 @@ numba-cuda then compiles all the operations of one function together.
 import functools
 import inspect
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -114,6 +115,18 @@ def _inner(operands: Sequence[Operand]) -> tuple[types.Type, ...]:
     return tuple(to_numba(kind) for kind, _ in operands)
 
 
+def _plan_local_array(
+    lower: MLIRLower, array: types.Array, extents: Type
+) -> tuple[Plan, list[Operand]]:
+    """Allocate in the kernel's own frame, since an operation's frame ends with its call."""
+    is_tuple = isinstance(extents, mlir_types.BaseTuple)
+    shape = tuple(extent.literal_value for extent in (extents if is_tuple else [extents]))
+    memory = lower.alloca(lower.get_mlir_type(Opaque(array.dtype)), math.prod(shape))
+    pointer = Opaque(types.CPointer(array.dtype))
+    held = llvm.insertvalue(llvm.mlir_undef(lower.get_mlir_type(pointer)), memory, [0])
+    return operations.array_at(array, shape), [(pointer, held)]
+
+
 def _plan_call(lower: MLIRLower, call: mlir_steps.Expr) -> tuple[Plan, list[Operand]] | None:
     variables = [*call.args, *dict(call.kws).values()]
     kinds = [lower.get_numba_type(variable.name) for variable in variables]
@@ -126,7 +139,11 @@ def _plan_call(lower: MLIRLower, call: mlir_steps.Expr) -> tuple[Plan, list[Oper
             lower.get_numba_type(call.vararg.name), lower.load_var(call.vararg), strict=True
         )
     callee, *given = _inner(operands)
-    return operations.call(callee, tuple(given), tuple(dict(call.kws))), operands
+    plan = operations.call(callee, tuple(given), tuple(dict(call.kws)))
+    if getattr(operands[0][0], "typing_key", None) is mlir_cuda.local.array:
+        shape = dict(call.kws).get("shape") or call.args[0]
+        return _plan_local_array(lower, plan.result, lower.get_numba_type(shape.name))
+    return plan, operands
 
 
 def _plan_expression(lower: MLIRLower, step: mlir_steps.Expr) -> tuple[Plan, list[Operand]] | None:

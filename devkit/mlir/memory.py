@@ -16,7 +16,4 @@ def allocate(
         return original(manager, size)
     with cuda.gpus[manager.context.device.id]:
         block = cuda.current_context().memalloc(size)
-    pointer = driver.AutoFreePointer(
-        manager.context, block.device_pointer, size, finalizer=block.free
-    )
-    return pointer.own()
+    return driver.MemoryPointer(manager.context, block.device_pointer, size, finalizer=block.free)

@@ -176,11 +176,11 @@ def to_numba(mlir_type: mlir_types.Type) -> types.Type:
 
 
 def _function_type(function: object) -> types.Type:
-    if function is mlir_cuda.shared.array:
-        typing = cuda_target.typing_context
-        with compiling():
-            shared = typing.resolve_getattr(types.Module(cuda), "shared")
-            return typing.resolve_getattr(shared, "array")
+    for space in "shared", "local":
+        if function is getattr(mlir_cuda, space).array:
+            with compiling():
+                resolve = cuda_target.typing_context.resolve_getattr
+                return resolve(resolve(types.Module(cuda), space), "array")
     if (found := type_of_global(function)) is None:
         name = f"{function.__module__}.{getattr(function, '__qualname__', function)}"
         raise refuse(

@@ -1,6 +1,7 @@
 """Planning one operation of a numba-cuda-mlir kernel, with numba-cuda's own typing."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import ParamSpec
@@ -9,6 +10,7 @@ from llvmlite import ir
 from numba.core.errors import NumbaError
 
 from typing_ext.codegen.define import Plan, Value, plan_call
+from typing_ext.codegen.softfloat import I64
 from typing_ext.compat import cuda_target, types
 from typing_ext.compat.extensions import PlainFunction
 from typing_ext.compat.kernels import compiling
@@ -103,6 +105,21 @@ def constant(numba_type: types.Type, value: object) -> Plan:
         return site.context.get_constant_generic(site.builder, numba_type, value)
 
     return Plan(numba_type, emit)
+
+
+def array_at(array_type: types.Array, shape: tuple[int, ...]) -> Plan:
+    """Plan a contiguous array on the memory that its one operand points to."""
+
+    def emit(site: Value, pointer: Value) -> ir.Value:
+        context, builder = site.context, site.builder
+        size = context.get_abi_sizeof(context.get_data_type(array_type.dtype))
+        strides = [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        array = context.make_array(array_type)(context, builder)
+        layout = {"shape": [*map(I64, shape)], "strides": [*map(I64, strides)], "itemsize": size}
+        context.populate_array(array, data=pointer.llvm, meminfo=None, **layout)
+        return array._getvalue()
+
+    return Plan(array_type, emit)
 
 
 def cast(target: types.Type) -> Plan:

@@ -9,8 +9,11 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
+from devkit.runtime.calls import plan_of
+from devkit.runtime.user_launch import plan_launch
 
 from ...processes import output_of, own_process, python
+from ..runtime.test_plans import H100
 
 cuda = pytest.importorskip("numba_cuda_mlir.cuda")
 HALF = dk.half4(0.5)
@@ -57,6 +60,21 @@ def test_the_summary_is_of_the_linked_code():
     assert ".target sm_80" in summary.ptx and summary.cc == (8, 0) and summary.registers
     assert 128 in summary.loads["global"] and set(summary.loads) == {"global"}
     assert summary.findings == []
+
+
+def test_the_parameters_lie_where_the_driver_expects_them():
+    """A repeated launch hands the driver one buffer, so its padding must be the kernel's."""
+    kernel = cuda.jit(lambda a, b, z, c, v, d, w, x, e: None)
+    args = True, np.int8(1), np.complex64(1), np.float16(1), dk.uint8x2(1, 2), np.float32(1), 1j
+    args += np.ones(1), np.int16(1)
+    places, end = [], 0
+    declared = r"\.param (?:\.align (\d+) )?\.[a-z](\d+) \w+(?:\[(\d+)\])?"
+    for alignment, bits, count in re.findall(declared, dk.summary(kernel, *args).ptx):
+        size = int(count or int(bits) // 8)
+        places.append(end + -end % int(alignment or size))
+        end = places[-1] + size
+    (launch,) = plan_of(plan_launch, (args,), (kernel, 1, 1, 0, None), H100).launches
+    assert (launch.parameters.positions, len(launch.parameters.template)) == (places, end)
 
 
 class Pair(NamedTuple):
@@ -187,7 +205,7 @@ BIASED = dk.bias(np.ones(4, "f"))
         (lambda x: dk.apply(x, dk.relu), "apply runs on the host"),
         (lambda x: print(dk.load(x, 0, 4)), "print their lanes"),
         (lambda x: dk.store(x, 0, BIASED(dk.load(x, 0, 4), 0)), "must be an argument"),
-        (lambda x: dk.store(x, 0, cuda.local.array(2, dk.half4)[0]), r"local\.array does not take"),
+        (lambda x: cuda.atomic.add(x, 0, dk.load(x, 0, 2)), r"atomic\.add does not take"),
         (lambda x: dk.store(x, 0, dk.load(x, 0, x.size)), r"known when .*test_bridge\.py, line"),
     ],
 )

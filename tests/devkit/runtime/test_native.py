@@ -172,7 +172,7 @@ def elementwise(new):
         lambda: dk.mx.quantize_per_tensor(x, scale=2.0),
         lambda: dk.rms_norm(x, b, eps=1e-3),
         lambda: dk.rms_norm(x, b),
-        lambda: dk.apply(x, dk.bias(tracked) | dk.relu),  # The rest are refused.
+        lambda: dk.apply(x, dk.bias(tracked) | dk.relu, out=y),  # The rest are refused.
         lambda: dk.apply(x, dk.stages.row_sums(y[0, :4]), out=y),
     ]
     variants += [functools.partial(dk.apply, pieces[0], dk.relu, out) for out in pieces]

@@ -23,6 +23,7 @@ NUMBA_CUDA_ONLY = {
         contended_elements_of_shared_and_global_arrays numbas_spelling_takes_what_it_refused
         atomics shuffles_and_sums_of_every_type
     """,
+    "array.view() as a vector type": "code_written_for_nvmath",
     "enumerate()": "pythons_own_spellings lanes_read_every_way",
     "device functions with signatures": "overloads_prefer_widening_and_the_very_same_type",
     "arithmetic on the elements of an FP8 array": "fp8_elements_read_and_write_as_scalars",

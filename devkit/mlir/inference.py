@@ -49,8 +49,8 @@ def is_bridged(callee: object, args: Sequence[Type]) -> bool:
     """Return whether numba-cuda compiles a call. Tuples and device functions only carry values."""
     if isinstance(callee, Opaque):
         return True
-    is_builtin = isinstance(callee, (mlir_types.Function, mlir_types.NumberClass))
-    return is_builtin and any(isinstance(arg, Opaque) for arg in args)
+    builtins = mlir_types.Function, mlir_types.BoundFunction, mlir_types.NumberClass
+    return isinstance(callee, builtins) and any(isinstance(arg, Opaque) for arg in args)
 
 
 def is_bridged_operator(function: object, args: Sequence[Type]) -> bool:

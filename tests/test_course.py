@@ -36,6 +36,7 @@ def test_several_ranks():
     assert "right on 2 ranks" in launched("mpiexec", 2, "-m", "samples.12_ranks")
 
 
+@pytest.mark.slow
 def test_a_tiny_language_model(tmp_path, monkeypatch, capsys, torch):
     transformers = pytest.importorskip("transformers")
     letters = {chr(code): code for code in range(300)}

@@ -58,6 +58,7 @@ def test_the_performance_page_shows_every_benchmark_as_recorded():
     assert all(f"`{name}`" in page.text(report) for name in report["microseconds"])
 
 
+@pytest.mark.slow
 def test_the_command_offers_every_benchmark_of_the_performance_page():
     finished = python("-m", "tests.benchmarks", "--help", PYTHONPATH=str(ROOT))
     offered = set(re.findall(r"\w+", finished.stdout))

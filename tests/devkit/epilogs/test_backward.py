@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import devkit as dk
 
+pytestmark = pytest.mark.slow
+
 
 def assert_slopes(epilog, x, rng, atol=1e-6):
     """Each column is nudged alone, so this also checks stages that mix lanes."""

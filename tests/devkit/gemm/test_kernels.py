@@ -109,6 +109,7 @@ def test_an_mx_result(rng, force, kernel, n, layout):
     assert_array_equal(result.scales, expected.scales)
 
 
+@pytest.mark.slow
 def test_lines_that_tma_does_not_load_reach_no_result(rng, force):
     force("small hopper")
     dk.matmul(*(np.full(shape, np.nan, np.float16) for shape in ((64, 512), (512, 128))))

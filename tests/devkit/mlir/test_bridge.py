@@ -16,6 +16,7 @@ from ...processes import output_of, own_process, python
 from ..runtime.test_plans import H100
 
 cuda = pytest.importorskip("numba_cuda_mlir.cuda")
+pytestmark = pytest.mark.slow
 HALF = dk.half4(0.5)
 SQUASH = dk.relu | dk.tanh
 
@@ -233,7 +234,6 @@ def test_devkit_alone_imports_none_of_it():
     assert output_of("import devkit, sys; print('numba_cuda_mlir' in sys.modules)") == "False"
 
 
-@pytest.mark.slow
 def test_other_tests_run_under_it():
     chosen = "tests/devkit/reduce/test_reduce.py", "-k", "lambdas and int8"
     finished = python("-m", "pytest", "-p", "tests.under_mlir", *chosen)

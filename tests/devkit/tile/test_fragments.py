@@ -12,6 +12,8 @@ from devkit import tile
 from samples.attention import attention
 from samples.reference import attention_in_float64
 
+pytestmark = pytest.mark.slow
+
 
 def test_arithmetic_reductions_and_ragged_edges(rng):
     @cuda.jit

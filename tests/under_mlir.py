@@ -27,6 +27,7 @@ NUMBA_CUDA_ONLY = {
     "enumerate()": "pythons_own_spellings lanes_read_every_way",
     "device functions with signatures": "overloads_prefer_widening_and_the_very_same_type",
     "arithmetic on the elements of an FP8 array": "fp8_elements_read_and_write_as_scalars",
+    "the warning about a variable that widens": "the_warning_names_the_type_and_the_line",
     "print() of a vector": "printing",
 }
 

@@ -157,7 +157,8 @@ def add_hopper(job: Job, config: HopperConfig) -> None:
         way = _store_strategy(job, variant, config)
         # What is held back needs registers, and a step of the next tile to hide behind.
         most = 1 if isinstance(way, InRuns) or is_gated else 2
-        holds = not (job.promotes or variant.is_split or steps < 2)
+        may_be_short = steps < 2 or variant.is_split or variant.has_depths
+        holds = not (job.promotes or may_be_short)
         deferred = min(config.deferred, most, way.chunks) * holds
         kernel = hopper.kernel(way.variant, replace(config, deferred=deferred), way)
         out: Array | Blocks | TensorMap = job.result_argument(job.lanes)

@@ -95,7 +95,11 @@ class _Specialised(ForeignKernel):
         if target.is_emulated:
             return
         compiled = _compiled(kernel, self._kinds, architecture_for(target.capability))
-        self._metadata = compiled.overloads[self._kinds].metadata
+        result = compiled.overloads[self._kinds]
+        # The metadata's own name counts an argument of None, and the kernel's symbol does not.
+        passed = [kind for kind in self._kinds if kind != mlir_types.none]
+        self._symbol = tools.generate_mangled_name(result.fndesc.qualname, passed)
+        self._metadata = result.metadata
         for key, need in _NEEDS.items():
             if self._metadata.get(key):
                 raise TypeError(f"{self.name} needs {need}, which only kernel[grid, block] gives")
@@ -114,7 +118,7 @@ class _Specialised(ForeignKernel):
 
     @functools.cached_property
     def _loaded(self) -> object:
-        return stored.kernel_of(self._metadata["func_name"], bytes(self._metadata["cubin"]))
+        return stored.kernel_of(self._symbol, bytes(self._metadata["cubin"]))
 
     def _load(self) -> object:
         return self._loaded

@@ -138,3 +138,17 @@ def test_a_graph_replays_with_other_group_sizes(torch, format):
                 [x @ e for x, e in zip(a.float().split(counts.tolist()), w.float(), strict=True)]
             ),
         )
+
+
+@pytest.mark.parametrize("name", ["small hopper", "hopper", "warps"])
+def test_the_weights_gradient_of_a_group_with_one_step_or_no_rows(force, torch, name):
+    from devkit.gemm.job import Settings
+    from devkit.gradients.experts import Groups
+
+    force(name)
+    device = "cuda" if dk.uses_gpu() else "cpu"
+    a, b = torch.randint(-2, 3, (2, 80, 64), device=device).half()
+    out = a.new_empty(3, 64, 64)
+    Groups([70, 70, 80], 80, a.device).products(a, b, out, Settings())
+    parts = slice(0, 70), slice(70, 70), slice(70, 80)
+    assert torch.equal(out.float(), torch.stack([a[p].float().T @ b[p].float() for p in parts]))

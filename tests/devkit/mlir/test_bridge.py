@@ -65,9 +65,9 @@ def test_the_summary_is_of_the_linked_code():
 
 def test_the_parameters_lie_where_the_driver_expects_them():
     """A repeated launch hands the driver one buffer, so its padding must be the kernel's."""
-    kernel = cuda.jit(lambda a, b, z, c, v, d, w, x, e: None)
+    kernel = cuda.jit(lambda a, b, z, c, v, d, w, x, nothing, e: None)
     args = True, np.int8(1), np.complex64(1), np.float16(1), dk.uint8x2(1, 2), np.float32(1), 1j
-    args += np.ones(1), np.int16(1)
+    args += np.ones(1), None, np.int16(1)
     places, end = [], 0
     declared = r"\.param (?:\.align (\d+) )?\.[a-z](\d+) \w+(?:\[(\d+)\])?"
     for alignment, bits, count in re.findall(declared, dk.summary(kernel, *args).ptx):
@@ -76,6 +76,7 @@ def test_the_parameters_lie_where_the_driver_expects_them():
         end = places[-1] + size
     (launch,) = plan_of(plan_launch, (args,), (kernel, 1, 1, 0, None), H100).launches
     assert (launch.parameters.positions, len(launch.parameters.template)) == (places, end)
+    assert f".entry {launch.kernel._symbol}(" in dk.summary(kernel, *args).ptx
 
 
 class Pair(NamedTuple):

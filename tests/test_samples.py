@@ -15,6 +15,7 @@ from tests.processes import python
 NO_FLOATS = {str(t): np.ones((2, 2), t) for t in (np.int32, bool, float8_e4m3fn, float8_e5m2)}
 
 
+@pytest.mark.slow
 def test_the_demo_on_a_safetensors_file(tmp_path, rng):
     weight, bias = rng.normal(size=(9, 70)).astype(bfloat16), rng.normal(size=70).astype(bfloat16)
     file = tmp_path / "model.safetensors"

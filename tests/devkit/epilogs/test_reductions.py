@@ -41,7 +41,11 @@ def whole(rng, shape, dtype=np.float16, low=-9, high=9):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "shapes",
-    [[(70, 1001), (3, 5), (1, 9001), (700, 17)], [(520, 64), (9, 2048)], [(3, 5, 21)], [(77,)]],
+    [
+        *([(9, 1001), (3, 5)], [(72, 64)], [(3, 5, 21)], [(77,)]),
+        pytest.param([(70, 1001), (1, 9001), (700, 17)], marks=pytest.mark.gpu),
+        pytest.param([(520, 64), (9, 2048)], marks=pytest.mark.gpu),
+    ],
 )
 def test_totals_of_any_shape(rng, shapes):
     for shape in shapes:

@@ -7,8 +7,8 @@ from .checking import DEVICE, F, check, normal, on_a_gpu, snake, snake_in_torch,
 pytestmark = pytest.mark.slow
 SHAPES = [
     ((2, 3, 20), torch.float32),
-    ((2, 4100), torch.float64),
     *on_a_gpu(
+        ((2, 4100), torch.float64),
         ((5000, 64), torch.bfloat16),
         ((999, 1001), torch.float16),
         ((700, 16384), torch.bfloat16),

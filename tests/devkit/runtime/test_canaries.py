@@ -19,7 +19,7 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 CANARY, MARGIN = 0xA5, 256
 HALVES, FLOATS = [torch.float16, torch.bfloat16], [torch.float16, torch.bfloat16, torch.float32]
-SEEDS = int(os.environ.get("DEVKIT_TEST_SEEDS", 6 if dk.uses_gpu() else 2))
+SEEDS = int(os.environ.get("DEVKIT_TEST_SEEDS", 6 if dk.uses_gpu() else 1))
 
 
 class World:

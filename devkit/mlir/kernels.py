@@ -82,6 +82,10 @@ def _compiled(kernel: MLIRDispatcher, kinds: tuple[Type, ...], cc: Architecture)
     return copy
 
 
+# Each new shape has a plan of its own, and those plans share one loaded module.
+_loaded = functools.lru_cache(maxsize=1024)(stored.kernel_of)
+
+
 def _kinds(kernel: MLIRDispatcher, args: Sequence[object]) -> tuple[Type, ...]:
     if kernel.targetoptions.get("device"):
         raise TypeError(f"kernel must be a @cuda.jit kernel, not {kernel!r}")
@@ -99,9 +103,9 @@ class _Specialised(ForeignKernel):
         # The metadata's own name counts an argument of None, and the kernel's symbol does not.
         passed = [kind for kind in self._kinds if kind != mlir_types.none]
         self._symbol = tools.generate_mangled_name(result.fndesc.qualname, passed)
-        self._metadata = result.metadata
+        self._cubin = bytes(result.metadata["cubin"])
         for key, need in _NEEDS.items():
-            if self._metadata.get(key):
+            if result.metadata.get(key):
                 raise TypeError(f"{self.name} needs {need}, which only kernel[grid, block] gives")
 
     def __repr__(self) -> str:
@@ -116,12 +120,8 @@ class _Specialised(ForeignKernel):
             _add(parameters, kind, value, self._target)
         return parameters
 
-    @functools.cached_property
-    def _loaded(self) -> object:
-        return stored.kernel_of(self._symbol, bytes(self._metadata["cubin"]))
-
     def _load(self) -> object:
-        return self._loaded
+        return _loaded(self._symbol, self._cubin)
 
 
 def _needs_its_own_launcher(kernel: MLIRDispatcher) -> bool:

@@ -1,8 +1,7 @@
 """Where a call that torch must know of comes in. torch.compile traces `call`."""
 
-from typing import Any
-
 import torch
+from torch.autograd.function import FunctionCtx
 
 from ..mx.formats import DType
 from ..runtime.arrays.tensors import untraced
@@ -19,7 +18,7 @@ class _Recorded(torch.autograd.Function):
     """An eager call, which spares itself the cost of an operator."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: FunctionCtx, call: Call, *tensors: torch.Tensor) -> torch.Tensor:
         outputs = call.outputs(tensors)
         saved = call.saved(tensors, outputs)
         ctx.save_for_backward(*saved)
@@ -30,7 +29,7 @@ class _Recorded(torch.autograd.Function):
         return outputs[0]
 
     @staticmethod
-    def backward(ctx: Any, g: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: FunctionCtx, g: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivatives(ctx.call.name)
         saved, wanted = list(ctx.saved_tensors), ctx.needs_input_grad[1:]
         for place, outline in enumerate(ctx.outlines):
@@ -66,7 +65,7 @@ def _check_recording(name: str, given: Arguments) -> None:
         raise ValueError(f"a tensor requires grad, and a quantised result records none; {advice}")
 
 
-def _as_result(name: str, given: Arguments, outputs: list[torch.Tensor]) -> Any:
+def _as_result(name: str, given: Arguments, outputs: list[torch.Tensor]) -> object:
     """Return the call's value, from its outputs."""
     if given.get("out") is not None:
         return given["out"]
@@ -84,7 +83,7 @@ def _as_result(name: str, given: Arguments, outputs: list[torch.Tensor]) -> Any:
     return as_quantized(outputs, given["dtype"], -1, length // 2 if is_halved else length)
 
 
-def call(name: str, given: Arguments) -> Any:
+def call(name: str, given: Arguments) -> object:
     """Make a call that needs gradients, that autocast may settle, or that is being compiled."""
     first = Leaves()
     tree = first.tree_of(given)
@@ -113,7 +112,7 @@ def call(name: str, given: Arguments) -> Any:
     return _as_result(name, {**DEFAULTS[name], **cast}, outputs)
 
 
-def _eagerly(call: Call, tensors: list[torch.Tensor], given: Arguments) -> Any:
+def _eagerly(call: Call, tensors: list[torch.Tensor], given: Arguments) -> object:
     if call.records:
         return _Recorded.apply(call, *tensors)
     return OPERATIONS[call.name](**given)

@@ -1,6 +1,6 @@
 """The rules of `apply`, `swiglu` and `quantize`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 
@@ -11,7 +11,7 @@ from ..mx.layout import axis_from_the_end
 from ..mx.quantize import quantize
 from ..mx.target import blocked_along
 from ..rows.swiglu import swiglu, times_silu
-from .rule import Gradients, Outline, Rule, Wants, computed, dtype_of, format_of
+from .rule import Extras, Gradients, Outline, Rule, Wants, computed, dtype_of, format_of
 from .stages import Backward, needed_by, needs_its_input
 from .trees import Arguments, changed
 
@@ -28,7 +28,7 @@ class Apply(Rule):
             Outline(x.shape, given["dtype"] or dtype_of(richer(own, computed(chain, own, x.ndim))))
         ]
 
-    def forward(self, given: Arguments, out: object, extras: Sequence[torch.Tensor]) -> None:
+    def forward(self, given: Arguments, out: object, extras: Extras) -> None:
         apply(**changed(given, out=out))
 
     def needed(self, given: Arguments, result: torch.Tensor, wants: Wants) -> Iterable[object]:
@@ -36,12 +36,7 @@ class Apply(Rule):
         return [x] * needs_its_input(chain) + [*needed_by(chain)]
 
     def backward(
-        self,
-        given: Arguments,
-        result: torch.Tensor,
-        extras: Sequence[torch.Tensor],
-        g: torch.Tensor,
-        wants: Wants,
+        self, given: Arguments, result: torch.Tensor, extras: Extras, g: torch.Tensor, wants: Wants
     ) -> Gradients:
         x, chain = self.parts(given)
         back = Backward(g, wants).through(chain, x if needs_its_input(chain) else None)
@@ -53,7 +48,7 @@ class Swiglu(Apply):
     def parts(self, given: Arguments) -> tuple[torch.Tensor, Epilog]:
         return given["gate"], times_silu(given["up"]) | optional_epilog(given["epilog"])
 
-    def forward(self, given: Arguments, out: object, extras: Sequence[torch.Tensor]) -> None:
+    def forward(self, given: Arguments, out: object, extras: Extras) -> None:
         swiglu(**changed(given, out=out))
 
 
@@ -63,5 +58,5 @@ class Quantize(Rule):
         dtype = DType(given["format"], layout=given["layout"], block=block)
         return [Outline(shape, dtype, axis_from_the_end("x", shape, axis))]
 
-    def forward(self, given: Arguments, out: object, extras: Sequence[torch.Tensor]) -> None:
+    def forward(self, given: Arguments, out: object, extras: Extras) -> None:
         quantize(**changed(given, out=out))

@@ -8,14 +8,15 @@ import ast
 import contextvars
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from .execution import Call, refuse_second_derivatives
 from .rule import IN_AN_OPERATOR
 
+Inputs = tuple[str, list[Tensor], list[int], list[float]]  # These are the arguments of `forward`.
 _parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 
 
@@ -90,7 +91,7 @@ def _(
     return _like(_inputs(saved, is_kept, extents), wanted)
 
 
-def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _set_up(ctx: FunctionCtx, inputs: Inputs, output: list[Tensor]) -> None:
     (text, tensors, integers, floats), (name, tree, _, written) = inputs, _parsed(inputs[0])
     outputs = output[: len(output) - sum(written)]
     saved = Call(name, tree, True, integers, floats).saved(tensors, outputs)
@@ -107,7 +108,7 @@ def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     )
 
 
-def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[object, ...]:
+def _differentiate(ctx: FunctionCtx, gradients: list[Tensor]) -> tuple[object, ...]:
     text, integers, floats = ctx.call
     refuse_second_derivatives(_parsed(text)[0])
     found = iter(

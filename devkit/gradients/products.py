@@ -32,6 +32,7 @@ from ..gemm.scaling import Scaling
 from ..mx.per_tensor import FP8Array
 from .experts import Groups
 from .rule import (
+    Extras,
     Gradients,
     Outline,
     Rule,
@@ -45,8 +46,6 @@ from .rule import (
 )
 from .stages import Backward, needed_by, split
 from .trees import Arguments, changed
-
-Extras = Sequence[torch.Tensor]
 
 
 @builtin

@@ -1,7 +1,7 @@
 """The rules of the norms, of softmax and of cross-entropy."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 
@@ -12,12 +12,11 @@ from ..rows.cross_entropy import logits_gradient, losses_of
 from ..rows.operations import plan_rows
 from ..rows.recipes import LAYER_NORM, RMS_NORM, SOFTMAX
 from ..runtime.calls import run
-from .rule import Gradients, Outline, Rule, Wants, format_of, widened
+from .rule import Extras, Gradients, Outline, Rule, Wants, format_of, widened
 from .stages import Backward, effects, needed_by, needs_its_input
 from .trees import Arguments
 
 _RECIPES = {"rms_norm": RMS_NORM, "layer_norm": LAYER_NORM, "softmax": SOFTMAX}
-Extras = Sequence[torch.Tensor]
 
 
 def _as_matrix(x: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from ..runtime.arrays.tensors import to_numpy_dtype, to_torch_dtype
 from .trees import Arguments
 
 Shape: TypeAlias = Sequence[int]
+Extras: TypeAlias = Sequence[torch.Tensor]  # Only the backward pass reads these outputs.
 Gradients: TypeAlias = dict[int, torch.Tensor]  # These are by the `id` of the argument's tensor.
 Wants: TypeAlias = Callable[[object], bool]
 IN_AN_OPERATOR = ContextVar("in_an_operator", default=False)
@@ -39,7 +40,7 @@ class Rule:
         """Return the outline of the result, and then those of the extras."""
         raise NotImplementedError
 
-    def forward(self, given: Arguments, out: object, extras: Sequence[torch.Tensor]) -> None:
+    def forward(self, given: Arguments, out: object, extras: Extras) -> None:
         """Write the result and the extras."""
         raise NotImplementedError
 
@@ -48,12 +49,7 @@ class Rule:
         raise NotImplementedError
 
     def backward(
-        self,
-        given: Arguments,
-        result: torch.Tensor,
-        extras: Sequence[torch.Tensor],
-        g: torch.Tensor,
-        wants: Wants,
+        self, given: Arguments, result: torch.Tensor, extras: Extras, g: torch.Tensor, wants: Wants
     ) -> Gradients:
         """Return the gradient of each tensor that it `wants`, from the result's gradient `g`."""
         raise NotImplementedError

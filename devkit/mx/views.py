@@ -23,7 +23,7 @@ Cut = int | range  # An integer drops its axis.
 
 def _cuts(index: Index, shape: Shape) -> list[Cut]:
     """Return what the index takes of each axis."""
-    items: list[Any] = list(index) if isinstance(index, tuple) else [index]
+    items: list[object] = list(index) if isinstance(index, tuple) else [index]
     gaps = [place for place, item in enumerate(items) if item is ...] or [len(items)]
     before, after = items[: gaps[0]], items[gaps[0] + 1 :]
     if len(gaps) > 1 or (spare := len(shape) - len(before) - len(after)) < 0:

@@ -57,6 +57,6 @@ def known_to_torch(function: Callable[Parameters, Result]) -> Callable[Parameter
         wrong += [key for key in keywords if key not in names]
         if wrong or len(given) < len(args) + len(keywords):
             return function(*args, **keywords)  # Python raises its usual error.
-        return devkit.gradients.calls.call(name, given)  # type: ignore[no-any-return]
+        return devkit.gradients.calls.call(name, given)  # type: ignore[return-value]
 
     return operation

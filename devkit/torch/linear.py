@@ -1,7 +1,5 @@
 """A linear layer whose weight is an `MXArray`."""
 
-from typing import Any
-
 import torch
 
 from ..epilogs.bias import bias as add_bias
@@ -78,7 +76,7 @@ class Linear(torch.nn.Module):
         """The weight, on the memory of the buffers."""
         return self._array(False)
 
-    def forward(self, x: torch.Tensor) -> Any:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x has shape {tuple(x.shape)}, and needs {self.in_features} columns")
         if torch.is_autocast_enabled(x.device.type):

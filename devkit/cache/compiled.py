@@ -20,6 +20,7 @@ from .store import Entry
 Result = TypeVar("Result")
 _FORMATS = {str(format): format for format in (*FORMATS, *COMPLEX.values())}
 _log = logging.getLogger("devkit.cache")
+lookups = 0  # This counts the calls of `through_cache`, any of which may compile.
 
 
 def through_cache(
@@ -43,6 +44,8 @@ def through_cache(
         extensions.refresh()
         return Identity(environment(), subject, extensions.rules_for(None))
 
+    global lookups
+    lookups += 1
     if not store.size_cap():
         return compute()
     try:

@@ -5,19 +5,34 @@ writes copies of those, and returns them after its outputs.
 """
 
 import ast
+import contextlib
 import contextvars
 import functools
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from ..cache import compiled
 from .execution import Call, refuse_second_derivatives
 from .rule import IN_AN_OPERATOR
 
 Inputs = tuple[str, list[Tensor], list[int], list[float]]  # These are the arguments of `forward`.
 _parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+
+
+@contextlib.contextmanager
+def _leaving_no_cycles() -> Iterator[None]:
+    """Collect garbage after a compile, since Numba leaves cycles that hold our frames and tensors.
+
+    torch's CUDA graphs refuse a tensor that outlives its last use.
+    """
+    before = compiled.lookups
+    yield
+    if compiled.lookups != before:
+        gc.collect()
 
 
 def _outputs(
@@ -33,7 +48,8 @@ def _outputs(
 def forward(
     text: str, tensors: list[Tensor], integers: list[int], floats: list[float]
 ) -> list[Tensor]:
-    return _outputs(text, tensors, integers, floats, True)
+    with _leaving_no_cycles():
+        return _outputs(text, tensors, integers, floats, True)
 
 
 forward.register_fake(functools.partial(_outputs, computes=False))
@@ -65,7 +81,8 @@ def backward(
 ) -> list[Tensor]:
     tensors, (name, tree, *_) = _inputs(saved, is_kept, extents), _parsed(text)
     (context := contextvars.copy_context()).run(IN_AN_OPERATOR.set, True)
-    found = context.run(Call(name, tree, True, integers, floats).gradients, tensors, g, wanted)
+    with _leaving_no_cycles():
+        found = context.run(Call(name, tree, True, integers, floats).gradients, tensors, g, wanted)
     # A graph expects the strides of the fake tensors, and results that share no memory.
     seen, made = {g.untyped_storage().data_ptr()}, []
     for gradient, like in zip(found, _like([x.to("meta") for x in tensors], wanted), strict=True):

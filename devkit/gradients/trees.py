@@ -117,14 +117,16 @@ class Leaves:
         return self._flatten(value)
 
 
+def _value_of(node: Tree, remaining: dict[str, Iterator[object]]) -> object:
+    kind, *children = node
+    if kind == "constant":
+        return children[0]
+    if kind in _MAKERS:
+        return _MAKERS[kind](*[_value_of(child, remaining) for child in children])
+    return next(remaining[kind])
+
+
 def rebuilt(tree: Tree, **leaves: Sequence[object]) -> Arguments:
     """Reverse `Leaves.tree_of`, from the lists of leaves under their names."""
-    remaining: dict[str, Iterator[object]] = {kind: iter(items) for kind, items in leaves.items()}
-
-    def value_of(node: Tree) -> object:
-        kind, *children = node
-        if kind == "constant":
-            return children[0]
-        return _MAKERS[kind](*map(value_of, children)) if kind in _MAKERS else next(remaining[kind])
-
-    return {name: value_of(node) for name, node in tree}
+    remaining = {kind: iter(items) for kind, items in leaves.items()}
+    return {name: _value_of(node, remaining) for name, node in tree}

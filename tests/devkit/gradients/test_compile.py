@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 from numba import cuda
 
@@ -43,6 +46,23 @@ def test_in_cuda_graphs():
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
         check(function, theirs, (5, 8), (12, 8), (6,), (6,))
+
+
+def test_no_cycle_keeps_a_tensor_alive():
+    """The first call compiles, and the second does not."""
+    stages = dk.stages.scale(0.25) | dk.relu6
+    gc.disable()
+    try:
+        for _ in range(2):
+            leaves = Leaves()
+            tree = leaves.tree_of({"x": normal(3, 5, 8), "epilog": stages})
+            text = calls._text("apply", tree, False, (False,))
+            (result,) = operators.forward(text, leaves.tensors, leaves.integers, leaves.floats)
+            references = [weakref.ref(x) for x in (result, *leaves.tensors)]
+            del result, leaves
+            assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("options", [{"format": "nvfp4"}, {"layout": "tiled", "axis": 0}])

@@ -18,6 +18,7 @@ from numba_cuda_mlir.numba_cuda.types import Type
 from typing_ext.codegen.define import Value
 from typing_ext.codegen.softfloat import I8, I64
 
+from . import words
 from .opaque import Opaque, Passed, passed_layout, to_numba
 from .operations import constant_of, is_static
 
@@ -73,7 +74,7 @@ def _received_array(site: Value, kind: mlir_types.Array, addresses: Addresses) -
 
 def _received_argument(site: Value, kind: Passed, addresses: Addresses) -> ir.Value:
     builder, parts = site.builder, []
-    struct = builder.load(_pointer(site, addresses, passed_layout(kind)))
+    struct = words.loaded(builder, passed_layout(kind), next(addresses))
     for place, wanted in enumerate(kind.parts, 1):
         part = builder.extract_value(struct, place)
         if isinstance(wanted, ir.PointerType):  # The space lets loads be `ld.global`.
@@ -93,7 +94,7 @@ def received(site: Value, kind: Type, addresses: Addresses) -> ir.Value:
     if isinstance(kind, Passed):
         return _received_argument(site, kind, addresses)
     if isinstance(kind, Opaque):
-        return builder.load(_pointer(site, addresses, context.get_value_type(numba_type)))
+        return words.loaded(builder, context.get_value_type(numba_type), next(addresses))
     if (items := _items(kind)) is None:
         pointer = _pointer(site, addresses, context.get_data_type(numba_type))
         return context.unpack_value(builder, numba_type, pointer)
@@ -115,7 +116,7 @@ def leave(site: Value, kind: Type, result: ir.Value, addresses: Addresses) -> No
         for place, item in enumerate(items):
             leave(site, item, builder.extract_value(result, place), addresses)
     elif isinstance(kind, Opaque):
-        builder.store(result, _pointer(site, addresses, result.type))
+        words.store(builder, result, next(addresses))
     elif not _is_static(kind):
         pointer = _pointer(site, addresses, context.get_data_type(to_numba(kind)))
         context.pack_value(builder, to_numba(kind), result, pointer)

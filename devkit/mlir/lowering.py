@@ -23,13 +23,13 @@ from numba_cuda_mlir.numba_cuda.core import ir as mlir_steps
 from numba_cuda_mlir.numba_cuda.types import Type
 
 from typing_ext.codegen.define import Plan, Value, device_function
-from typing_ext.compat import libraries, types
+from typing_ext.compat import cuda_target, libraries, types
 from typing_ext.compat.kernels import compiling
 from typing_ext.language.cpp_abi import Prototype
 
 from . import crossing, operations
 from .inference import is_bridged, is_bridged_operator
-from .opaque import Opaque, is_opaque, to_mlir, to_numba
+from .opaque import Opaque, is_opaque, parsed, to_mlir, to_numba
 
 Operand = tuple[Type, object]
 _serial_numbers = itertools.count()
@@ -121,9 +121,11 @@ def _plan_local_array(
     """Allocate in the kernel's own frame, since an operation's frame ends with its call."""
     is_tuple = isinstance(extents, mlir_types.BaseTuple)
     shape = tuple(extent.literal_value for extent in (extents if is_tuple else [extents]))
-    memory = lower.alloca(lower.get_mlir_type(Opaque(array.dtype)), math.prod(shape))
+    element = parsed(cuda_target.target_context.get_data_type(array.dtype))
+    memory = lower.alloca(element, math.prod(shape))
     pointer = Opaque(types.CPointer(array.dtype))
-    held = llvm.insertvalue(llvm.mlir_undef(lower.get_mlir_type(pointer)), memory, [0])
+    address = llvm.ptrtoint(mlir_ir.IntegerType.get_signless(64), memory)
+    held = llvm.bitcast(lower.get_mlir_type(pointer), address)
     return operations.array_at(array, shape), [(pointer, held)]
 
 

@@ -13,14 +13,19 @@ from numba_cuda_mlir import cuda as mlir_cuda
 from numba_cuda_mlir import extending, models
 from numba_cuda_mlir import types as public_types
 from numba_cuda_mlir._mlir import ir as mlir_ir
+from numba_cuda_mlir._mlir.dialects import arith, llvm
+from numba_cuda_mlir.lowering_utilities import i64_of
 from numba_cuda_mlir.numba_cuda import types as mlir_types
 from numba_cuda_mlir.numba_cuda.typeconv import Conversion
 
+from typing_ext.codegen.softfloat import I64
 from typing_ext.compat import cuda_target, types
 from typing_ext.compat.extensions import PlainFunction
 from typing_ext.compat.kernels import compiling
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BFLOAT16, COMPLEX, E4M3, E5M2, FLOAT32, FLOAT64, FORMATS
+
+from .words import held_layout, leaves_of
 
 _RENAMED = {BFLOAT16: "bf16", E4M3: "f8E4M3FN", E5M2: "f8E5M2"}
 _SCALARS = {
@@ -112,20 +117,47 @@ def _spelled(llvm_type: ir.Type) -> str:
 
 def passed_layout(passed: Passed) -> ir.LiteralStructType:
     """Return the struct, in which addresses are integers. It starts with one unused word."""
-    word = ir.IntType(64)
-    parts = [word if isinstance(part, ir.PointerType) else part for part in passed.parts]
-    return ir.LiteralStructType([word, *parts])
+    parts = [I64 if isinstance(part, ir.PointerType) else part for part in passed.parts]
+    return ir.LiteralStructType([I64, *parts])
 
 
-@extending.register_model(Passed)
+def parsed(llvm_type: ir.Type) -> mlir_ir.Type:
+    return mlir_ir.Type.parse(_spelled(llvm_type))
+
+
 @extending.register_model(Opaque)
 class OpaqueModel(models.PrimitiveModel):
     def __init__(self, manager: object, opaque: Opaque) -> None:
-        if isinstance(opaque, Passed):
-            layout = passed_layout(opaque)
-        else:  # The struct keeps that compiler from taking the value for one of its own.
-            layout = ir.LiteralStructType([cuda_target.target_context.get_value_type(opaque.inner)])
-        super().__init__(manager, opaque, mlir_ir.Type.parse(_spelled(layout)))
+        layout = held_layout(cuda_target.target_context.get_value_type(opaque.inner))
+        super().__init__(manager, opaque, parsed(layout))
+
+
+@extending.register_model(Passed)
+class PassedModel(models.PrimitiveModel):
+    """Takes a struct of integers as the parameter, and holds them in the usual vector."""
+
+    def __init__(self, manager: object, passed: Passed) -> None:
+        super().__init__(manager, passed, parsed(held_layout(passed_layout(passed))))
+        self._leaves = leaves_of(passed_layout(passed))
+
+    def get_argument_type(self) -> mlir_ir.Type:
+        return parsed(ir.LiteralStructType(self._leaves))
+
+    def from_argument(self, lower: object, struct: mlir_ir.Value) -> mlir_ir.Value:
+        words = llvm.mlir_undef(self.be_type)
+        for place, leaf in enumerate(self._leaves):
+            lane = llvm.extractvalue(parsed(leaf), struct, [place])
+            lane = arith.extui(parsed(I64), lane) if leaf != I64 else lane
+            words = llvm.insertelement(words, lane, i64_of(place))
+        return words
+
+    def as_argument(self, lower: object, words: mlir_ir.Value) -> mlir_ir.Value:
+        struct = llvm.mlir_undef(self.get_argument_type())
+        for place, leaf in enumerate(self._leaves):
+            lane = llvm.extractelement(words, i64_of(place))
+            lane = arith.trunci(parsed(leaf), lane) if leaf != I64 else lane
+            struct = llvm.insertvalue(struct, lane, [place])
+        return struct
 
 
 def is_plain_tuple(numba_type: types.Type) -> bool:

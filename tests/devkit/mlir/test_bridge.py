@@ -100,6 +100,25 @@ def test_arguments_of_every_kind():
         assert_array_equal(vectors, [4, 6, 2, 3])
 
 
+def test_values_that_meet_after_a_branch_or_a_loop():
+    """If these values were structs, CUDA 13.0's linker would never return."""
+
+    @cuda.jit
+    def kernel(x, y, turns, out):
+        i = cuda.grid(1)
+        first, here, there = x[i], x, y
+        total = first + first if i else first
+        for _ in range(turns):
+            total = total * 2 + here[i]
+            here, there = there, here
+        out[i] = (-total, total + first)[i]
+
+    x, y, out = np.arange(24, dtype="f").reshape(3, 2, 4)
+    views = [dk.view(array.ravel(), dk.float32x4) for array in (x, y, out)]
+    if ran(kernel, 1, 2, *views[:2], 2, views[2]):
+        assert_array_equal(out, [-6 * x[0] - y[0], 11 * x[1] + y[1]])
+
+
 def test_values_in_globals_loops_tuples_and_device_functions():
     @cuda.jit
     def kernel(x, turns, out):

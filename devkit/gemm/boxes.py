@@ -1,7 +1,7 @@
 """Loading only those rows of a tile that exist, since TMA is slow to fill in the others.
 
-Such a tile comes in several boxes. The rows after the last box keep what the stage held before,
-and their sums are never stored.
+An operand that is lower than a tile has a clipped map. The last tile of a higher one comes in
+several boxes. The rows that are not loaded keep what the stage held, and their sums are not stored.
 """
 
 from typing import NamedTuple
@@ -26,15 +26,10 @@ class Boxes(NamedTuple):
     load: DeviceFunction
 
 
-def one_box(operand: Operand, most: int) -> int:
-    """Return the lines of a box that holds all of a small operand, or else `most`."""
-    return next((n for n in (8, 16, 32) if operand.is_k_major and operand.lines <= n), most)
-
-
 def box_lines(a: Operand, rows: int) -> int:
     """Return the lines of the boxes for tiles of `rows`. Each box takes the producer some 50 ns."""
-    empty = -a.lines % rows if a.is_k_major and a.lines < _MOST_TILES * rows else 0
-    return one_box(a, next((n for n in (64, 32) if empty // n % 2), rows) if empty < 96 else 32)
+    empty = -a.lines % rows if a.is_k_major and rows < a.lines < _MOST_TILES * rows else 0
+    return next((n for n in (64, 32) if empty // n % 2), rows) if empty < 96 else 32
 
 
 def boxes_of(rows: int, parts: int) -> Boxes:

@@ -18,15 +18,17 @@ from .configs import (
     ThinConfig,
     WarpsConfig,
 )
+from .decoders import PlainWeights
 from .estimates import best_split
 from .job import Job
-from .persistent import formats_of, workspace_of
+from .persistent import formats_of, raw_array, workspace_of
 
 _HOPPER = [HopperConfig(rows, columns, 1) for rows in (128, 64) for columns in (256, 192, 128, 64)]
 _HOPPER += [HopperConfig(128, columns, 2) for columns in (256, 192, 128)]
 _LOW_PAIRS = [HopperConfig(64, columns, 2) for columns in (192, 128)]
 _SWAPPED = [SwappedConfig(rows, columns) for rows in (16, 32, 64, 128) for columns in (128, 64)]
-_SWAPPED.append(SwappedConfig(256))
+_TALL = [SwappedConfig(rows) for rows in (160, 192, 224)]  # Plain weights gain by these heights.
+_SWAPPED += [*map(SwappedConfig, (256, 48, 96)), SwappedConfig(96, 64), *_TALL]
 _SKINNY = [SkinnyConfig(warps) for warps in (12, 16, 8)]
 _SMALL, _LOW = WarpsConfig(32, 64, 32, 2), WarpsConfig(64, 128, 32)
 _WARPS = [WarpsConfig(), WarpsConfig(stages=2), WarpsConfig(64, 128, 32, 2)]
@@ -84,8 +86,9 @@ def _suits_hopper(job: Job, config: HopperConfig) -> bool:
 
 def _suits_swapped(job: Job, config: SwappedConfig) -> bool:
     return (
-        bool(job.decoder)
-        and not any(obstacle(x.codes) for x in job.sides)
+        bool(job.weights)
+        and not job.depths
+        and not any(obstacle(raw_array(x)) for x in job.sides)
         and _suits_tma(job, config)
     )
 
@@ -173,7 +176,8 @@ def _for_hopper(job: Job) -> Iterator[Config]:
         yield from _SKINNY
     if is_direct or job.is_worth_a_copy:
         has_pairs = 64 < job.a.lines <= _MOST_ROWS_IN_PAIRS and not (job.is_fp8 or job.ends)
-        yield from _by_estimate(job, _HOPPER + _LOW_PAIRS * has_pairs)
+        is_plain = isinstance(job.weights, PlainWeights)
+        yield from _by_estimate(job, _HOPPER + _LOW_PAIRS * has_pairs + _TALL * is_plain)
     if is_decoded:
         yield from _by_estimate(job, _SWAPPED)
 

@@ -1,5 +1,6 @@
 """One config for each of the matmul kernels: its tile, and whatever else a caller may choose."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -11,7 +12,7 @@ from typing_ext.tensor_cores.tiles import PANEL_BYTES
 from ..runtime.device.geometry import MAX_SHARED_BYTES
 from ..tile.barriers import BARRIER_BYTES
 from ..tile.pipelines import STAGE_BYTES
-from .decoders import Decoder
+from .decoders import Decoder, PlainWeights, Weights
 from .writers import SCRATCH_BYTES, scratch_bytes
 
 WARPGROUP, _MOST_STAGES, _LINES_A_STAGE = 128, 8, 256
@@ -24,7 +25,7 @@ class HopperConfig:
     The last `deferred` chunks of a tile are written while the next tile is multiplied. With
     `promotes`, each step's FP8 products, which the tensor cores add in about 14 bits, go into
     float32 sums, times block FP8's scales if it `is_scaled`.
-    A's tile comes in so many `boxes`, and of B's only the first of so many `shares`.
+    A's tile comes in so many `boxes`.
     """
 
     rows: int
@@ -34,7 +35,6 @@ class HopperConfig:
     promotes: bool = False
     is_scaled: bool = False
     boxes: int = 1
-    shares: int = 1
 
     @property
     def warps(self) -> int:
@@ -82,7 +82,7 @@ class SwappedMemory(NamedTuple):
 
 @dataclass(frozen=True)
 class SwappedConfig:
-    """The config of the Hopper kernel for quantised weights. A warpgroup takes 64 `columns`."""
+    """The config of the kernel for the transposed product. A warpgroup takes 64 `columns`."""
 
     rows: int
     columns: int = 128
@@ -96,11 +96,13 @@ class SwappedConfig:
     def threads(self) -> int:
         return 32 * self.warps + WARPGROUP
 
-    def span(self, decoder: Decoder) -> int:
+    def span(self, decoder: Weights) -> int:
         """Return the steps that a stage of A holds. With few rows, waiting for each would tell."""
-        return max(1, min(decoder.steps, _LINES_A_STAGE // self.rows))
+        spans = (n for n in (4, 2) if n <= decoder.steps and n * self.rows <= _LINES_A_STAGE)
+        return next(spans, 1)
 
-    def memory(self, decoder: Decoder) -> SwappedMemory:
+    @functools.cache  # noqa: B019  (Configs are few, and live as long as their kernels.)
+    def memory(self, decoder: Weights) -> SwappedMemory:
         """Return the layout in which the two pipelines reach furthest along K."""
 
         def layout(a_stages: int, raw_stages: int) -> SwappedMemory:
@@ -117,8 +119,9 @@ class SwappedConfig:
 
         layouts = (
             layout(a_stages, raw_stages)
-            for raw_stages in range(2, _MOST_STAGES + 1)
+            for raw_stages in range(2, _MOST_STAGES * 128 // self.columns + 1)
             for a_stages in range(2, raw_stages * decoder.steps // self.span(decoder) + 1)
+            if a_stages == raw_stages or not isinstance(decoder, PlainWeights)
         )
         return max((m for m in layouts if m.end <= MAX_SHARED_BYTES), key=lambda m: m[:2])
 

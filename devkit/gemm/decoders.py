@@ -7,7 +7,7 @@ gives thread t of four the elements 2t and 2t + 1 of each eight along K, and so 
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -103,6 +103,20 @@ class Decoder:
     @property
     def functions(self) -> Decoding:
         return _functions(self)
+
+
+@dataclass(frozen=True)
+class PlainWeights:
+    """16-bit weights, which the tensor cores read straight from a raw tile."""
+
+    format: Format
+    depth: ClassVar[int] = STEP
+    steps: ClassVar[int] = 1
+    factor_bytes: ClassVar[int] = 0
+    is_scaled: ClassVar[bool] = False
+
+
+Weights = Decoder | PlainWeights
 
 
 def _scale_reader(count: int, lanes: int, length: int) -> DeviceFunction:

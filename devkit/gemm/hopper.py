@@ -20,7 +20,7 @@ from typing_ext.threads.shuffles import shuffle
 
 from .. import tile
 from ..tile.early_start import follow_earlier_kernel
-from ..tile.tensor_map import TensorMapType
+from ..tile.tensor_map import TensorMapType, box_rows
 from .block_scales import Scales, Scaling, sum_scaler
 from .boxes import boxes_of
 from .configs import WARPGROUP, HopperConfig
@@ -61,9 +61,14 @@ def _producer(variant: Variant, config: HopperConfig, tiles: DeviceFunction) -> 
     start, find = finder(variant, config.rows, config.columns, cluster)
     depth = PANEL_BYTES // variant.formats[0].dtype.itemsize
     b_index = narrowers(variant.is_grouped)[0]
-    (boxes_in, load_rows), b_parts = boxes_of(config.rows, config.boxes), config.shares * parts
-    box_size = config.rows // config.boxes * PANEL_BYTES
-    b_size = config.columns // config.shares * PANEL_BYTES
+    boxes_in, load_rows = boxes_of(config.rows, config.boxes)
+    # An operand that lies along its lines has several panels in a box.
+    a_pitch, b_pitch = (
+        PANEL_BYTES if is_k_major else PANEL_BYTES * lines // depth
+        for is_k_major, lines in zip(
+            variant.is_k_major, (config.rows, config.columns // parts), strict=True
+        )
+    )
     b_axis, beside = int(not variant.is_k_major[1]), config.columns // 2 * (not variant.is_gated)
 
     @inlined
@@ -81,17 +86,18 @@ def _producer(variant: Variant, config: HopperConfig, tiles: DeviceFunction) -> 
         while piece.steps:
             index, batch = piece.corner, b_index(piece)
             boxes = boxes_in(piece)
+            size = boxes * box_rows(a) * a_pitch + parts * box_rows(b) * b_pitch
             for k in range(piece.first * depth, (piece.first + piece.steps) * depth, depth):
-                stage, full = tile.acquire(ring, step, boxes * box_size + b_size)
+                stage, full = tile.acquire(ring, step, size)
                 corner = a_corner(a.array.shape, index, index[-2], k)
                 load_rows(a_tiles[stage], a, corner, full, boxes)
                 if rank == 0:
                     corner = b_corner(b.array.shape, batch, index[-1], k)
-                    tile.tma_load(b_tiles[stage].part(0, b_parts, b_axis), b, corner, full, cluster)
+                    tile.tma_load(b_tiles[stage].part(0, parts, b_axis), b, corner, full, cluster)
                 if parts == 2 and rank == cluster - 1:
                     corner = b_corner(b.array.shape, batch, index[-1] + beside, k)
                     tile.tma_load(
-                        b_tiles[stage].part(1, b_parts, b_axis), second, corner, full, cluster
+                        b_tiles[stage].part(1, parts, b_axis), second, corner, full, cluster
                     )
                 step += 1
             piece, cursor = find(shape, ends, plan, cursor)
@@ -212,7 +218,7 @@ def _consumer(
             last, is_holding = piece, True
             if is_balanced:
                 has_rows = piece.corner[-2] + 16 * warp < piece.end
-                is_holding = has_rows and settle(sums, partials, plan, piece, warp)
+                is_holding = has_rows and settle(sums, partials, plan, piece, cursor, warp)
             if is_holding:
                 write_at_once(sums, out, stages, last, warp)
             held[:] = sums

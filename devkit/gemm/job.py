@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from typing_ext.core.formats import FLOAT32, Format
+from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 
 from ..epilogs.chain import Epilog, identity
 from ..epilogs.fusion import Fitted, fitted
@@ -17,7 +17,7 @@ from ..runtime.launch.descriptors import obstacle
 from ..runtime.operations.plan import WORKSPACE_ALIGNMENT, Allocator, LaunchPlan
 from ..runtime.operations.tiling import Matrices, Use, matrices_of
 from . import passes
-from .decoders import Decoder
+from .decoders import Decoder, PlainWeights, Weights
 from .operands import Operand, sums_format, tensor_format
 from .pieces import Schedule
 from .variant import Variant
@@ -102,6 +102,14 @@ class Job:
                 self.b.scheme,
             )
         return None
+
+    @property
+    def weights(self) -> Weights | None:
+        """How the swapped kernel takes b, if it can."""
+        is_plain = self.b.is_k_major and self.b.format in (FLOAT16, BFLOAT16)
+        if is_plain and self.tensor_format and self.tensor_format is self.b.format:
+            return PlainWeights(self.tensor_format)
+        return self.decoder
 
     @property
     def group_rows(self) -> int:

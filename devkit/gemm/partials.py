@@ -1,7 +1,7 @@
 """How the blocks that share a tile of a balanced product add up their sums, in one launch.
 
-The block with the tile's last steps writes the result. The others come before it in the grid, and
-each of their warps posts its sums and raises a flag. They are added in the order of K, backwards.
+The block with the tile's last steps writes the result. The others come just before it in the grid,
+and each of their warps posts its sums and raises a flag. The sums are added in a fixed order.
 
 Nothing clears the workspace first. A raised flag holds a number that depends on its own address,
 which other data has by a chance of 2 ** -64, and its reader lowers it again.
@@ -23,7 +23,7 @@ from typing_ext.threads.tagged import read_tagged, write_tagged
 
 from .configs import HopperConfig, SwappedConfig
 from .hints import Accumulator
-from .pieces import Piece, Schedule
+from .pieces import Cursor, Piece, Schedule, int32
 
 _FLAG_LANES = 32  # A warp's row of the workspace starts with a cache line for its flag.
 _RAISED, _MIXER = 0x9E3779B9, 0x85EBCA6B
@@ -38,8 +38,8 @@ def partials_shape(pieces: int, config: HopperConfig | SwappedConfig) -> tuple[i
 
 
 @inlined
-def _flag(partials: DeviceArray, block: int, warp: int) -> tuple[int, np.uint32]:
-    address = element_address(partials, (block, warp, 0))
+def _flag(partials: DeviceArray, slot: int, warp: int) -> tuple[int, np.uint32]:
+    address = element_address(partials, (slot, warp, 0))
     return address, np.uint32(np.uint32(address) * _MIXER)
 
 
@@ -50,31 +50,39 @@ def _is_low(address: int, mark: np.uint32, is_wanted: bool) -> bool:
 
 @functools.cache
 def settler(cluster: int, is_balanced: bool) -> DeviceFunction:
-    """Return `settle(sums, partials, plan, piece, warp)`, which says whether the sums are final."""
+    """Return the function that posts or gathers a warp's sums, and says whether they are final."""
     if not is_balanced:
-        return inlined(lambda sums, partials, plan, piece, warp: True)
+        return inlined(lambda sums, partials, plan, piece, cursor, warp: True)
 
     @inlined
-    def place(block: int, warp: int, fragment: int) -> tuple[int, int, int]:
-        return block, warp, _FLAG_LANES + 4 * (32 * fragment + cuda.laneid)
+    def place(slot: int, warp: int, fragment: int) -> tuple[int, int, int]:
+        return slot, warp, _FLAG_LANES + 4 * (32 * fragment + cuda.laneid)
 
     @inlined
     def settle(
-        sums: Accumulator, partials: DeviceArray, plan: Schedule, piece: Piece, warp: int
+        sums: Accumulator,
+        partials: DeviceArray,
+        plan: Schedule,
+        piece: Piece,
+        cursor: Cursor,
+        warp: int,
     ) -> bool:
-        block = cuda.blockIdx.x
+        # The cursor is already a round ahead of the piece.
+        slot = int32(
+            (cursor[0] - plan.whole) * cluster - cuda.gridDim.x + cuda.blockIdx.x % cluster
+        )
         if piece.first + piece.steps < plan.steps:
             for j in unroll(sums.columns // 8):
-                store(partials, place(block, warp, j), sums[0, j])
+                store(partials, place(slot, warp, j), sums[0, j])
             _fence()
             cuda.syncwarp()
             if cuda.laneid == 0:
-                address, mark = _flag(partials, block, warp)
+                address, mark = _flag(partials, slot, warp)
                 write_tagged(address, _RAISED, mark)
             return False
         if piece.first:
             watches = 0 < cuda.laneid < plan.parts
-            address, mark = _flag(partials, block - cluster * cuda.laneid, warp)
+            address, mark = _flag(partials, slot - cluster * cuda.laneid, warp)
             while cuda.any_sync(WHOLE_WARP, watches & _is_low(address, mark, watches)):
                 cuda.nanosleep(20)
             if watches:
@@ -83,7 +91,7 @@ def settler(cluster: int, is_balanced: bool) -> DeviceFunction:
             _fence()
             for other in range(1, plan.parts):
                 for j in unroll(sums.columns // 8):
-                    sums[0, j] += load(partials, place(block - cluster * other, warp, j), 4)
+                    sums[0, j] += load(partials, place(slot - cluster * other, warp, j), 4)
         return True
 
     return settle

@@ -12,9 +12,9 @@ from ..mx.argument import Blocks
 from ..runtime.arrays.array import Array, Layout
 from ..runtime.launch.descriptors import obstacle
 from ..runtime.operations.tiling import Use
-from ..tile.tensor_map import RoundingMap, TensorMap
+from ..tile.tensor_map import TensorMap, map_class
 from . import estimates, hopper, swapped
-from .boxes import box_lines, one_box
+from .boxes import box_lines
 from .configs import HopperConfig, SwappedConfig
 from .job import Job, repacked_bytes
 from .operands import Operand
@@ -29,6 +29,11 @@ def _array_of(operand: Operand) -> Array:
     """Return the array of an operand that is known not to be MX."""
     assert isinstance(operand.stored, Array)
     return Use(operand.stored, 1).argument("A")
+
+
+def raw_array(operand: Operand) -> Array:
+    """Return the array of which the swapped kernel loads raw tiles."""
+    return operand.codes if operand.element else _array_of(operand)
 
 
 def scales_of(job: Job) -> tuple[Blocks | tuple[()], ...]:
@@ -117,7 +122,7 @@ def _add(
         if estimate.is_balanced:
             cut, parts = schedule.whole % most, estimate.parts
             schedule = schedule.balanced(cut, parts)
-            clusters = most if rounds > 1 else cut * parts
+            clusters = most if rounds > 1 else min(cut, most // parts) * parts
             variant = replace(variant, is_balanced=True)
             workspace = job.plan.workspace(partials_shape(cut * parts, config), job.sums)
             partials = Use(workspace, 4, True).argument("regular")
@@ -136,22 +141,18 @@ def add_hopper(job: Job, config: HopperConfig) -> None:
     if not scales:
         job.a, job.sides = a, tuple(sides)
     depth = PANEL_BYTES // formats[0].dtype.itemsize
-    steps, kind = ceil_div(job.a.depth, depth), RoundingMap if formats[0] is FLOAT32 else TensorMap
+    steps = ceil_div(job.a.depth, depth)
     lines = config.columns // config.parts_of_b(is_gated)
     a_lines = box_lines(job.a, config.rows)
-    b_lines = one_box(job.b, lines) if lines == config.columns else lines
     config = replace(
-        config,
-        promotes=job.promotes,
-        is_scaled=bool(scales),
-        boxes=config.rows // a_lines,
-        shares=lines // b_lines,
+        config, promotes=job.promotes, is_scaled=bool(scales), boxes=config.rows // a_lines
     )
 
     def mapped(operand: Operand, lines: int) -> TensorMap:
+        kind = map_class(formats[0] is FLOAT32, operand.is_k_major)
         return kind(_array_of(operand), lines if operand.is_k_major else depth)
 
-    maps = mapped(a, a_lines), mapped(sides[0], b_lines), mapped(sides[-1], b_lines)
+    maps = mapped(a, a_lines), mapped(sides[0], lines), mapped(sides[-1], lines)
 
     def start(job: Job, variant: Variant, blocks: int, last: tuple[object, ...]) -> None:
         way = _store_strategy(job, variant, config)
@@ -172,11 +173,12 @@ def add_hopper(job: Job, config: HopperConfig) -> None:
 
 
 def add_swapped(job: Job, config: SwappedConfig) -> None:
-    decoder, sides = job.decoder, (job.b, job.sides[-1])
+    decoder, sides = job.weights, (job.b, job.sides[-1])
     assert decoder
     (job.a,) = _repacked(job, config)
     lines = swapped.SIDE_LINES if len(job.sides) > 1 else config.columns
-    maps = TensorMap(_array_of(job.a), config.rows), *(TensorMap(x.codes, lines) for x in sides)
+    clipped = map_class(rounds=False, is_clipped=True)
+    maps = clipped(_array_of(job.a), config.rows), *(clipped(raw_array(x), lines) for x in sides)
 
     def start(job: Job, variant: Variant, blocks: int, last: tuple[object, ...]) -> None:
         results = job.fitted_stages(job.lanes), job.result_argument(job.lanes)

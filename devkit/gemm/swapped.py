@@ -1,8 +1,9 @@
-"""The Hopper kernel for quantised weights, which it decodes in registers inside the main loop.
+"""The Hopper kernel for the transposed product, for quantised weights and for odd numbers of rows.
 
-wgmma takes only its first operand from registers, so this computes the transposed product: each
-warpgroup multiplies 64 lines of B by all of a tile's rows of A. One thread feeds two pipelines, of
-raw tiles of B and of steps of A, and two warps put the scales beside the raw tiles.
+Each warpgroup multiplies 64 lines of B by all of a tile's rows of A. So B is wgmma's first operand,
+the only one that can come from registers, where quantised weights are decoded. And a tile's rows
+can be any multiple of 16. One thread feeds two pipelines, of raw tiles of B and of steps of A, and
+two warps put the scales beside the raw tiles. Plain weights share one pipeline with A.
 """
 
 import functools
@@ -23,10 +24,12 @@ from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
 from .. import tile
+from ..memory.sizes import ceil_div
 from ..tile.barriers import BARRIER_BYTES
 from ..tile.early_start import follow_earlier_kernel
+from ..tile.tensor_map import box_rows
 from .configs import SwappedConfig, SwappedMemory
-from .decoders import STEP, Decoder
+from .decoders import STEP, Decoder, PlainWeights, Weights
 from .groups import narrowers
 from .hints import Accumulator, DeviceTensorMap, Ends, Matrix, Pipeline, Stages, Tile
 from .partials import settler
@@ -41,23 +44,26 @@ Rings = tuple[Pipeline, Pipeline]  # of A, and of the raw tiles
 
 
 @functools.cache
-def _tile_maker(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+def _tile_maker(config: SwappedConfig, decoder: Weights) -> DeviceFunction:
     """Return the function that gives the first stage's tile of A, and its raw tile."""
     rows, lines, dtype = config.rows, config.columns, decoder.format.dtype
     offset, depth = config.memory(decoder).raw, config.span(decoder) * STEP
+    raw = dtype if isinstance(decoder, PlainWeights) else np.dtype(np.uint8)
+    width = PANEL_BYTES // raw.itemsize
 
     @inlined
     def tiles() -> tuple[Tile, Tile]:
-        return tile.shared(dtype, rows, depth), tile.shared(np.uint8, lines, PANEL_BYTES, offset)
+        return tile.shared(dtype, rows, depth), tile.shared(raw, lines, width, offset)
 
     return tiles
 
 
-def _producer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+def _producer(variant: Variant, config: SwappedConfig, decoder: Weights) -> DeviceFunction:
     start, find = finder(variant, config.rows, config.columns)
     tiles, b_index = _tile_maker(config, decoder), narrowers(variant.is_grouped)[0]
     spans, depth = decoder.steps // config.span(decoder), config.span(decoder) * STEP
     parts = config.columns // SIDE_LINES if variant.is_gated else 1
+    is_plain, a_pitch = isinstance(decoder, PlainWeights), config.span(decoder) * PANEL_BYTES
 
     @inlined
     def produce(
@@ -70,18 +76,20 @@ def _producer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
         plan: Schedule,
     ) -> None:
         (a_tiles, raw_tiles), count, (piece, cursor) = tiles(), 0, find(shape, ends, plan, start())
+        a_size, raw_size = box_rows(a) * a_pitch, parts * box_rows(b) * PANEL_BYTES
         while piece.steps:
             index, batch = piece.corner, b_index(piece)
             for turn in range(piece.first, piece.first + piece.steps):
-                stage, full = tile.acquire(rings[1], count, raw_tiles.nbytes)
+                stage, full = tile.acquire(rings[1], count, raw_size + is_plain * a_size)
                 for part in unroll(parts):
                     line = index[-1] + part // 2 * SIDE_LINES
-                    corner = broadcast_index(b.array.shape, batch, line, turn * PANEL_BYTES)
+                    corner = broadcast_index(b.array.shape, batch, line, turn * raw_tiles.columns)
                     tile.tma_load(
                         raw_tiles[stage].part(part, parts), second if part & 1 else b, corner, full
                     )
                 for span in unroll(spans):
-                    stage, full = tile.acquire(rings[0], count * spans + span, a_tiles.nbytes)
+                    if not is_plain:
+                        stage, full = tile.acquire(rings[0], count * spans + span, a_size)
                     k = (turn * spans + span) * depth
                     corner = broadcast_index(a.array.shape, index, index[-2], k)
                     tile.tma_load(a_tiles[stage], a, corner, full)
@@ -91,9 +99,9 @@ def _producer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
     return produce
 
 
-def _helper(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+def _helper(variant: Variant, config: SwappedConfig, decoder: Weights) -> DeviceFunction:
     """Return the loop of a warp that brings the scales. The two warps are a gate's two sides."""
-    if not decoder.scheme:
+    if isinstance(decoder, PlainWeights) or not decoder.scheme:
         return inlined(lambda ring, b, shape, ends, plan, side: None)
     start, find = finder(variant, config.rows, config.columns)
     b_index = narrowers(variant.is_grouped)[0]
@@ -135,7 +143,7 @@ def _writer(variant: Variant, config: SwappedConfig, memory: SwappedMemory) -> D
     write_scratch = scratch_writer(variant.lanes, variant.is_gated, FLOAT32)
     scratch_at = scratch_of(FLOAT32)
     height, width, offset = min(config.rows, 64), variant.result_columns(64), memory.scratch
-    chunks, meetings = config.rows // height, memory.meetings
+    rows, chunks, meetings = config.rows, ceil_div(config.rows, height), memory.meetings
 
     @inlined
     def meet(warp: int, phase: int) -> None:
@@ -148,7 +156,7 @@ def _writer(variant: Variant, config: SwappedConfig, memory: SwappedMemory) -> D
     @inlined
     def put(first: int, sums: Accumulator, chunk: int, warp: int) -> None:
         line, row = tile.fragment_place()
-        for j in unroll(height // 8):
+        for j in unroll(min(height, rows - 64 * chunk) // 8):
             scratch, fragment = scratch_at(first + j // 2 * SCRATCH_BYTES), sums[0, 8 * chunk + j]
             for lane in unroll(4):
                 place = scratch_row(j % 2 * 8 + row + lane % 2)
@@ -164,7 +172,7 @@ def _writer(variant: Variant, config: SwappedConfig, memory: SwappedMemory) -> D
                 if constant == chunk:
                     put(first, sums, constant, warp)
             meet(warp, 0)
-            if 16 * own < height:
+            if 16 * own < min(height, rows - 64 * chunk):
                 corner = moved_by(index, 64 * chunk + 16 * own, (warp >> 2) * width)
                 write_scratch(first + own * SCRATCH_BYTES, out, corner, stages)
             meet(warp, 1)
@@ -172,7 +180,28 @@ def _writer(variant: Variant, config: SwappedConfig, memory: SwappedMemory) -> D
     return write
 
 
-def _multiplier(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+def _plain_multiplier(config: SwappedConfig, weights: PlainWeights) -> DeviceFunction:
+    """Return the function by which a warp multiplies the steps from `first` to `end`."""
+    tiles, groups = _tile_maker(config, weights), config.warps // 4
+
+    @inlined
+    def multiply(rings: Rings, sums: Accumulator, first: int, end: int, warp: int) -> None:
+        (a_tiles, b_tiles), count = tiles(), first
+        while count < end:
+            stage = tile.receive(rings[1], count)
+            b = b_tiles[stage].part(warp >> 2, groups)
+            tile.wgmma(sums, b, a_tiles[stage].T, count > first)
+            tile.wgmma_wait(sums, 1)
+            if count > first:
+                tile.release(rings[1], count - 1)
+            count = int32(count + 1)
+        tile.wgmma_wait(sums)
+        tile.release(rings[1], count - 1)
+
+    return multiply
+
+
+def _decoding_multiplier(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
     """Return the function by which a warp multiplies the raw tiles from `first` to `end`."""
     tiles, span, steps = _tile_maker(config, decoder), config.span(decoder), decoder.steps
     spans, share, dtype = steps // span, decoder.functions.share, decoder.format.dtype
@@ -211,10 +240,16 @@ def _multiplier(config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
     return multiply
 
 
-def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> DeviceFunction:
+def _consumer(variant: Variant, config: SwappedConfig, decoder: Weights) -> DeviceFunction:
     (start, find), rows = finder(variant, config.rows, config.columns), config.rows
-    multiply, write = _multiplier(config, decoder), _writer(variant, config, config.memory(decoder))
-    settle = settler(1, variant.is_balanced)
+    if isinstance(decoder, PlainWeights):
+        multiply = _plain_multiplier(config, decoder)
+    else:
+        multiply = _decoding_multiplier(config, decoder)
+    write, settle = (
+        _writer(variant, config, config.memory(decoder)),
+        settler(1, variant.is_balanced),
+    )
     _, own_out, own_stages = narrowers(variant.is_grouped)
 
     @inlined
@@ -232,7 +267,7 @@ def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
         while piece.steps:
             first, count = count, int32(count + piece.steps)
             multiply(rings, sums, first, count, warp)
-            if settle(sums, partials, plan, piece, warp):
+            if settle(sums, partials, plan, piece, cursor, warp):
                 write(sums, own_out(piece, out), piece.corner, own_stages(piece, stages), warp)
             piece, cursor = find(out.shape, ends, plan, cursor)
 
@@ -240,14 +275,14 @@ def _consumer(variant: Variant, config: SwappedConfig, decoder: Decoder) -> Devi
 
 
 @functools.cache
-def kernel(variant: Variant, config: SwappedConfig, decoder: Decoder) -> CUDADispatcher:
+def kernel(variant: Variant, config: SwappedConfig, decoder: Weights) -> CUDADispatcher:
     """Return the kernel. `scaled` has b and `second` as MX arrays, if they have scales."""
     produce, help_out, consume = (
         role(variant, config, decoder) for role in (_producer, _helper, _consumer)
     )
     memory, warps, helpers = config.memory(decoder), config.warps, _HELPERS * decoder.is_scaled
     a_ring, raw_ring, (a_stages, raw_stages) = memory.a_ring, memory.raw_ring, memory[:2]
-    meetings, is_short_of_registers = memory.meetings, config.rows > 128
+    meetings, is_short_of_registers = memory.meetings, config.rows > 128 and warps > 4
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def matmul_swapped(

@@ -3,6 +3,9 @@
 import functools
 from typing import NoReturn
 
+import numpy as np
+
+from typing_ext.codegen.define import DeviceFunction, specialised
 from typing_ext.compat import types
 from typing_ext.core.formats import format_of_dtype
 from typing_ext.memory.bundle import Bundle
@@ -18,13 +21,13 @@ from ..runtime.launch.signatures import type_of
 class TensorMapType(Bundle):
     """The type of a `TensorMap` inside a kernel."""
 
-    def __init__(self, rows: int, array: types.Array, rounds: bool) -> None:
-        super().__init__(
-            f"TensorMap{rows}", {"descriptor": Descriptor(rows, rounds), "array": array}
-        )
+    def __init__(self, descriptor: Descriptor, array: types.Array) -> None:
+        super().__init__(f"TensorMap{descriptor.rows}", {"descriptor": descriptor, "array": array})
 
 
-_type = functools.lru_cache(maxsize=256)(TensorMapType)
+@functools.lru_cache(maxsize=256)
+def _type(array: types.Array, rows: int, rounds: bool, is_clipped: bool) -> TensorMapType:
+    return TensorMapType(Descriptor(rows, rounds, is_clipped), array)
 
 
 class TensorMap(Composite):
@@ -44,7 +47,7 @@ class TensorMap(Composite):
         >>> dk.launch(kernel, grid, block, tile.TensorMap(a, 64), out, shared=16384)
     """
 
-    _rounds = False
+    _rounds = _is_clipped = False
 
     def __init__(self, array: ArrayLike, rows: int) -> None:
         if rows not in range(8, 257, 8):
@@ -57,7 +60,7 @@ class TensorMap(Composite):
 
     @property
     def _numba_type_(self) -> TensorMapType:
-        return _type(self._rows, type_of(self._array), self._rounds)
+        return _type(type_of(self._array), self._rows, self._rounds, self._is_clipped)
 
     @property
     def _parts(self) -> tuple[int, ArrayLike]:
@@ -74,7 +77,17 @@ class TensorMap(Composite):
         raise TypeError("Numba's own launch cannot pass a TensorMap; use devkit.launch")
 
 
-class RoundingMap(TensorMap):
-    """A map of float32 whose loads round to TF32."""
+@functools.cache
+def map_class(rounds: bool, is_clipped: bool) -> type[TensorMap]:
+    """Return the kind of map whose `Descriptor` has those options."""
+    name = "Rounding" * rounds + "Clipped" * is_clipped + "Map"
+    return type(name, (TensorMap,), {"_rounds": rounds, "_is_clipped": is_clipped})
 
-    _rounds = True
+
+@specialised
+def box_rows(map: TensorMapType) -> DeviceFunction:
+    """Return the rows of a tile that a load through this map fills."""
+    rows = map[0].rows
+    if map[0].is_clipped:
+        return lambda map: np.int32(min(rows, map.array.shape[-2]))
+    return lambda map: np.int32(rows)

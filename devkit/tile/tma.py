@@ -21,7 +21,7 @@ from typing_ext.vectors.classes import vector
 from .barriers import count_on_emulator
 from .copies import stored_layout
 from .refusals import check_box
-from .tensor_map import TensorMapType
+from .tensor_map import TensorMapType, box_rows
 
 _INDEX, _LANES = vector(np.int32, 8), 8
 _OPERANDS = np.uint32, np.uint32, np.uint64, _INDEX  # a tile, a barrier, a descriptor and a corner
@@ -98,10 +98,10 @@ def tma_load(
     def fill(tile: Tile, map: DeviceTensorMap, index: Index, barrier: SharedAddress) -> None:
         if is_emulated():
             check_box(tile, index, False)
-            for chunk in range(tile.rows * tile.columns // _LANES):
+            for chunk in range(box_rows(map) * tile.columns // _LANES):
                 row, column = divmod(chunk * _LANES, tile.columns)
                 tile.store(row, column, load(map.array, moved_by(index, row, column), _LANES))
-            return count_on_emulator(barrier, 0, -tile.nbytes)
+            return count_on_emulator(barrier, 0, -tile.nbytes // tile.rows * box_rows(map))
         for column in unroll(0, tile.columns, width):
             corner = index_lanes(moved_by(index, 0, column))
             start(tile.address(0, column), barrier, descriptor_address(map.descriptor), corner)

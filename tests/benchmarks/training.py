@@ -1,6 +1,7 @@
 """Backward passes, beside the faster of eager torch and torch.compile."""
 
 import functools
+import itertools
 import statistics
 
 import devkit as dk
@@ -99,21 +100,41 @@ def row_gradients(name, shape):
     return checked({who: functools.partial(backward, y) for who, y in results.items()})
 
 
+def in_a_graph(call, count):
+    """Capture on the current stream, where the forward pass ran and so the backward pass will."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for _ in range(count):
+        call()
+    graph.capture_end()
+    return graph
+
+
 @benchmark
 def rows_backward():
-    from .sweep.cases import ROW_JOBS, SHAPES
+    import torch
 
-    seconds, ratios = {}, []
-    for name in ROW_JOBS:
-        for shape in SHAPES["rows"]:
-            times = median_seconds(row_gradients(name, shape), rounds=5)
-            ratios.append(ratio_of(times))
-            label = f"{name} {shape[0]} x {shape[1]}"
-            seconds |= {
-                f"devkit, {label}": times.pop("devkit"),
-                f"peer, {label}": min(times.values()),
-            }
-    return Measurement.of_seconds(statistics.geometric_mean(ratios), MEANING, seconds)
+    from .sweep.cases import ROW_JOBS, SHAPES
+    from .sweep.measuring import eager_microseconds, in_turns, replay_microseconds
+
+    microseconds, ratios, eager_ratios = {}, [], []
+    for name, shape in itertools.product(ROW_JOBS, SHAPES["rows"]):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            calls = row_gradients(name, shape)
+            eager_ratios.append(ratio_of(in_turns(lambda f: eager_microseconds(f, 20), calls)))
+            graphs = {who: in_a_graph(call, 4) for who, call in calls.items()}
+            times = in_turns(lambda graph: replay_microseconds(graph) / 4, graphs)
+        ratios.append(ratio_of(times))
+        label = f"{name} {shape[0]} x {shape[1]}"
+        microseconds[f"devkit, {label}"] = times.pop("devkit")
+        microseconds[f"peer, {label}"] = min(times.values())
+    outcomes = {
+        "lowest ratio": round(min(ratios), 3),
+        "ratio of eager calls": round(statistics.geometric_mean(eager_ratios), 3),
+    }
+    return Measurement(statistics.geometric_mean(ratios), MEANING, microseconds, outcomes)
 
 
 @benchmark

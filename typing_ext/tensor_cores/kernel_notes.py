@@ -14,11 +14,15 @@ _POINTER = ir.LiteralStructType([ir.ArrayType(I8, DESCRIPTOR_BYTES)]).as_pointer
 
 
 class Descriptor(types.Type):
-    """The type of a CUtensorMap parameter, whose boxes are `rows` high and one panel wide."""
+    """The type of a CUtensorMap parameter, whose boxes are `rows` high and one panel wide.
 
-    def __init__(self, rows: int, rounds: bool = False) -> None:
-        self.rows, self.rounds = rows, rounds
-        super().__init__(f"descriptor({rows} rows{', to TF32' * rounds})")
+    If it `rounds`, loads round float32 to TF32. If it `is_clipped`, a box is no higher than the
+    array, and a load leaves the tile's other rows as they were.
+    """
+
+    def __init__(self, rows: int, rounds: bool = False, is_clipped: bool = False) -> None:
+        self.rows, self.rounds, self.is_clipped = rows, rounds, is_clipped
+        super().__init__(f"descriptor({'up to ' * is_clipped}{rows} rows{', to TF32' * rounds})")
 
 
 @register_model(Descriptor)

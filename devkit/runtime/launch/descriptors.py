@@ -7,7 +7,7 @@ from collections.abc import Callable
 from cuda.bindings import driver as api
 
 from typing_ext.codegen.models import WIDEST_ACCESS
-from typing_ext.tensor_cores.kernel_notes import DESCRIPTOR_BYTES
+from typing_ext.tensor_cores.kernel_notes import DESCRIPTOR_BYTES, Descriptor
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 
 from ...memory.driver import checked
@@ -60,11 +60,9 @@ def _encode(
     return ctypes.string_at(encoded.getPtr(), DESCRIPTOR_BYTES)
 
 
-def encoder(array: Array, rows: int, rounds: bool) -> Callable[[int], bytes]:
-    """Return a function from the address of an array like this one to its descriptor.
-
-    If it `rounds`, loads round float32 to TF32, which the tensor cores would cut off instead.
-    """
+def encoder(array: Array, descriptor: Descriptor) -> Callable[[int], bytes]:
+    """Return a function from the address of an array like this one to its descriptor's bytes."""
     size = array.dtype.itemsize
-    kind = "TFLOAT32" if rounds else _KINDS[size]
+    kind = "TFLOAT32" if descriptor.rounds else _KINDS[size]
+    rows = min(descriptor.rows, array.shape[-2]) if descriptor.is_clipped else descriptor.rows
     return functools.partial(_encode, array.shape, _steps(array), size, kind, rows)

@@ -157,7 +157,7 @@ def add(parameters: Parameters, numba_type: types.Type, value: Any, target: Targ
         for number in (*array.shape, *array.strides):
             parameters.add_constant(_INT64(number))
     elif isinstance(numba_type, Descriptor) and not target.is_emulated:
-        encode = descriptors.encoder(value, numba_type.rows, numba_type.rounds)
+        encode = descriptors.encoder(value, numba_type)
         parameters.add_address(value, None, encode, DESCRIPTOR_BYTES)
         parameters.has_descriptors = True
     elif isinstance(numba_type, (types.Record, Descriptor)):

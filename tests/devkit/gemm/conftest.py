@@ -26,6 +26,7 @@ CONFIGS = {
     "narrow swapped hopper": SwappedConfig(32, 64),
     "low swapped hopper": SwappedConfig(16),
     "tall swapped hopper": SwappedConfig(256),
+    "odd swapped hopper": SwappedConfig(160),
     "doubles": DoublesConfig(64, 64, 16),
     "tall doubles": DoublesConfig(128, 64, 32),
 }

@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import devkit as dk
 from devkit.gemm import estimates
+from devkit.gemm.job import Job
 
 from .test_decoding import spread_weights
 from .test_kernels import exact, marked, marks, small
@@ -14,7 +15,8 @@ from .test_kernels import exact, marked, marks, small
 @pytest.fixture
 def share(monkeypatch, force):
     def share(kernel, sm_count, parts):
-        force(kernel, sm_count)
+        force(kernel)
+        monkeypatch.setattr(Job, "multiprocessors", sm_count)  # The emulator would have fewer.
         monkeypatch.setattr(estimates, "best_split", lambda *_: estimates.Estimate(0, parts, True))
 
     return share
@@ -26,6 +28,8 @@ def share(monkeypatch, force):
     [
         ("small hopper", 20, 250, 700, 6, 3, np.float32),
         ("small hopper", 70, 256, 450, 3, 3, np.float16),  # A round of whole tiles comes first.
+        ("small hopper", 20, 500, 400, 7, 3, np.float16),  # The parts take two rounds.
+        ("odd swapped hopper", 150, 850, 256, 4, 2, np.float32),  # They follow whole tiles too.
         ("odd hopper", 100, 192, 320, 4, 2, np.float16),
         ("narrow hopper", 130, 60, 400, 6, 2, np.float32),
         ("low swapped hopper", 20, 100, 1024, 5, 5, np.float32),

@@ -31,6 +31,7 @@ def by_experts(a, b):
         ("small hopper", np.float16, np.float32),
         ("low swapped hopper", "e2m1", np.float32),
         ("swapped hopper", "e4m3", np.float16),
+        ("odd swapped hopper", np.float16, np.float16),
         ("plain", np.float32, np.float32),
         ("doubles", np.float64, np.float64),
     ],
@@ -41,6 +42,8 @@ def test_each_group_has_its_weights_bias_and_scales(rng, force, kernel, weights,
     is_mx, shape = isinstance(weights, str), (len(COUNTS), 96, 192)
     a = small(rng, (ROWS + SPARE, 96), np.float16 if is_mx else weights)
     b = spread_weights(rng, shape, weights) if is_mx else small(rng, shape, weights)
+    if "odd" in kernel:  # It takes only weights that lie along K.
+        b = b.swapaxes(1, 2).copy().swapaxes(1, 2)
     c, scale = (small(rng, (len(COUNTS), 1, 192), np.float32) for _ in "cs")
     other, out = small(rng, (len(a), 192), np.float16), np.full((len(a), 192), UNTOUCHED, result)
     dk.matmul(a, b, marked(other), out, groups=ENDS, c=c, b_scale=scale)

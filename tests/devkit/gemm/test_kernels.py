@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 import devkit as dk
 
 TILED = ["warps", "hopper", "small hopper", "plain"]
-EVERY = [*TILED, "skinny"]
+EVERY = [*TILED, "skinny", "odd swapped hopper"]
 
 
 def small(rng, shape, dtype=bfloat16, order="C"):
@@ -110,9 +110,10 @@ def test_an_mx_result(rng, force, kernel, n, layout):
 
 
 @pytest.mark.slow
-def test_lines_that_tma_does_not_load_reach_no_result(rng, force):
-    force("small hopper")
-    dk.matmul(*(np.full(shape, np.nan, np.float16) for shape in ((64, 512), (512, 128))))
+@pytest.mark.parametrize("kernel", ["small hopper", "swapped hopper"])
+def test_lines_that_tma_does_not_load_reach_no_result(rng, force, kernel):
+    force(kernel)
+    dk.matmul(poison := np.full((128, 512), np.nan, np.float16), poison.T)
     a, b = small(rng, (5, 200)), small(rng, (200, 12), order="F")
     product, (rows, columns) = exact(a) @ exact(b), (np.zeros(n, np.float32) for n in (5, 12))
     sums = dk.stages.row_sums(rows) | dk.stages.column_sums(columns)

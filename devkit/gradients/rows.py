@@ -7,7 +7,8 @@ import torch
 
 from ..epilogs.apply import apply
 from ..epilogs.chain import identity, optional_epilog
-from ..rows.backward import Kind, plan_backward
+from ..rows.backward import plan_backward
+from ..rows.backward_sharing import Kind
 from ..rows.cross_entropy import logits_gradient, losses_of
 from ..rows.operations import plan_rows
 from ..rows.recipes import LAYER_NORM, RMS_NORM, SOFTMAX

@@ -3,7 +3,8 @@
 With u the normalised row and p the gradient times the weight, a norm's gradient is
 factor * (p - mean(p) - u * mean(p * u)), where RMSNorm leaves out mean(p). Softmax's is
 y * (p - sum(p * y)), from its result y. Threads hold a row in registers, and keep their columns'
-sums for the weight and bias while they take row after row. A longer row is read twice.
+sums for the weight and bias while they take row after row. A longer row is shared by a
+cluster of blocks, or read twice.
 """
 
 import functools
@@ -13,7 +14,6 @@ from typing import Literal, NamedTuple
 from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
-from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import CUDADispatcher, types
 from typing_ext.core.formats import Format
 from typing_ext.core.hints import DeviceArray, Index, Vector
@@ -28,23 +28,24 @@ from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
 from ..memory.sizes import ceil_div, round_up
-from ..reduce.block import block_reduce
 from ..reduce.warp import thread_rank
 from ..runtime.arrays import Array
 from ..runtime.arrays.results import Allocation
-from ..runtime.device.geometry import MAX_GRID, Dim3
+from ..runtime.device.geometry import MAX_GRID, Dim3, Team
 from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import THREADS, WARP, Use, cover
 from ..tile.early_start import follow_earlier_kernel, prefetch
-from .runs import MOST_THREADS, OptionalArray
-from .teams import across_row
+from .backward_sharing import Kind, share_rows
+from .runs import OptionalArray
+from .teams import across_row, announce_start, await_starts
 
-Kind = Literal["rms_norm", "layer_norm", "softmax"]
 # A launch does the "whole" job, or for long rows first their "totals" and then the "rest".
 Phase = Literal["whole", "totals", "rest"]
-_FEWEST_THREADS, _THREADS_OF_LONG_ROWS, _REGISTERS = 8, 256, 65536
+_REGISTERS, _REGISTERS_FOR_TOTALS = 65536, 80
+_SHARE_IN_CLUSTERS = 0.85  # Clusters cannot fill every multiprocessor.
 _ADDING_THREADS, _ADDED_LANES = 256, 8
+_in_block = across_row(None)
 
 
 class Form(NamedTuple):
@@ -56,12 +57,8 @@ class Form(NamedTuple):
     lanes: int
     turns: int
     sums: tuple[bool, bool]  # whether the weight, and the bias, get a gradient
-
-    @property
-    def registers(self) -> int:
-        """A thread's registers. Knowing them, the plan can start just the blocks that fit."""
-        is_light = self.lanes * self.turns * self.precision.bits <= 512 and sum(self.sums) < 2
-        return 80 if is_light else 128
+    registers: int  # Knowing a thread's, the plan can start just the blocks that fit.
+    team: Team | None
 
 
 @specialised
@@ -87,12 +84,17 @@ def _post_columns(parts: DeviceArray, number: int, column: int, v: Vector) -> No
 
 @cuda.jit(launch_bounds=_ADDING_THREADS)
 def _add_parts(parts: DeviceArray, dw: DeviceArray, db: DeviceArray) -> None:
+    """The threads along x share the parts of some columns."""
     follow_earlier_kernel()
-    number, column = cuda.blockIdx.y, cuda.blockIdx.x * _ADDED_LANES
+    number, column = (
+        cuda.blockIdx.y,
+        (cuda.blockIdx.x * cuda.blockDim.y + cuda.threadIdx.y) * _ADDED_LANES,
+    )
     total = load(parts, (0, 0, 0), _ADDED_LANES).dtype(0)
-    for part in range(cuda.threadIdx.x, parts.shape[1], _ADDING_THREADS):
+    count = parts.shape[1] if column < parts.shape[2] else 0
+    for part in range(cuda.threadIdx.x, count, cuda.blockDim.x):
         total += load(parts, (number, part, column), _ADDED_LANES)
-    total = block_reduce(total, operator.add)
+    total = _in_block(total, operator.add, 0, 0)
     if cuda.threadIdx.x == 0 and number == 0:
         store(dw, column, total)
     elif cuda.threadIdx.x == 0:
@@ -102,15 +104,24 @@ def _add_parts(parts: DeviceArray, dw: DeviceArray, db: DeviceArray) -> None:
 _add_parts.starts_early = True
 
 
+def _totaller(team: Team | None) -> DeviceFunction:
+    """Return `total(both, lap)`. A cluster adds only the first, and its laps alternate slots."""
+    add, across = operator.add, across_row(team)
+    if team:
+        return inlined(lambda both, lap: both.replace(0, across(both[0], add, 0, lap)))
+    return inlined(lambda both, lap: across(both, add, 0, 0))
+
+
 @functools.cache
 def _kernel(form: Form) -> CUDADispatcher:
-    kind, phase, precision, lanes, turns, (sums_weight, sums_bias) = form
+    kind, phase, precision, lanes, turns, (sums_weight, sums_bias), registers, team = form
     bias_part = int(sums_weight)
-    real, values, of_row = precision.dtype.type, vector(precision.dtype, lanes), across_row(None)
+    real, values = precision.dtype.type, vector(precision.dtype, lanes)
     is_norm, has_mean, pair = kind != "softmax", kind == "layer_norm", vector(precision.dtype, 2)
     finds_totals, writes = phase != "rest", phase != "totals"
+    of_row, is_cluster = _totaller(team), team == "cluster"
 
-    @cuda.jit(max_registers=form.registers)
+    @cuda.jit(max_registers=registers)
     def rows_backward(
         x: DeviceArray,
         g: DeviceArray,
@@ -121,6 +132,9 @@ def _kernel(form: Form) -> CUDADispatcher:
         parts: DeviceArray,
         extents: Index,
     ) -> None:
+        if is_cluster:
+            announce_start()
+        follow_earlier_kernel()
         rows, length = x.shape[0], index_into(x, x.shape[1])
         step = index_into(x, cuda.blockDim.x * lanes)
         first = index_into(x, cuda.blockIdx.x * step * turns + cuda.threadIdx.x * lanes)
@@ -128,6 +142,9 @@ def _kernel(form: Form) -> CUDADispatcher:
         for turn in unroll(turns):
             for_weight[turn] = for_bias[turn] = values(0)
         top, share = cuda.blockIdx.y * cuda.blockDim.y, real(1) / real(length if is_norm else 1)
+        lap = 0
+        if is_cluster:
+            await_starts()
         while top < rows:
             row = min(top + cuda.threadIdx.y, rows - 1)
             is_row = top + cuda.threadIdx.y < rows
@@ -149,7 +166,7 @@ def _kernel(form: Form) -> CUDADispatcher:
                         u = trimmed((values(xs[turn]) - mean) * factor, x, column, length)
                         p = trimmed(_weighted(values(gs[turn]), weight, column), x, column, length)
                         both += concat((p * u).sum(), p.sum() if has_mean else real(0))
-                both = of_row(both, operator.add, 0, 0)
+                both, lap = of_row(both, lap), lap ^ 1
             if not writes:
                 if cuda.threadIdx.x == 0:
                     atomic_add(totals, (row, 0), both)
@@ -173,20 +190,8 @@ def _kernel(form: Form) -> CUDADispatcher:
             if sums_bias:
                 _post_columns(parts, bias_part, first + turn * step, for_bias[turn])
 
+    rows_backward.starts_early, rows_backward.team = True, team
     return rows_backward
-
-
-def _threads_and_turns(runs: int, wanted: int) -> tuple[int, int]:
-    """Share a row so that a thread takes the `wanted` number of runs, where that can be."""
-    if runs <= _FEWEST_THREADS * wanted // 2:
-        wanted = 1
-    if runs <= WARP * (wanted + wanted // 2):
-        threads = min(WARP, 1 << (ceil_div(runs, wanted) - 1).bit_length())
-    elif runs <= MOST_THREADS * 2 * wanted:
-        threads = min(round_up(ceil_div(runs, wanted), WARP), MOST_THREADS)
-    else:
-        return _THREADS_OF_LONG_ROWS, wanted
-    return threads, ceil_div(runs, threads)
 
 
 def _parts_for(plan: LaunchPlan, form: Form, blocks: int, block: Dim3, columns: int) -> Array:
@@ -218,22 +223,21 @@ def plan_backward(
         for other in others:
             plan.zero(other)
         return plan
-    lanes = max(2, WIDEST_ACCESS // x.dtype.itemsize)
-    wanted = 2 if Use(x, lanes).is_regular() else 1  # Realigning one long run costs less than two.
-    lanes *= 2 // wanted
-    width, turns = _threads_and_turns(ceil_div(columns, lanes), wanted)
+    lanes, turns, width, across, team, registers = share_rows(target, x, kind, len(others))
     block = width, THREADS // width if width <= WARP else 1, 1
-    across = ceil_div(columns, width * turns * lanes)
-    totals = plan.workspace((rows if across > 1 else 1, 2), precision)
-    if across > 1:
+    is_read_twice = across > 1 and not team
+    totals = plan.workspace((rows if is_read_twice else 1, 2), precision)
+    if is_read_twice:
         plan.zero(totals)
     read = Use(x, lanes), Use(g, lanes), Use(weight, lanes) if weight else ()
     by_row = [Use(a, 1, a is totals).argument("A") for a in (statistics or totals, totals)]
-    phases: list[Phase] = ["totals", "rest"] if across > 1 else ["whole"]
+    phases: list[Phase] = ["totals", "rest"] if is_read_twice else ["whole"]
     for phase in phases:
         sums = (False, False) if phase == "totals" else (bool(summed[0]), bool(summed[1]))
-        form = Form(kind, phase, precision, lanes, turns, sums)
-        resident = _REGISTERS // (form.registers * width * block[1]) * target.multiprocessors
+        own = _REGISTERS_FOR_TOTALS if phase == "totals" else registers
+        form = Form(kind, phase, precision, lanes, turns, sums, own, team)
+        resident = _REGISTERS // (own * width * block[1]) * target.multiprocessors
+        resident = int(resident * _SHARE_IN_CLUSTERS) if team else resident
         down = min(
             ceil_div(rows, block[1]), max(resident // across, 1) if any(sums) else MAX_GRID[1]
         )
@@ -242,6 +246,9 @@ def plan_backward(
         cover(plan, _kernel(form), args, (1, down * block[1], across * width), block)
     if others:
         dw, db = (Use(other, 1, True).argument("A") for other in (others[0], others[-1]))
-        grid = ceil_div(columns, _ADDED_LANES), len(others)
-        plan.launch(_add_parts, grid, _ADDING_THREADS, (parts, dw, db))
+        sharers = 1 << (parts.shape[1] // 4).bit_length()
+        sharers = sharers if sharers <= WARP else _ADDING_THREADS
+        runs = _ADDING_THREADS // sharers
+        grid = ceil_div(columns, runs * _ADDED_LANES), len(others)
+        plan.launch(_add_parts, grid, (sharers, runs), (parts, dw, db))
     return plan

@@ -34,14 +34,14 @@ class Choice(NamedTuple):
     shared: int = 0
 
 
-def _has_clusters(target: Target) -> bool:
+def has_clusters(target: Target) -> bool:
     """Later consumer cards have them too, but are not known to take more than eight blocks."""
     return not target.is_emulated and target.capability[0] in (9, 10)
 
 
 def _team(target: Target, wanted: int) -> tuple[Team | None, int]:
     """Return how about so many blocks meet, and how many they can be."""
-    is_cluster = _has_clusters(target) and wanted <= MOST_CLUSTERED
+    is_cluster = has_clusters(target) and wanted <= MOST_CLUSTERED
     blocks = wanted if is_cluster else max(1, min(wanted, target.multiprocessors // 2))
     return None if blocks == 1 else "cluster" if is_cluster else "memory", blocks
 

@@ -1,6 +1,9 @@
 import pytest
 
 import devkit as dk
+from devkit.memory.sizes import round_up
+from devkit.rows.backward_sharing import share_rows
+from tests.devkit.runtime.test_plans import H100, on_card
 
 from .checking import DEVICE, F, check, normal, on_a_gpu, snake, snake_in_torch, torch
 
@@ -13,6 +16,7 @@ SHAPES = [
         ((999, 1001), torch.float16),
         ((700, 16384), torch.bfloat16),
         ((9, 50257), torch.float32),
+        ((300, 40000), torch.bfloat16),  # Each cluster takes many rows.
     ),
 ]
 
@@ -47,6 +51,14 @@ def test_softmax_and_cross_entropy(shape, dtype):
         return F.cross_entropy(x.flatten(0, -2), labels.flatten(), reduction="none").view_as(labels)
 
     check(lambda x: dk.cross_entropy(x, labels), theirs, shape, dtype=dtype)
+
+
+@pytest.mark.parametrize("kind, sums", [("softmax", 0), ("rms_norm", 1), ("layer_norm", 2)])
+def test_every_length_is_covered_by_blocks_that_fit(kind, sums):
+    for length in (*range(1, 1100, 7), *range(1024, 300_000, 1028)):
+        spread = share_rows(H100, on_card(2, length), kind, sums)
+        assert spread.lanes * spread.turns * spread.width * spread.blocks >= length
+        assert spread.registers * round_up(spread.width, 128) <= 65536
 
 
 def test_rows_whose_squares_overflow():

@@ -24,6 +24,7 @@ NUMBA_CUDA_ONLY = {
         atomics shuffles_and_sums_of_every_type
     """,
     "array.view() as a vector type": "code_written_for_nvmath",
+    "some functions of its own complex numbers": "a_loaded_number_does_what_numbas_own_does",
     "enumerate()": "pythons_own_spellings lanes_read_every_way",
     "device functions with signatures": "overloads_prefer_widening_and_the_very_same_type",
     "arithmetic on the elements of an FP8 array": "fp8_elements_read_and_write_as_scalars",

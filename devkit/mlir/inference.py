@@ -17,7 +17,7 @@ from typing_ext.language.unroll import unroll
 
 from .. import tile
 from . import operations
-from .opaque import Opaque, is_opaque, to_mlir, to_numba, type_of_global
+from .opaque import BFLOAT16_TYPES, Opaque, is_opaque, to_mlir, to_numba, type_of_global
 
 _TILE_NAMES = {id(getattr(tile, name)): name for name in tile.__all__}
 
@@ -57,6 +57,12 @@ def is_bridged_operator(function: object, args: Sequence[Type]) -> bool:
     if function is operator.getitem and isinstance(args[0], mlir_types.BaseTuple):
         return False
     return any(isinstance(arg, Opaque) for arg in args)
+
+
+def is_bridged_store(given: Sequence[Type]) -> bool:
+    """That compiler has two bfloat16 types, and cannot store one in an array of the other."""
+    both = {getattr(given[0], "dtype", None), given[-1]}
+    return both == BFLOAT16_TYPES or any(isinstance(t, Opaque) for t in given)
 
 
 def _refuse_to_call(function: Callable[..., object]) -> NoReturn:
@@ -104,7 +110,7 @@ def type_assignment(
     original: Callable[..., Signature | None], context: object, *given: Type
 ) -> Signature | None:
     """Type `target[index] = value`."""
-    if not any(isinstance(t, Opaque) for t in given):
+    if not is_bridged_store(given):
         return original(context, *given)
     operations.builtin(operator.setitem, tuple(map(to_numba, given)))
     return mlir_types.none(*given)

@@ -28,7 +28,7 @@ from typing_ext.compat.kernels import compiling
 from typing_ext.language.cpp_abi import Prototype
 
 from . import crossing, operations
-from .inference import is_bridged, is_bridged_operator
+from .inference import is_bridged, is_bridged_operator, is_bridged_store
 from .opaque import Opaque, is_opaque, parsed, to_mlir, to_numba
 
 Operand = tuple[Type, object]
@@ -217,7 +217,7 @@ def lower_assignment(
 def lower_store(original: Callable[..., None], lower: MLIRLower, store: mlir_steps.SetItem) -> None:
     """Lower `target[index] = value`."""
     variables = store.target, getattr(store, "index_var", store.index), store.value
-    if not any(isinstance(lower.get_numba_type(x.name), Opaque) for x in filter(None, variables)):
+    if not is_bridged_store([lower.get_numba_type(x.name) for x in filter(None, variables)]):
         return original(lower, store)
     operands = [_operand(lower, variable) for variable in variables]
     _run(lower, operations.builtin(operator.setitem, _inner(operands)), operands, mlir_types.none)

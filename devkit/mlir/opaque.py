@@ -34,6 +34,7 @@ _SCALARS = {
 } | {types.none: mlir_types.none}
 _NUMBA_SCALARS = {mlir_type: numba_type for numba_type, mlir_type in _SCALARS.items()}
 _NUMBA_SCALARS[mlir_types.bfloat16] = BFLOAT16.scalar  # That compiler has two such types.
+BFLOAT16_TYPES = {mlir_types.bfloat16, _SCALARS[BFLOAT16.scalar]}
 _TUPLES = types.Tuple, types.UniTuple, types.NamedTuple, types.NamedUniTuple
 _FLOATS = {ir.HalfType: "f16", ir.FloatType: "f32", ir.DoubleType: "f64"}
 _serial_numbers = itertools.count()

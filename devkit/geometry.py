@@ -10,13 +10,17 @@ from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import FLOAT32
 from typing_ext.core.promotion import promote
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import Vector, describe
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.functions import FUNCTIONS
 
+from . import signatures
+
 _dot = FUNCTIONS["dot"]
 
 
+@called_as(signatures.cross)
 @specialised
 def cross(a: types.Type, b: types.Type) -> DeviceFunction:
     """Return the cross product of two vectors of three lanes, rounded as `np.cross` rounds it.
@@ -33,6 +37,7 @@ def cross(a: types.Type, b: types.Type) -> DeviceFunction:
     return lambda a, b: a.yzx * b.zxy - a.zxy * b.yzx
 
 
+@called_as(signatures.norm)
 @specialised
 def norm(v: types.Type) -> DeviceFunction:
     """Return a vector's Euclidean length, with no overflow or underflow on the way.

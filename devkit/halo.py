@@ -9,11 +9,13 @@ from typing_ext.codegen.softfloat import I64
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.hints import DeviceArray, Index
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import describe
 from typing_ext.memory.access import load, mode_of, store
 from typing_ext.memory.places import element_format
 from typing_ext.memory.position import coordinates, rank_of, unravel
 
+from . import signatures
 from .reduce.warp import block_size, thread_rank
 
 
@@ -33,6 +35,7 @@ def _shifted(index: types.Type, steps: types.Type, sign: types.Integer, axes: ty
     return Plan(result, emit)
 
 
+@called_as(signatures.load_tile)
 @specialised
 def load_tile(
     tile: types.Type,

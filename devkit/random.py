@@ -4,7 +4,9 @@ import numpy as np
 
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
+from typing_ext.core import signatures
 from typing_ext.core.hints import Vector
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import lane_count
 from typing_ext.language.philox import bits, philox
 from typing_ext.memory.position import Position
@@ -39,6 +41,7 @@ def _to_normal(words: Vector) -> Vector:
     return where(words < 0x80000000, below_median, -below_median)
 
 
+@called_as(signatures.random)
 @specialised
 def uniform(seed: types.Type, index: types.Type, lanes: types.Type = None) -> DeviceFunction:
     """Return random float32 in [0, 1), in steps of 2^-24.
@@ -57,6 +60,7 @@ def uniform(seed: types.Type, index: types.Type, lanes: types.Type = None) -> De
     return _from_bits(_to_uniform, index, lanes)
 
 
+@called_as(signatures.random)
 @specialised
 def normal(seed: types.Type, index: types.Type, lanes: types.Type = None) -> DeviceFunction:
     """Return random float32 from the standard normal distribution.

@@ -6,11 +6,13 @@ from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BOOL, FLOAT32, FLOAT64, INTEGERS, Format
 from typing_ext.core.promotion import holds
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import Vector, constant, count_of, named_format, option, require_real
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.functions import FUNCTIONS
 from typing_ext.vectors.rearrange import bitcast, saturating
 
+from . import signatures
 from .random import uniform
 
 ROUNDINGS = ("nearest", "zero", "stochastic")
@@ -64,6 +66,7 @@ def _to_float(source: Format, target: Format, rounding: str, saturates: bool) ->
     return (lambda v, chance: v.astype(dtype)) if is_plain else to_float
 
 
+@called_as(signatures.convert)
 @specialised
 def convert(
     v: types.Type,

@@ -11,7 +11,7 @@ MODULES += "stages", "testing", "tile"
 
 
 def signature(value):
-    """Annotations say little here, as a device function's are all Any."""
+    """Leave out the annotations, since the docstring says what each argument takes."""
     try:
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):

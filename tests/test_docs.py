@@ -1,8 +1,14 @@
+import doctest
+import inspect
 import json
+import operator
 import re
 import runpy
+import textwrap
 
+import numpy as np
 import pytest
+from numba import cuda
 
 import devkit as dk
 from tests.benchmarks import page
@@ -63,3 +69,40 @@ def test_the_command_offers_every_benchmark_of_the_performance_page():
     finished = python("-m", "tests.benchmarks", "--help", PYTHONPATH=str(ROOT))
     offered = set(re.findall(r"\w+", finished.stdout))
     assert {name for jobs in page.SECTIONS.values() for name in jobs} <= offered, finished.stderr
+
+
+def example_of(name):
+    text = textwrap.dedent(inspect.getdoc(operator.attrgetter(name)(dk)).partition("Example:\n")[2])
+    assert text, f"{name} has no example"
+    return doctest.script_from_examples(text) if ">>>" in text else text
+
+
+ON_THE_HOST = "launch ptx apply matmul backward dropout rms_norm layer_norm softmax swiglu"
+ON_THE_HOST += " cross_entropy mx.quantize mx.quantize_both_axes sparse.matmul"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_THE_HOST.split())
+def test_a_host_functions_example_runs(name, rng):
+    x, h, dy, logits = rng.normal(size=(4, 8, 64)).astype(np.float32)
+    given = {"x": x, "h": h, "dy": dy, "logits": logits, "n": 32, "labels": np.arange(8)}
+    given |= {"b": x[0], "weight": x[1], "bias": x[2], "step": np.zeros(1, np.int64)}
+    names = {"dk": dk, "np": np, "cuda": cuda, **given}
+    exec(example_of(name), names)
+    assert len(names) > len(given) + 4  # The example made something, besides `__builtins__`.
+
+
+@pytest.mark.slow
+def test_the_device_functions_examples_compile():
+    shown = "load store atomic_add block_reduce block_scan warp_reduce warp_scan grid_reduce"
+    shown += " block_sort welford mean_and_variance random.uniform mx.quantize_block"
+    lines = ["i = row = column = seed = cuda.grid(1)", "v = dk.load(x, i, 4)"]
+    lines += [
+        example_of(name).replace("load(x, (row,", "load(out, (row,") for name in shown.split()
+    ]
+    names = {"dk": dk, "np": np, "cuda": cuda, "operator": operator}
+    body = textwrap.indent("\n".join(lines), "    ")
+    exec(f"def kernel(x, out, pixels, histogram, workspace):\n{body}", names)
+    x, counts = np.zeros(512, np.float32), np.zeros(256, np.uint32)
+    args = x, x[None], counts.view(np.uint8), counts, counts
+    assert dk.summary(cuda.jit(names["kernel"]), *args).atomics

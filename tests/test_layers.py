@@ -7,7 +7,7 @@ from .processes import ROOT
 
 TYPING_EXT = "compat core codegen vectors memory threads tensor_cores language derivatives"
 DEVKIT = """
-    environment
+    environment signatures
     memory cache runtime.device runtime.arrays emulator runtime.launch runtime.operations
     runtime.native runtime approx random rounding vectors views reduce epilogs fft tile cpp tools
     geometry halo mx rows gemm sparse gradients nvmath_api distributed torch mlir testing

@@ -1,6 +1,7 @@
 """The public names are a promise: this list only grows, and the manual has each of them."""
 
 import ast
+import inspect
 import itertools
 import re
 
@@ -78,3 +79,16 @@ def test_editors_see_every_name_without_importing():
 
 def test_typing_ext_never_imports_devkit():
     assert output_of("import sys, typing_ext; print('devkit' in sys.modules)") == "False"
+
+
+def test_a_device_function_shows_its_rules_parameters_with_the_callers_types():
+    def outline(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    functions = [getattr(module, name) for module in PUBLIC for name in module.__all__]
+    signed = [f for f in functions if inspect.isfunction(f) and hasattr(f, "__signature__")]
+    assert {dk.load, dk.shuffle_up, dk.approx.sin, dk.mx.store, dk.tile.wgmma} <= set(signed)
+    assert not [f.__name__ for f in signed if outline(f) != outline(inspect.unwrap(f))]
+    assert inspect.signature(dk.load).parameters["lanes"].annotation == int | None

@@ -7,7 +7,7 @@ An operand that broadcasts is read at `place // inner % extent`, for the result'
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -122,7 +122,7 @@ class Operand(Composite):
     """An operand at a flat position, on the host and, with device arrays, in a kernel."""
 
     pattern: Pattern
-    flat_elements: Array
+    flat_elements: Any  # This is an `Array` on the host, and a device array in a kernel.
     flat_inner: Divisor
     flat_extent: Divisor
 

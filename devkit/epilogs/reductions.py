@@ -11,6 +11,7 @@ from typing_ext.core.errors import KernelShapeError, refuse
 from typing_ext.core.formats import Format
 from typing_ext.core.hints import DeviceArray, DeviceEpilog, Index, Shape
 from typing_ext.core.promotion import promote
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import Vector, constant, describe, format_of, option
 from typing_ext.language.totals import (
     AXES,
@@ -30,6 +31,7 @@ from typing_ext.threads.combining import shared_slots
 from typing_ext.threads.shuffles import shuffle_xor
 from typing_ext.vectors.classes import vector
 
+from .. import signatures
 from ..reduce.block import block_reduce
 from ..reduce.warp import block_size, thread_rank
 from ..runtime.operations.tiling import WARP
@@ -89,6 +91,7 @@ def _checked_formats(array: types.Type, v: types.Type, kind: str) -> tuple[Forma
     return stored, stored if stored.is_integer else promote(v.format, stored.real)
 
 
+@called_as(signatures.reduce_into)
 @specialised
 def reduce_into(
     array: types.Type,

@@ -15,6 +15,7 @@ from typing_ext.compat import types
 from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import Format
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import (
     Vector,
     constant,
@@ -29,6 +30,7 @@ from typing_ext.threads.faults import require_block
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.convert import convert
 
+from .. import signatures
 from .passes import forward_transform
 from .schedule import MOST_BYTES, MOST_SLICES, Schedule, schedule_for
 
@@ -83,6 +85,7 @@ def _checked_schedule(
     return schedule
 
 
+@called_as(signatures.block_fft)
 @device_function
 def block_fft(
     v: types.Type,

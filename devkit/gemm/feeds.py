@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
+from numpy.typing import DTypeLike
 
 from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.core.formats import COMPLEX, FLOAT64
@@ -18,7 +19,6 @@ from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import bitcast, concat, map_lanes
 
 from .. import tile
-from ..runtime.arrays import DTypeLike
 from .configs import DoublesConfig, WarpsConfig
 from .decoders import STEP, Decoder
 from .hints import Accumulator, Coded, Matrix, Tile

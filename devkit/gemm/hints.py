@@ -1,7 +1,5 @@
 """Annotations for the values that the matmul kernels handle. Numba ignores them."""
 
-from typing import Protocol
-
 from typing_ext.core.hints import DeviceArray, DeviceEpilog, DeviceMXArray
 from typing_ext.tensor_cores import hints
 
@@ -11,10 +9,5 @@ Coded = tuple[DeviceArray, DeviceMXArray]  # These give a decoder its codes and 
 Accumulator = hints.Sums
 Pipeline = hints.Pipeline
 Tile = hints.Tile
+DeviceTensorMap = hints.DeviceTensorMap
 Ends = DeviceArray | tuple[()]  # A product with no groups has an empty tuple.
-
-
-class DeviceTensorMap(Protocol):
-    """A `TensorMap` inside a kernel."""
-
-    array: DeviceArray

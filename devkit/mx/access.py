@@ -7,6 +7,7 @@ from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import FLOAT32, FLOAT64, Format
 from typing_ext.core.hints import DeviceMXArray, Index, Vector
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import constant, describe, lane_count, named_format
 from typing_ext.memory import access
 from typing_ext.memory.edges import trimmed
@@ -15,6 +16,7 @@ from typing_ext.memory.regular import RegularArray, index_into
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
+from .. import signatures
 from ..runtime.operations.tiling import WARP
 from .argument import MXType
 from .blocks import (
@@ -144,6 +146,7 @@ def _dequantizer(q: MXType, count: int, wanted: Format) -> DeviceFunction:
     return values
 
 
+@called_as(signatures.mx_load)
 @specialised
 def load(
     q: types.Type, index: types.Type, lanes: types.Type, dtype: types.Type = None
@@ -238,6 +241,7 @@ def _quantizer(q: MXType, count: int, rule: str, distance: int) -> DeviceFunctio
     return inlined(mx if scheme.is_mx else nvfp4)
 
 
+@called_as(signatures.mx_store)
 @specialised
 def store(
     q: types.Type,

@@ -9,6 +9,7 @@ from typing_ext.compat import CUDADispatcher, types
 from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import FLOAT32, FLOAT64, UINT8
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import (
     Vector,
     constant,
@@ -20,6 +21,7 @@ from typing_ext.core.types import (
 from typing_ext.threads.shuffles import shuffle_xor
 from typing_ext.vectors.rearrange import bitcast
 
+from .. import signatures
 from ..random import uniform
 from ..runtime.operations.tiling import WARP
 from .elements import decoder, encoder, fp4_of_halves, stochastic_rounder
@@ -57,6 +59,7 @@ def amax_finder(threads: int, distance: int) -> CUDADispatcher:
     return amax
 
 
+@called_as(signatures.block_amax)
 @specialised
 def block_amax(v: types.Type, spacing: types.Type = 1) -> DeviceFunction:
     """Return the largest magnitude, as float32, in the block that `v` is part of. NaN wins.
@@ -79,6 +82,7 @@ def block_amax(v: types.Type, spacing: types.Type = 1) -> DeviceFunction:
     return amax_finder(BLOCK // v.count, constant("spacing", spacing)).py_func
 
 
+@called_as(signatures.quantize_block)
 @specialised
 def quantize_block(
     v: types.Type,
@@ -135,6 +139,7 @@ def quantize_block(
     return quantize
 
 
+@called_as(signatures.dequantize_block)
 @specialised
 def dequantize_block(
     elements: types.Type, byte: types.Type, format: types.Type = None, dtype: types.Type = None

@@ -127,7 +127,7 @@ def down_columns(
         epilog: DeviceEpilog,
         seed: int,
         down: DeviceMXArray,
-        across: DeviceMXArray | tuple[()],
+        across: DeviceMXArray,  # It is an empty tuple unless both axes are wanted.
         extents: Index,
     ) -> None:
         matrix, panel_row, _ = locate(x, extents, 1)

@@ -5,12 +5,14 @@ import numpy as np
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.hints import Vector
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import option
 from typing_ext.threads.combining import cast_like
 from typing_ext.vectors.arithmetic import fma
 from typing_ext.vectors.masks import where
 from typing_ext.vectors.rearrange import bitcast
 
+from .. import signatures
 from .formats import ELEMENTS, ROUNDINGS
 
 NAN_BYTE = 255
@@ -19,6 +21,7 @@ _INFINITY, _NAN = 0x7F800000, 0x7FFFFFFF
 _SMALLEST_SCALE = 0x00400000  # 2^-127, a subnormal float32
 
 
+@called_as(signatures.encode_scale)
 @specialised
 def encode_scale(
     amax: types.Type, format: types.Type = "e4m3", rounding: types.Type = "rceil"

@@ -8,9 +8,11 @@ from numba import cuda
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.hints import Combiner, Data, DeviceArray
+from typing_ext.core.signatures import called_as
 from typing_ext.language.unroll import unroll
 from typing_ext.threads.combining import accumulator, as_total, cast_like, combine, shared_slots
 
+from .. import signatures
 from .warp import (
     block_size,
     exclusive_from,
@@ -90,6 +92,7 @@ def _scan_warps(value: Data, operation: Combiner[Data]) -> tuple[Data, Data]:
     return inclusive, before
 
 
+@called_as(signatures.block_scan)
 @specialised
 def block_scan(
     value: types.Type, operation: types.Type, initial: types.Type = None

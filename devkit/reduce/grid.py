@@ -8,6 +8,7 @@ from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import UINT32
 from typing_ext.core.hints import Combiner, Data, DeviceArray
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import Vector, describe, format_of
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.threads.combining import (
@@ -20,6 +21,7 @@ from typing_ext.threads.combining import (
 )
 from typing_ext.threads.words import read_words, word_count, write_words
 
+from .. import signatures
 from .block import reduce_first
 from .warp import block_size, thread_rank
 
@@ -70,6 +72,7 @@ def _across_blocks(
     return is_last, total
 
 
+@called_as(signatures.grid_reduce)
 @specialised
 def grid_reduce(value: types.Type, operation: types.Type, workspace: types.Type) -> DeviceFunction:
     """Combine the values of a grid's threads. Every thread of the grid must make the call.

@@ -7,10 +7,12 @@ from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.hints import Combiner, Data, DeviceArray
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import describe
 from typing_ext.threads.combining import as_total, cast_like, combine, shared_slots
 from typing_ext.threads.shuffles import shuffle, shuffle_up
 
+from .. import signatures
 from .grid import require_workspace
 from .ledger import NO_TROUBLE, spent_tag, stop_at, total_before_block
 from .warp import block_size, exclusive_from, inclusive_scan, thread_rank
@@ -57,6 +59,7 @@ def _scan_warps(
     return inclusive, starts[rank >> 5], (rank >= 32) | (block > 0)
 
 
+@called_as(signatures.grid_scan)
 @specialised
 def grid_scan(
     value: types.Type,

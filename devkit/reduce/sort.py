@@ -22,6 +22,7 @@ from typing_ext.compat import types
 from typing_ext.core import hints
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BOOL, Format
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import Vector, constant, count_of, describe, format_of
 from typing_ext.threads.faults import require_block
 from typing_ext.threads.planes import map_planes
@@ -29,6 +30,7 @@ from typing_ext.threads.words import require_plain_data
 from typing_ext.vectors.convert import convert
 from typing_ext.vectors.rearrange import reinterpret
 
+from .. import signatures
 from .bitonic import Network, steps_of
 from .sort_keys import bits_format, coding_of, word_format
 
@@ -93,6 +95,7 @@ def _require_lanes(values: types.Type, lanes: int) -> None:
         )
 
 
+@called_as(signatures.block_sort)
 @device_function
 def block_sort(
     keys: types.Type, size: types.Type, values: types.Type = None, descending: types.Type = False

@@ -10,10 +10,13 @@ from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.hints import Combiner, Data
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import constant
 from typing_ext.language.unroll import unroll
 from typing_ext.threads.combining import accumulator, as_total, cast_like, combine
 from typing_ext.threads.shuffles import in_groups_of
+
+from .. import signatures
 
 
 @inlined
@@ -97,6 +100,7 @@ def _steps_for(width: types.Type) -> _Steps:
     return _steps(lanes)
 
 
+@called_as(signatures.warp_reduce)
 @specialised
 def warp_reduce(value: types.Type, operation: types.Type, width: types.Type = 32) -> DeviceFunction:
     """Combine the values of a warp's threads. Every thread of the warp must make the call.
@@ -127,6 +131,7 @@ def warp_reduce(value: types.Type, operation: types.Type, width: types.Type = 32
     return reduce
 
 
+@called_as(signatures.warp_scan)
 @specialised
 def warp_scan(
     value: types.Type, operation: types.Type, initial: types.Type = None, width: types.Type = 32

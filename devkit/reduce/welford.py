@@ -4,15 +4,19 @@ from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core import hints
 from typing_ext.core.formats import FLOAT32, FLOAT64
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import Vector, require_real
 from typing_ext.threads.combining import accumulator, cast_like
 from typing_ext.vectors.functions import FUNCTIONS
 from typing_ext.vectors.masks import where
 
+from .. import signatures
+
 State = tuple[float, float, float]  # the count, the mean and the sum of squared deviations
 dot = FUNCTIONS["dot"]
 
 
+@called_as(signatures.welford)
 @specialised
 def welford(x: types.Type, mask: types.Type = True) -> DeviceFunction:
     """Return the state from which `mean_and_variance` gives the moments of some values.

@@ -56,13 +56,26 @@ def launch(
 ) -> None:
     """Launch a `@cuda.jit` or C++ kernel on the GPU or, without one, on the CPU emulator.
 
-    `grid` and `block` are one to three extents, and a grid with no blocks does nothing. NumPy
-    arguments are copied in and written back, and make the call block. With no `stream`, the
-    launch is ordered on the stream of its device arrays. `shared` is the number of bytes of
-    dynamic shared memory.
+    Args:
+        kernel: A `@cuda.jit` kernel, or one from `dk.cpp.kernel`.
+        grid: One to three numbers of blocks. A grid with no blocks does nothing.
+        block: One to three numbers of threads.
+        *args: The kernel's arguments. NumPy arrays are copied in and written back, and make the
+            call block.
+        stream: The stream to launch on. The default is that of the device arrays.
+        shared: The bytes of dynamic shared memory.
 
-    Raises TypeError for an argument that a kernel cannot take, and ValueError for a geometry out
-    of range or arrays on two GPUs.
+    Raises:
+        TypeError: A kernel cannot take one of the arguments.
+        ValueError: The grid or the block is out of range, or the arrays lie on two GPUs.
+
+    Example:
+        >>> @cuda.jit
+        ... def double(x):
+        ...     dk.store(x, 4 * cuda.grid(1), 2 * dk.load(x, 4 * cuda.grid(1), 4))
+        >>> dk.launch(double, 1, 32, x := np.ones(100, np.float32))
+        >>> float(x.sum())
+        200.0
     """
     if is_tracing():
         return untraced(launch, kernel, grid, block, *args, stream=stream, shared=shared)

@@ -19,7 +19,9 @@ def _refusal(name: str, prolog: Prolog) -> TypeError:
     )
 
 
-def _scalar_function(name: str, prolog: Prolog, format: Format) -> Callable[..., object] | None:
+def _scalar_function(
+    name: str, prolog: cpp.Code | str | bytes | Callable[..., object], format: Format
+) -> Callable[..., object]:
     if isinstance(prolog, cpp.Code):
         return cpp.function(prolog, prolog.name, format.dtype, format.dtype)
     if isinstance(prolog, (str, bytes)):

@@ -13,14 +13,17 @@ from typing_ext.codegen.define import (
 )
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import constant
 from typing_ext.language.inline_ptx import ptx
+from typing_ext.tensor_cores import signatures
 from typing_ext.tensor_cores.kernel_notes import note_cluster
 
 _rank = ptx("mov.u32 $0, %cluster_ctarank;", np.int32, pure=True)
 sync_cluster = ptx("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;", None)
 
 
+@called_as(signatures.cluster)
 @device_function
 def cluster(blocks: types.Type) -> Plan:
     """Make neighbouring blocks along x run together, as a cluster.
@@ -53,6 +56,7 @@ def cluster(blocks: types.Type) -> Plan:
     return Plan(types.int32, emit)
 
 
+@called_as(signatures.set_registers)
 @specialised
 def set_registers(count: types.Type, before: types.Type) -> DeviceFunction:
     """Change how many registers each thread of this warpgroup has.

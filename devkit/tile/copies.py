@@ -9,6 +9,7 @@ from typing_ext.codegen.models import WIDEST_ACCESS
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.hints import DeviceArray, Index
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import constant, format_of
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.language.unroll import unroll
@@ -16,6 +17,7 @@ from typing_ext.memory.access import load
 from typing_ext.memory.position import contains, moved_by, rank_of
 from typing_ext.memory.regular import RegularArray
 from typing_ext.memory.shared_memory import copy_chunk, copy_chunk_if, element_address
+from typing_ext.tensor_cores import signatures
 from typing_ext.tensor_cores.hints import Tile
 from typing_ext.tensor_cores.tiles import Layout, layout_of
 
@@ -52,6 +54,7 @@ def _unrolled(layout: Layout, threads: int) -> DeviceFunction:
     return copy
 
 
+@called_as(signatures.copy_async)
 @specialised
 def copy_async(
     tile: types.Type, array: types.Type, index: types.Type, threads: types.Type = None
@@ -126,6 +129,7 @@ def commit_copies() -> None:
     _commit()
 
 
+@called_as(signatures.wait)
 @specialised
 def wait_copies(pending: types.Type = 0) -> DeviceFunction:
     """Wait for this thread's groups of copies. A barrier must follow to see other threads'.

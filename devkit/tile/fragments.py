@@ -13,9 +13,11 @@ from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BFLOAT16, FLOAT16, FLOAT32, INTEGERS
 from typing_ext.core.hints import Vector
+from typing_ext.core.signatures import called_as
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.shared_memory import load_shared, store_shared
+from typing_ext.tensor_cores import signatures
 from typing_ext.tensor_cores.hints import SharedAddress, Tile
 from typing_ext.tensor_cores.tiles import Layout, layout_of
 from typing_ext.vectors.classes import vector
@@ -98,6 +100,7 @@ def _of_operands(what: str, tile: types.Type, is_along_k: bool) -> Layout:
     return layout
 
 
+@called_as(signatures.load_operand)
 @specialised
 def load_a(tile: types.Type, row: types.Type, column: types.Type) -> DeviceFunction:
     """Load 16 rows of 32 bytes from a tile as the first operand of `mma`, with the whole warp.
@@ -131,6 +134,7 @@ def load_a(tile: types.Type, row: types.Type, column: types.Type) -> DeviceFunct
     return load
 
 
+@called_as(signatures.load_operand)
 @specialised
 def load_b(tile: types.Type, row: types.Type, column: types.Type) -> DeviceFunction:
     """Load 16 columns of 32 bytes from a tile as two second operands of `mma`, with the whole warp.
@@ -165,6 +169,7 @@ def load_b(tile: types.Type, row: types.Type, column: types.Type) -> DeviceFunct
     return load
 
 
+@called_as(signatures.store_fragments)
 @specialised
 def store_fragments(
     tile: types.Type, row: types.Type, column: types.Type, left: types.Type, right: types.Type

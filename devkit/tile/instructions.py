@@ -22,9 +22,11 @@ from typing_ext.core.formats import (
     Format,
 )
 from typing_ext.core.hints import Vector
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import Vector as VectorType
 from typing_ext.core.types import describe
 from typing_ext.language.inline_ptx import ptx
+from typing_ext.tensor_cores import signatures
 from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
@@ -138,6 +140,7 @@ def _complex(a: Vector, b: Vector, c: Vector) -> Vector:
     return c.dtype(real, mma(a.imag, b.real, mma(a.real, b.imag, c.imag)))
 
 
+@called_as(signatures.mma)
 @specialised
 def mma(a: types.Type, b: types.Type, c: types.Type) -> DeviceFunction:
     """Multiply 16 x K by K x 8 and add a fragment, on the tensor cores, with the whole warp.

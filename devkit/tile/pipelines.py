@@ -8,8 +8,10 @@ from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import constant
 from typing_ext.memory.shared_memory import shared_address
+from typing_ext.tensor_cores import signatures
 from typing_ext.tensor_cores.hints import Integer, Pipeline, SharedAddress
 
 from .barriers import (
@@ -26,6 +28,7 @@ from .blocks import sync_cluster
 STAGE_BYTES = 2 * BARRIER_BYTES  # one says that it is full, and one that it is free
 
 
+@called_as(signatures.pipeline)
 @specialised
 def pipeline(
     offset: types.Type,
@@ -160,6 +163,7 @@ def receive(pipeline: Pipeline, step: int) -> Integer:
     return stage
 
 
+@called_as(signatures.release)
 @specialised
 def release(pipeline: types.Type, step: types.Type) -> DeviceFunction:
     """Hand a step's stage back once the warp has read it. The whole warp calls it.

@@ -8,10 +8,12 @@ from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INTEGERS
 from typing_ext.core.hints import Vector
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import Vector as VectorType
 from typing_ext.core.types import constant
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.shared_memory import is_emulated
+from typing_ext.tensor_cores import signatures
 from typing_ext.tensor_cores import wgmma as native
 from typing_ext.tensor_cores.accumulators import require_accumulator
 from typing_ext.tensor_cores.algebra import as_operand
@@ -67,6 +69,7 @@ def _of_fragments(sums: types.Type, a: Spread, b: types.Type) -> DeviceFunction:
     return product
 
 
+@called_as(signatures.multiply)
 @specialised
 def multiply(
     sums: types.Type, a: types.Type, b: types.Type, row: types.Type = 0, column: types.Type = 0
@@ -182,6 +185,7 @@ def _from_fragments(sums: types.Type, a: Spread, b: types.Type) -> DeviceFunctio
     return product
 
 
+@called_as(signatures.wgmma)
 @specialised
 def wgmma(
     sums: types.Type, a: types.Type, b: types.Type, accumulate: types.Type = True
@@ -242,6 +246,7 @@ def wgmma(
     return product
 
 
+@called_as(signatures.wgmma_wait)
 @specialised
 def wgmma_wait(
     sums: types.Type, pending: types.Type = 0, done: types.Type = False

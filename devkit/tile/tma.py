@@ -7,12 +7,14 @@ from typing_ext.codegen.define import DeviceFunction, inlined, specialised
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
 from typing_ext.core.hints import Index
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import constant, describe, format_of
 from typing_ext.language.inline_ptx import ptx
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load, store
 from typing_ext.memory.position import index_lanes, moved_by, rank_of
 from typing_ext.memory.shared_memory import is_emulated
+from typing_ext.tensor_cores import signatures
 from typing_ext.tensor_cores.hints import DeviceTensorMap, SharedAddress, Tile
 from typing_ext.tensor_cores.kernel_notes import descriptor_address, with_whole_units
 from typing_ext.tensor_cores.tiles import Layout
@@ -63,6 +65,7 @@ def _load_instruction(opcode: str, tensor: str, blocks: int) -> DeviceFunction:
     )
 
 
+@called_as(signatures.tma_load)
 @specialised
 def tma_load(
     tile: types.Type,
@@ -109,6 +112,7 @@ def tma_load(
     return fill
 
 
+@called_as(signatures.tma_store)
 @specialised
 def tma_store(map: types.Type, index: types.Type, tile: types.Type) -> DeviceFunction:
     """Start writing a tile to a part of an array, in one thread. Elements outside are dropped.
@@ -167,6 +171,7 @@ def tma_fence() -> None:
     _fence()
 
 
+@called_as(signatures.wait)
 @specialised
 def tma_wait(pending: types.Type = 0) -> DeviceFunction:
     """Wait until this thread's `tma_store`s have read their tiles, which may then be written.

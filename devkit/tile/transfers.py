@@ -9,10 +9,12 @@ from typing_ext.codegen.registers import Registers, concatenate
 from typing_ext.codegen.softfloat import I32, I64
 from typing_ext.compat import types
 from typing_ext.core.errors import refuse
+from typing_ext.core.signatures import called_as
 from typing_ext.core.types import Vector, constant, describe, require_format
 from typing_ext.language.epilog import EpilogType
 from typing_ext.memory import access
 from typing_ext.memory.position import coordinates, rank_of
+from typing_ext.tensor_cores import signatures
 from typing_ext.tensor_cores.algebra import own_offset
 from typing_ext.tensor_cores.fragments import (
     Elements,
@@ -67,6 +69,7 @@ def _of_runs(
     return of_elements(corner, kind, elements.__getitem__)
 
 
+@called_as(signatures.load)
 @device_function
 def load(
     array: types.Type,
@@ -113,6 +116,7 @@ _anywhere = inlined(lambda epilog, v, index, shape: epilog(v, index))
 _within = inlined(lambda epilog, v, index, shape: epilog(v, index, shape))
 
 
+@called_as(signatures.apply)
 @device_function
 def apply(
     matrix: types.Type, index: types.Type, epilog: types.Type, shape: types.Type = None
@@ -193,11 +197,7 @@ def _into_an_array(out: types.Array, index: types.Type, kind: Spread) -> Plan:
     return Plan(types.none, emit)
 
 
-_through = inlined(
-    lambda out, index, sums, epilog: store(out, index, apply(sums, index, epilog, out.shape))
-)
-
-
+@called_as(signatures.store)
 @device_function
 def store(out: types.Type, index: types.Type, sums: types.Type, epilog: types.Type = None) -> Plan:
     """Write a warp's accumulator or fragments, through an epilog. Elements outside are dropped.
@@ -225,3 +225,8 @@ def store(out: types.Type, index: types.Type, sums: types.Type, epilog: types.Ty
         return plan_call(_through, out, types.unliteral(index), kind, epilog)
     plan = (_into_a_tile if isinstance(out, SharedTile) else _into_an_array)(out, index, kind)
     return Plan(types.none, lambda *values: plan.emit(*values[:3]))
+
+
+_through = inlined(
+    lambda out, index, sums, epilog: store(out, index, apply(sums, index, epilog, out.shape))
+)

@@ -79,9 +79,21 @@ def ptx(
 ) -> DeviceFunction:
     """Return a device function that runs the PTX in `text`.
 
-    `result` is a type, a tuple of types, or None. $0, $1 and so on are the registers of the
-    results, then of the parameters. `portable`, a Python function of the same parameters, runs
-    instead before `cc` and on the emulator. `pure` lets the compiler move or drop the statement.
+    Args:
+        text: The PTX. $0, $1 and so on are the registers of the results, then of the parameters.
+        result: A type, a tuple of types, or None.
+        *parameters: The types to which the arguments are converted.
+        portable: A Python function of the same parameters, which runs instead before `cc` and on
+            the emulator.
+        cc: The first compute capability that has the instructions.
+        pure: Whether the compiler may move, merge or drop the statement.
+
+    Raises:
+        TypeError: A type has no registers.
+        ValueError: The text is too long, or names a register that there is not.
+
+    Example:
+        >>> square = dk.ptx("mul.f32 $0, $1, $1;", np.float32, np.float32, portable=lambda x: x * x)
     """
     if (
         not isinstance(text, str)

@@ -8,8 +8,10 @@ from ..codegen.models import members, struct_of
 from ..codegen.registers import Registers, split
 from ..codegen.softfloat import I32, I64
 from ..compat import types
+from ..core import signatures
 from ..core.errors import refuse
 from ..core.formats import UINT32
+from ..core.signatures import called_as
 from ..core.types import Vector, describe, lane_count, lowest_bit
 from ..memory.position import Position, coordinates, rank_of
 from ..memory.transfer import branch
@@ -37,6 +39,7 @@ def _block(builder: ir.IRBuilder, *words: ir.Value) -> list[ir.Value]:
     )
 
 
+@called_as(signatures.philox)
 @device_function
 def philox(counter: types.Type, key: types.Type) -> Plan:
     """Return four random words from a uint32x4 counter and a uint32x2 key."""
@@ -65,6 +68,7 @@ def _block_at(builder: ir.IRBuilder, seed: ir.Value, place: list[ir.Value]) -> l
     return _block(builder, *counter, *split(builder, builder.add(seed, rest), 2))
 
 
+@called_as(signatures.random)
 @device_function
 def bits(seed: types.Type, index: types.Type, lanes: types.Type = None) -> Plan:
     """Return a random uint32 for the element at `index`, or for `lanes` along the last axis.

@@ -17,7 +17,9 @@ from ..compat import (
     register_model,
     types,
 )
+from ..core import signatures
 from ..core.errors import refuse
+from ..core.signatures import called_as
 from ..core.types import constant
 
 MOST_TURNS = 1024
@@ -35,6 +37,7 @@ class UnrolledModel(models.StructModel):
         super().__init__(manager, unrolled, [("turn", types.EphemeralPointer(types.int64))])
 
 
+@called_as(signatures.unroll)
 @device_function
 def unroll(*bounds: types.Type) -> Plan:
     """Loop as `range` does, but fully unrolled. The bounds are constant expressions."""

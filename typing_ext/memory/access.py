@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from llvmlite import ir
 
@@ -9,8 +10,10 @@ from ..codegen.define import Plan, Value, device_function, plan_call
 from ..codegen.registers import Registers
 from ..codegen.softfloat import I64
 from ..compat import types
+from ..core import signatures
 from ..core.errors import KernelShapeError, refuse
 from ..core.formats import BOOL, UINT8, Format
+from ..core.signatures import called_as
 from ..core.types import (
     Vector,
     common_count,
@@ -73,12 +76,12 @@ def _load_at_position(array: Value, at: Value, fill: Registers, mask: list[ir.Va
     return select(fill.holding(mask, BOOL), loaded, fill) if mask else loaded
 
 
-def mode_of(mode: types.Type) -> str:
+def mode_of(mode: types.Type) -> signatures.Mode:
     if mode == types.none:
         return "constant"
     if not isinstance(mode, (types.StringLiteral, types.UnicodeType)):
         raise refuse(f"mode must be a string, such as 'edge', not {describe(mode)}")
-    return option("mode", mode, MODES)
+    return cast(signatures.Mode, option("mode", mode, MODES))
 
 
 def _loaded_type(format: Format, index: types.Type, lanes: types.Type) -> Vector:
@@ -113,6 +116,7 @@ def _load_bundle(array: Bundle, index: types.Type, lanes: types.Type, mask: type
     return Plan(call.result, emit)
 
 
+@called_as(signatures.load)
 @device_function
 def load(
     array: types.Type,
@@ -199,6 +203,7 @@ def load_along(array: types.Type, at: Position, axis: types.Type) -> Plan:
     return Plan(Vector(format.widened, at.count), emit)
 
 
+@called_as(signatures.store)
 @device_function
 def store(array: types.Type, index: types.Type, v: types.Type, mask: types.Type = None) -> Plan:
     """Write the lanes of `v` along the last axis, or scatter them. Those outside are dropped.

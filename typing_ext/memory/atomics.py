@@ -19,8 +19,10 @@ from ..codegen.registers import Registers, batched, concatenate
 from ..codegen.softfloat import I8, I16, I32, I64, resize
 from ..compat import types
 from ..compat.extensions import extend_atomic_add
+from ..core import signatures
 from ..core.errors import refuse
 from ..core.formats import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGERS, Format
+from ..core.signatures import called_as
 from ..core.types import (
     Packed,
     Vector,
@@ -228,6 +230,7 @@ def _plan_add(array: types.Type, index: types.Type, v: types.Type, mask: types.T
     return Plan(shaped_like(format, *shaping), emit)
 
 
+@called_as(signatures.atomic_add)
 @device_function
 def atomic_add(
     array: types.Type, index: types.Type, v: types.Type, mask: types.Type = None

@@ -10,9 +10,11 @@ from ..codegen.softfloat import I64
 from ..compat import DataModelManager, cgutils, models, register_model, types
 from ..core.errors import refuse
 from ..core.formats import COMPLEX, FLOAT32, FLOAT64, INT32, Format
+from ..core.signatures import called_as
 from ..core.types import Vector, common_count, constant, describe, named_format
 from ..memory.position import coordinates, rank_of
 from ..vectors.arithmetic import operand
+from . import signatures
 from .fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, LANES, Spread, broadcast, common_shape
 
 _MOST_REGISTERS = 256
@@ -56,6 +58,7 @@ def slots(sums: Value) -> list[ir.Value]:
     return [sums.builder.gep(sums.llvm, [I64(i)]) for i in range(sums.type.count)]
 
 
+@called_as(signatures.accumulator)
 @device_function
 def accumulator(rows: types.Type, columns: types.Type, dtype: types.Type = None) -> Plan:
     """Make a warp's sums, set to zero. They live as long as the calling function.

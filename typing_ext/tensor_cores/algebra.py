@@ -23,12 +23,14 @@ from ..codegen.softfloat import I32, I64, call
 from ..compat import types
 from ..core.errors import refuse
 from ..core.formats import FLOAT32, INT32
+from ..core.signatures import called_as
 from ..core.types import Vector, constant, named_format, require_format
 from ..threads.shuffles import shuffle_xor
 from ..vectors.arithmetic import compute, fma, operand
 from ..vectors.convert import convert
 from ..vectors.functions import FUNCTIONS, RULES
 from ..vectors.masks import where
+from . import signatures
 from .accumulators import Accumulator, assign, require_room
 from .fragments import (
     ELEMENTWISE,
@@ -135,6 +137,7 @@ def _member(matrix: Spread, name: str) -> Plan | Operation:
     return _METHODS[name]
 
 
+@called_as(signatures.full)
 @device_function
 def full(
     rows: types.Type, columns: types.Type, value: types.Type, dtype: types.Type = None
@@ -169,6 +172,7 @@ def own_offset(builder: ir.IRBuilder, axis: int, number: int) -> ir.Value:
     )
 
 
+@called_as(signatures.indices)
 @device_function
 def indices(matrix: types.Type) -> Plan:
     """Return the row of each element of a matrix, and its column, as `np.ogrid` would.

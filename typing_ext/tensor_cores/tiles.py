@@ -16,6 +16,7 @@ from ..codegen.softfloat import I32
 from ..compat import DataModelManager, models, register_model, types
 from ..core.errors import refuse
 from ..core.formats import BOOL, Format
+from ..core.signatures import called_as
 from ..core.types import (
     Vector,
     constant,
@@ -28,6 +29,7 @@ from ..core.types import (
 )
 from ..memory.shared_memory import address_at, pointer_to
 from ..vectors.convert import convert
+from . import signatures
 
 PANEL_BYTES, SWIZZLE_ROWS = 128, 8
 
@@ -90,6 +92,7 @@ def layout_of(what: str, tile: types.Type) -> Layout:
     return tile.layout
 
 
+@called_as(signatures.shared)
 @device_function
 def shared(
     dtype: types.Type, rows: types.Type, columns: types.Type, offset: types.Type = 0

@@ -8,8 +8,10 @@ from numba import cuda
 from ..codegen.define import DeviceFunction, Plan, Value, device_function, extend
 from ..codegen.softfloat import I1, I32, call
 from ..compat import types
+from ..core import signatures
 from ..core.errors import refuse
 from ..core.formats import Float8
+from ..core.signatures import called_as
 from ..core.types import Packed
 from .words import map_words, require_plain_data
 
@@ -76,7 +78,10 @@ def _define_shuffle(name: str, numbas_own: Callable[..., object], source: str) -
     return device_function(rule)
 
 
-shuffle = _define_shuffle("shuffle", cuda.shfl_sync, "`lane`")
-shuffle_up = _define_shuffle("shuffle_up", cuda.shfl_up_sync, "`lane` before this one")
-shuffle_down = _define_shuffle("shuffle_down", cuda.shfl_down_sync, "`lane` after this one")
-shuffle_xor = _define_shuffle("shuffle_xor", cuda.shfl_xor_sync, "`laneid ^ lane`")
+_as_shuffle = called_as(signatures.shuffle)
+shuffle = _as_shuffle(_define_shuffle("shuffle", cuda.shfl_sync, "`lane`"))
+shuffle_up = _as_shuffle(_define_shuffle("shuffle_up", cuda.shfl_up_sync, "`lane` before this one"))
+shuffle_down = _as_shuffle(
+    _define_shuffle("shuffle_down", cuda.shfl_down_sync, "`lane` after this one")
+)
+shuffle_xor = _as_shuffle(_define_shuffle("shuffle_xor", cuda.shfl_xor_sync, "`laneid ^ lane`"))

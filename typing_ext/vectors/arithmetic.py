@@ -20,8 +20,10 @@ from ..codegen.integers import INTEGER_OPERATIONS
 from ..codegen.registers import Registers, each, lanes_in_a_word
 from ..codegen.relaxed import float_operation
 from ..compat import types
+from ..core import signatures
 from ..core.errors import refuse
 from ..core.formats import BOOL, FLOAT32, FLOAT64, Format
+from ..core.signatures import called_as
 from ..core.types import Packed, Vector, describe, format_of, meet, shaped_like
 from .convert import convert
 from .narrowing import warn_of_narrowed_accumulators
@@ -119,6 +121,7 @@ extend(max, Packed)(_extreme("max"))
 extend(operator.pos, Packed)(lambda v: Plan(v, lambda v: v.llvm))
 
 
+@called_as(signatures.fma)
 @device_function
 @following_fastmath
 def fma(a: types.Type, b: types.Type, c: types.Type) -> Plan:

@@ -11,9 +11,11 @@ from ..codegen.instructions import COMPARISONS, INSTRUCTIONS, compare_floats
 from ..codegen.registers import Registers, each
 from ..codegen.softfloat import resize
 from ..compat import types
+from ..core import signatures
 from ..core.errors import refuse
 from ..core.formats import BOOL, FLOAT32, INTEGERS, Format
 from ..core.promotion import promote
+from ..core.signatures import called_as
 from ..core.types import (
     Packed,
     Vector,
@@ -110,6 +112,7 @@ def plan_where(mask: types.Type, a: types.Type, b: types.Type) -> Plan:
     return Plan(shaped_like(format, mask, a, b), emit)
 
 
+@called_as(signatures.where)
 @device_function
 @following_fastmath
 def where(mask: types.Type, a: types.Type, b: types.Type) -> Plan:

@@ -17,9 +17,11 @@ from ..compat import (
     types,
     typing_registry,
 )
+from ..core import signatures
 from ..core.errors import refuse
 from ..core.formats import BOOL, Format
 from ..core.promotion import common_format
+from ..core.signatures import called_as
 from ..core.types import (
     LANE_COUNTS,
     Vector,
@@ -70,6 +72,7 @@ def _slice(
     return pack(resolved.return_type, v.picked(range(v.count)[args[1]]))
 
 
+@called_as(signatures.concat)
 @device_function
 def concat(*pieces: types.Type) -> Plan:
     """Return one vector with the lanes of the given vectors and scalars, one after another.
@@ -138,6 +141,7 @@ def plan_bitcast(x: types.Type, dtype: types.Type) -> Plan:
     return Plan(result, lambda x, _: reinterpret(x.registers(), format))
 
 
+@called_as(signatures.bitcast)
 @device_function
 def bitcast(x: types.Type, dtype: types.Type) -> Plan:
     """Return the bits of a scalar or vector as lanes of `dtype`, or a scalar if they make one.
@@ -172,6 +176,7 @@ def plan_map(function: Callable[..., object] | types.Type, *operands: types.Type
     return Plan(shaped_like(format, *operands), emit)
 
 
+@called_as(signatures.map_lanes)
 @device_function
 def map_lanes(function: types.Type, *operands: types.Type) -> Plan:
     """Call a scalar function on each lane. Operands that are not vectors go to every call.

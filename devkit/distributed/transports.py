@@ -45,7 +45,7 @@ class Transport(abc.ABC):
         """Do what the group's method of that name does, in order on the buffers' stream."""
 
     def close(self) -> None:  # noqa: B027
-        """Disconnect. All ranks call it."""
+        """Disconnect from the other ranks, which all make this call."""
 
 
 class GroupTransport(Transport):

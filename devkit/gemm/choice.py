@@ -162,7 +162,7 @@ def _by_estimate(job: Job, configs: Sequence[HopperConfig | SwappedConfig]) -> l
 
 
 def _for_hopper(job: Job) -> Iterator[Config]:
-    """The kernel for few rows starts soonest, and wins on 8-bit weights while it has one round."""
+    """Yield Hopper's configs. The kernel for few rows wins on 8-bit weights in a single round."""
     rows, is_decoded = job.group_rows, job.decoder and not job.is_fp8
     is_one_round = (
         math.prod(job.tiles(SkinnyConfig.rows, SkinnyConfig.columns)) <= job.multiprocessors

@@ -203,7 +203,7 @@ def _block_of_bytes(element: Element, format: Format) -> DeviceFunction:
 
 @functools.cache
 def _functions(given: Decoder) -> Decoding:
-    """Values pass through bfloat16 if that holds their scales, as it multiplies two at once."""
+    """Make a decoder's functions. They scale in bfloat16 where they can, two lanes at once."""
     scheme, dtype, pitch = given.scheme, given.format.dtype, given.factor_bytes
     unscaled = given.format, inlined(lambda v: v), inlined(lambda v, factors, step: v)
     exact, as_factors, scaled = _SCALINGS[scheme.scale] if scheme else unscaled

@@ -13,10 +13,9 @@ from numba import cuda
 
 from typing_ext.codegen.define import DeviceFunction, inlined
 from typing_ext.compat import CUDADispatcher
-from typing_ext.core.formats import FLOAT32
-from typing_ext.core.hints import DeviceArray, DeviceMXArray, Index, Shape, Vector
+from typing_ext.core.hints import DeviceArray, DeviceMXArray, Shape, Vector
 from typing_ext.language.unroll import unroll
-from typing_ext.memory.position import broadcast_index, moved_by
+from typing_ext.memory.position import broadcast_index
 from typing_ext.memory.shared_memory import shared_address
 from typing_ext.tensor_cores.tiles import PANEL_BYTES
 from typing_ext.threads.shuffles import shuffle
@@ -24,18 +23,17 @@ from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
 from .. import tile
-from ..memory.sizes import ceil_div
 from ..tile.barriers import BARRIER_BYTES
 from ..tile.early_start import follow_earlier_kernel
 from ..tile.tensor_map import box_rows
-from .configs import SwappedConfig, SwappedMemory
+from .configs import SwappedConfig
 from .decoders import STEP, Decoder, PlainWeights, Weights
 from .groups import narrowers
 from .hints import Accumulator, DeviceTensorMap, Ends, Matrix, Pipeline, Stages, Tile
 from .partials import settler
 from .pieces import Schedule, finder, int32
+from .swapped_writer import transposing_writer
 from .variant import Variant
-from .writers import SCRATCH_BYTES, scratch_of, scratch_row, scratch_writer
 
 _HELPERS = 2
 _AT_ONCE = 2  # A helper waits for memory once in so many raw tiles.
@@ -138,48 +136,6 @@ def _helper(variant: Variant, config: SwappedConfig, decoder: Weights) -> Device
     return help_out
 
 
-def _writer(variant: Variant, config: SwappedConfig, memory: SwappedMemory) -> DeviceFunction:
-    """Return the function by which a warpgroup transposes its sums, 64 rows at a time."""
-    write_scratch = scratch_writer(variant.lanes, variant.is_gated, FLOAT32)
-    scratch_at = scratch_of(FLOAT32)
-    height, width, offset = min(config.rows, 64), variant.result_columns(64), memory.scratch
-    rows, chunks, meetings = config.rows, ceil_div(config.rows, height), memory.meetings
-
-    @inlined
-    def meet(warp: int, phase: int) -> None:
-        barrier = shared_address(meetings + (warp >> 2) * BARRIER_BYTES)
-        cuda.syncwarp()
-        if cuda.laneid == 0:
-            tile.barrier_arrive(barrier)
-        tile.barrier_wait(barrier, phase)
-
-    @inlined
-    def put(first: int, sums: Accumulator, chunk: int, warp: int) -> None:
-        line, row = tile.fragment_place()
-        for j in unroll(min(height, rows - 64 * chunk) // 8):
-            scratch, fragment = scratch_at(first + j // 2 * SCRATCH_BYTES), sums[0, 8 * chunk + j]
-            for lane in unroll(4):
-                place = scratch_row(j % 2 * 8 + row + lane % 2)
-                scratch.store(place, 16 * (warp & 3) + line + lane // 2 * 8, fragment[lane])
-
-    @inlined
-    def write(sums: Accumulator, out: Matrix, index: Index, stages: Stages, warp: int) -> None:
-        first, own = offset + (warp >> 2) * (height // 16) * SCRATCH_BYTES, warp & 3
-        for chunk in range(chunks):  # One copy of the epilog serves them all.
-            if index[-2] + 64 * chunk >= out.shape[-2]:
-                break
-            for constant in unroll(chunks):
-                if constant == chunk:
-                    put(first, sums, constant, warp)
-            meet(warp, 0)
-            if 16 * own < min(height, rows - 64 * chunk):
-                corner = moved_by(index, 64 * chunk + 16 * own, (warp >> 2) * width)
-                write_scratch(first + own * SCRATCH_BYTES, out, corner, stages)
-            meet(warp, 1)
-
-    return write
-
-
 def _plain_multiplier(config: SwappedConfig, weights: PlainWeights) -> DeviceFunction:
     """Return the function by which a warp multiplies the steps from `first` to `end`."""
     tiles, groups = _tile_maker(config, weights), config.warps // 4
@@ -247,7 +203,7 @@ def _consumer(variant: Variant, config: SwappedConfig, decoder: Weights) -> Devi
     else:
         multiply = _decoding_multiplier(config, decoder)
     write, settle = (
-        _writer(variant, config, config.memory(decoder)),
+        transposing_writer(variant, config, config.memory(decoder)),
         settler(1, variant.is_balanced),
     )
     _, own_out, own_stages = narrowers(variant.is_grouped)

@@ -81,6 +81,8 @@ class MXArray(Composite):
         values = dk.mx.MXArray(codes, scale_bytes, "e2m1").dequantize()
     """
 
+    __array_ufunc__ = None  # NumPy would take it for a scalar, and blame the shapes in `x @ q`.
+
     data: LibraryArray
     scales: LibraryArray
     format: FormatName = "e4m3"

@@ -84,7 +84,7 @@ def _post_columns(parts: DeviceArray, number: int, column: int, v: Vector) -> No
 
 @cuda.jit(launch_bounds=_ADDING_THREADS)
 def _add_parts(parts: DeviceArray, dw: DeviceArray, db: DeviceArray) -> None:
-    """The threads along x share the parts of some columns."""
+    """Add up the columns' partial sums. The threads along x share a run of columns."""
     follow_earlier_kernel()
     number, column = (
         cuda.blockIdx.y,

@@ -46,7 +46,7 @@ def _send(address: types.Integer, block: types.Integer, value: types.Float) -> D
 
 @inlined
 def _in_block(value: float, operation: Combiner[float], posts: int, number: int) -> float:
-    """Short rows share a warp, with a power of two of lanes each."""
+    """Combine within a block. Short rows share a warp, with a power of two of lanes each."""
     if cuda.blockDim.x > WARP:
         return block_reduce(value, operation)
     distance = 1

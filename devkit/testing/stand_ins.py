@@ -36,7 +36,7 @@ def _choosing_the_emulator() -> Iterator[None]:
 
 @SharedContext
 def emulation() -> Iterator[None]:
-    """The context behind `emulated()`."""
+    """Put the stand-ins in place, as `emulated()` does."""
     bindings = PretendBindings(_pretend_driver)
     with (
         _choosing_the_emulator(),

@@ -149,8 +149,8 @@ def narrow_accesses(trace: Trace) -> Iterator[Finding]:
     for place, bits in widest.items():
         if bits <= worst:
             advice = (
-                f"A thread moves at most {bits} bits at a time. If threads walk along rows, "
-                "dk.load and dk.store move 128."
+                f"A thread moves at most {bits} bits at a time. dk.load and dk.store move 128 if "
+                "the lanes fill 16 aligned bytes, as four float32 do and three do not."
             )
             yield Finding("narrow access", *place, advice)
 

@@ -33,7 +33,8 @@ Quantised weights save time while a product is bound by memory, which is up to a
 Most of the benchmarks below time a job on the shapes that suit every library best. Read the
 peers' figures with two cautions. torch.compile is much faster on an H100 than on an H200 at some
 memory-bound jobs: for bias + GELU it reaches 0.95 of a copy there. And the peer for quantising down
-columns is torchao's general path under torch.compile, which is not tuned for that job.
+columns is torchao's general path under torch.compile, which is not tuned for that job:
+torchao 0.18's own kernels for it need sm_100.
 
 ![Each job's speed as a share of the peer's, or of a copy's](performance.svg)
 """

@@ -248,6 +248,31 @@ def extend(
     return register
 
 
+def extend_slicing(owner: type[types.Type], rule: Rule) -> None:
+    """Let the values of a type class take constant slices, by `rule(type, slice)`.
+
+    Numba gives such a slice to the key "static_getitem" alone, and as a Python value.
+    """
+
+    @typing_registry.register
+    class Slicing(AbstractTemplate):
+        key = "static_getitem"
+
+        def generic(
+            self, args: tuple[types.Type, object], keywords: Mapping[str, types.Type]
+        ) -> Signature | None:
+            plan = isinstance(args[0], owner) and isinstance(args[1], slice) and rule(*args)
+            return signature(plan.result, *args) if plan else None
+
+    @lowering_registry.lower("static_getitem", owner, types.SliceLiteral)
+    def lower(
+        context: BaseContext, builder: ir.IRBuilder, resolved: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        plan = rule(resolved.args[0], args[1])
+        assert plan is not None
+        return _run(plan, context, builder, resolved.args[:1], args[:1])
+
+
 def declare(function: Callable[..., object], rule: Rule) -> None:
     """Give a Python function of ours a meaning inside kernels."""
     operation = Operation(rule, function=function)

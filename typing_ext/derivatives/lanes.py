@@ -4,7 +4,7 @@ Such a move is linear, so it does to the tangents what it does to the values.
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -14,18 +14,13 @@ from ..codegen.define import (
     Value,
     add_diversion,
     attributes,
+    extend_slicing,
     inlined,
     plan_call,
 )
 from ..codegen.registers import concatenate
 from ..compat import (
-    AbstractTemplate,
-    BaseContext,
-    Signature,
-    lowering_registry,
-    signature,
     types,
-    typing_registry,
 )
 from ..core import hints
 from ..core.errors import refuse
@@ -93,7 +88,7 @@ def _mean_of_ties(v: hints.Vector, y: float) -> float:
 
 
 def _extreme(name: str) -> Callable[[Dual], Plan]:
-    """The lanes that tie for it share the derivative."""
+    """Differentiate a maximum or minimum of lanes. Those that tie share the derivative."""
 
     def rule(v: Dual) -> Plan:
         plan = REDUCTIONS[name](v.primal)
@@ -183,27 +178,11 @@ def _map(function: types.Type, *operands: types.Type) -> Plan:
     return Plan(result, emit)
 
 
-@typing_registry.register
-class _Slicing(AbstractTemplate):
-    key = "static_getitem"
-
-    def generic(
-        self, args: tuple[types.Type, object], keywords: Mapping[str, types.Type]
-    ) -> Signature | None:
-        v, index = args
-        if not (isinstance(v, Dual) and isinstance(v.primal, Vector) and isinstance(index, slice)):
-            return None
-        return signature(Dual(plan_slice(v.primal, index).result, True), *args)
+def _slice(v: Dual, lanes: slice) -> Plan | None:
+    return linear(lambda v: plan_slice(v, lanes))(v) if isinstance(v.primal, Vector) else None
 
 
-@lowering_registry.lower("static_getitem", Dual, types.SliceLiteral)
-def _slice(
-    context: BaseContext, builder: ir.IRBuilder, resolved: Signature, args: tuple[ir.Value, slice]
-) -> ir.Value:
-    v = Value(context, builder, resolved.args[0], args[0])
-    return linear(lambda v: plan_slice(v, args[1]))(v.type).emit(v)
-
-
+extend_slicing(Dual, _slice)
 pick_lanes = linear(_called(operator.getitem), (0,))
 divert(concat, linear(_called(concat)), True)
 divert(map_lanes, _map, True)

@@ -89,6 +89,8 @@ def _loaded_type(format: Format, index: types.Type, lanes: types.Type) -> Vector
         where, result = "a position", Vector(format.widened, index.count)
     elif vectors := index_vectors("load()", index):
         where, result = "a vector of indices", Vector(format, vectors[0].count)
+    elif lanes == types.none:
+        raise refuse("load() at an index needs a number of lanes, as in load(x, i, 4)")
     else:
         return Vector(format, lane_count(lanes))
     if lanes != types.none and lane_count(lanes) != result.count:

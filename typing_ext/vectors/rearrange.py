@@ -1,21 +1,13 @@
 """New vectors from the lanes or bits of others."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-from llvmlite import ir
-
-from ..codegen.define import Plan, Value, device_function, plan_call
-from ..codegen.models import pack, unpack
+from ..codegen.define import Plan, Value, device_function, extend_slicing, plan_call
+from ..codegen.models import unpack
 from ..codegen.registers import Registers, batched, concatenate, join, split
 from ..codegen.softfloat import as_bits
 from ..compat import (
-    AbstractTemplate,
-    BaseContext,
-    Signature,
-    lowering_registry,
-    signature,
     types,
-    typing_registry,
 )
 from ..core import signatures
 from ..core.errors import refuse
@@ -49,27 +41,7 @@ def plan_pick(what: str, v: Vector, places: Sequence[int]) -> Plan:
     return Plan(_vector_of(what, v.format, len(places)), lambda v: v.registers().picked(places))
 
 
-@typing_registry.register
-class _Slicing(AbstractTemplate):
-    """Types a constant slice, which Numba gives to this key alone, and as a Python value."""
-
-    key = "static_getitem"
-
-    def generic(
-        self, args: tuple[types.Type, object], keywords: Mapping[str, types.Type]
-    ) -> Signature | None:
-        v, index = args
-        if not (isinstance(v, Vector) and isinstance(index, slice)):
-            return None
-        return signature(plan_slice(v, index).result, *args)
-
-
-@lowering_registry.lower("static_getitem", Vector, types.SliceLiteral)
-def _slice(
-    context: BaseContext, builder: ir.IRBuilder, resolved: Signature, args: tuple[ir.Value, slice]
-) -> ir.Value:
-    v = unpack(builder, resolved.args[0], args[0])
-    return pack(resolved.return_type, v.picked(range(v.count)[args[1]]))
+extend_slicing(Vector, plan_slice)
 
 
 @called_as(signatures.concat)

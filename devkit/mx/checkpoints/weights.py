@@ -105,7 +105,7 @@ def _scheme_for(parts: Parts) -> Scheme:
 
 
 def _untiled(tiles: HostArray, shape: Shape) -> HostArray:
-    """torchao tiles all the rows of a batch together."""
+    """Return scales in rows, from torchao's tiles, which span all the rows of a batch."""
     rows, blocks = np.ogrid[: math.prod(shape[:-1]), : shape[-1]]
     return tiles.ravel()[tiled_offset(rows, blocks * BLOCK, shape[-1] * BLOCK)].reshape(shape)
 

@@ -98,7 +98,7 @@ class GpuLauncher:
             self.capture.owners.append(result.owner)
 
     def workspace(self, size: int, like: Array) -> int:
-        """Each library's allocator lets the work on its stream finish before it reuses memory."""
+        """Allocate from the arrays' own library, which reuses memory in its stream's order."""
         if self.capture:
             return self.capture.workspace(self.stream, size)
         if like.device is None:

@@ -23,7 +23,7 @@ _METH_FASTCALL, _MOST_PARAMETER_BYTES = 0x80, 1 << 16
 def _can_repeat(
     plan: LaunchPlan, run: Run, launcher: GpuLauncher, leaves: Sequence[object]
 ) -> bool:
-    """The native path only allocates and launches, on one stream and in the current context."""
+    """Return whether a call only allocates and launches, on one stream of the current context."""
     arrays = [leaf for leaf in leaves if isinstance(leaf, Array)]
     like = leaves[plan.like.owner.number] if plan.declared else None
     return not (

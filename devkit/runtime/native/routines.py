@@ -198,7 +198,7 @@ def read(state: int, value: int) -> int:
 
 
 def make_key(state: int, args: int) -> int:
-    """`args` points to the operation, the arguments and the options."""
+    """Return a call's key. `args` points to its operation, its arguments and its options."""
     for start in range(WORDS, HAS_STARTED + 1, 8 * CAPACITY):
         set_word(state + start, 0, 0)
     push(state + WORDS, 0)

@@ -105,7 +105,8 @@ def _product_shape(given: Arguments) -> list[int]:
 
 
 def _dropped(given: Arguments) -> list[int]:
-    return [axis for axis, name in ((-1, "b"), (-2, "a")) if len(_shape_of(given[name])) == 1]
+    """Return the axes that the result lacks because a factor is a vector."""
+    return [-1] * (len(_shape_of(given["b"])) == 1) + [-2] * (len(_shape_of(given["a"])) == 1)
 
 
 def _scaling_of(given: Arguments) -> Scaling:
@@ -136,14 +137,23 @@ def _factor_gradient(
     left: Factor, right: Factor, like: torch.Tensor, options: Arguments
 ) -> torch.Tensor:
     """Return left @ right, summed over the batches that `like` lacks, and laid out as it is."""
+    if like.stride(-2) == 1 and like.stride(-1) > 1:
+        return _in_rows(_turned(right), _turned(left), like.mT, options).mT
+    return _in_rows(left, right, like, options)
+
+
+def _shaped(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Reshape only where the shape changes, since each of torch's calls costs the host."""
+    return x if x.shape == shape else x.reshape(shape)
+
+
+def _in_rows(left: Factor, right: Factor, like: torch.Tensor, options: Arguments) -> torch.Tensor:
     shapes = _shape_of(left)[:-2], _shape_of(right)[:-2]
     is_summed = any(shapes) and math.prod(np.broadcast_shapes(*shapes)) != like.shape[:-2].numel()
     if is_summed or any(isinstance(x, torch.Tensor) and x.is_complex() for x in (left, right)):
         each = matmul(left, right, dtype=widened(natural_dtype(left, right)), **options)
         return (each if like.is_complex() else each.real).sum_to_size(like.shape).to(like.dtype)
-    if like.stride(-2) == 1 and like.stride(-1) > 1:
-        return _factor_gradient(_turned(right), _turned(left), like.mT, options).mT
-    return matmul(left, right, dtype=like.dtype, **options).view(like.shape)
+    return _shaped(matmul(left, right, dtype=like.dtype, **options), like.shape)
 
 
 class Matmul(Rule):
@@ -178,7 +188,11 @@ class Matmul(Rule):
             raise ValueError(f"a gate needs an even number of columns, and b has {z.shape[-1]}")
         # A pass of its own is quicker than writing both z and the result behind the product.
         dropped, (first, second) = _dropped(given), _sides(z, given["pairs"])
-        matmul(**changed(given, out=z.squeeze(dropped), epilog=None, gate=None, dtype=None))
+        matmul(
+            **changed(
+                given, out=z.squeeze(dropped) if dropped else z, epilog=None, gate=None, dtype=None
+            )
+        )
         whole = out.unsqueeze(-2) if dropped else out  # type: ignore[attr-defined]
         return apply(first, _gated(gate_of(given["gate"]), second) | tail, whole)
 
@@ -271,17 +285,14 @@ def _values_of(x: Factor, dtype: torch.dtype) -> torch.Tensor:
 def _factor_gradients(
     given: Arguments, dz: torch.Tensor, wants: Wants, options: Arguments
 ) -> Gradients:
-    a, b, found = given["a"], given["b"], {}
-    left, right = (
-        a[None] if -2 in _dropped(given) else a,
-        b[:, None] if -1 in _dropped(given) else b,
-    )
-    if len(_shape_of(right)) == 2 and isinstance(left, torch.Tensor):  # The batch is more rows.
-        left, dz = left.flatten(0, -2), dz.flatten(0, -2)
+    a, b, dropped, found = given["a"], given["b"], _dropped(given), {}
+    left, right = a[None] if -2 in dropped else a, b[:, None] if -1 in dropped else b
+    if len(_shape_of(right)) == 2 and isinstance(left, torch.Tensor) and left.ndim > 2:
+        left, dz = left.flatten(0, -2), dz.flatten(0, -2)  # The batch is more rows.
     if wants(a):
-        found[id(a)] = _factor_gradient(dz, _turned(right), left, options).reshape(a.shape)
+        found[id(a)] = _shaped(_factor_gradient(dz, _turned(right), left, options), a.shape)
     if wants(b):
-        found[id(b)] = _factor_gradient(_turned(left), dz, right, options).reshape(b.shape)
+        found[id(b)] = _shaped(_factor_gradient(_turned(left), dz, right, options), b.shape)
     return found
 
 

@@ -19,7 +19,7 @@ from .test_rows import PAIRS, exact_rows, layer_norm
 @pytest.fixture(params=["memory", pytest.param("cluster", marks=pytest.mark.gpu)])
 def team(request, monkeypatch):
     if request.param == "memory":
-        monkeypatch.setattr(sharing, "_has_clusters", lambda target: False)
+        monkeypatch.setattr(sharing, "has_clusters", lambda target: False)
     forget_plans()
     yield
     forget_plans()

@@ -16,6 +16,7 @@ from .partials import MOST_PARTS, partials_shape
 
 _MULTIPLY = 0.616  # A tile's products of one step along K take this long.
 _STEP = 0.041  # Any step adds this, whatever its tile.
+_QUICKEST_STEP = 0.15  # The producer cannot start the loads of a step any sooner.
 _PROMOTE = 0.123  # A warpgroup adds 128 columns of FP8 products to its float32 sums.
 _PROMOTE_IN_STEP = 0.05  # A cluster holds narrow tiles in step, so that they overlap less.
 _ALONE = 1.12  # One warpgroup leaves the tensor cores idle between its steps.
@@ -54,6 +55,7 @@ def _step(job: Job, config: HopperConfig | SwappedConfig) -> tuple[int, float, f
         assert job.tensor_format
         depth, inner = PANEL_BYTES // (1 if job.is_fp8 else job.tensor_format.dtype.itemsize), 1
         time = _MULTIPLY * area * (_ALONE if config.warps == 4 else 1) + _STEP
+        time = max(time, _QUICKEST_STEP)
         if job.promotes:  # With two warpgroups, one multiplies while the other adds.
             time += _PROMOTE * config.columns / (128 if config.rows == 64 else 1024)
             time += _PROMOTE_IN_STEP * (config.cluster > 1) * (config.columns < 256)
@@ -95,7 +97,7 @@ def splits(job: Job, config: HopperConfig | SwappedConfig) -> Iterator[Estimate]
         laps = ceil_div(cut, most // parts)
         # A tile's parts must run in the same round, so that no block waits for a later one.
         is_in_step = laps == 1 or (laps <= _MOST_LAPS and (tiles == cut or most % parts == 0))
-        workspace = 4 * math.prod(partials_shape(cut * parts, config))
+        workspace = 4 * math.prod(partials_shape(cut, parts, config))
         if is_in_step and workspace <= min(job.room, _MOST_PARTIALS_BYTES):
             join = _JOIN + parts * (_JOIN_PART + _JOIN_TILE * area)
             yield Estimate(time(parts) + laps * join, parts, True)

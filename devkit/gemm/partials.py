@@ -23,7 +23,7 @@ from typing_ext.threads.tagged import read_tagged, write_tagged
 
 from .configs import HopperConfig, SwappedConfig
 from .hints import Accumulator
-from .pieces import Cursor, Piece, Schedule, int32
+from .pieces import Cursor, Piece, Schedule, cut_tile, int32
 
 _FLAG_LANES = 32  # A warp's row of the workspace starts with a cache line for its flag.
 _RAISED, _MIXER = 0x9E3779B9, 0x85EBCA6B
@@ -31,10 +31,12 @@ MOST_PARTS = 32  # A lane watches each flag.
 _fence = ptx("fence.acq_rel.gpu;", None, portable=lambda: cuda.threadfence())
 
 
-def partials_shape(pieces: int, config: HopperConfig | SwappedConfig) -> tuple[int, int, int]:
-    """Return the shape of the workspace for so many parts of tiles."""
+def partials_shape(
+    tiles: int, parts: int, config: HopperConfig | SwappedConfig
+) -> tuple[int, int, int]:
+    """Return the shape of the workspace for so many tiles, each cut in `parts`."""
     sums = config.rows * config.columns // config.warps
-    return pieces * config.cluster, config.warps, _FLAG_LANES + sums
+    return tiles * (parts - 1) * config.cluster, config.warps, _FLAG_LANES + sums
 
 
 @inlined
@@ -67,9 +69,10 @@ def settler(cluster: int, is_balanced: bool) -> DeviceFunction:
         cursor: Cursor,
         warp: int,
     ) -> bool:
-        # The cursor is already a round ahead of the piece.
+        # The cursor is a round ahead of the piece. A tile's last part needs no slot.
+        work = int32(cursor[0] - cuda.gridDim.x // cluster)
         slot = int32(
-            (cursor[0] - plan.whole) * cluster - cuda.gridDim.x + cuda.blockIdx.x % cluster
+            (work - plan.whole - cut_tile(plan, work)) * cluster + cuda.blockIdx.x % cluster
         )
         if piece.first + piece.steps < plan.steps:
             for j in unroll(sums.columns // 8):

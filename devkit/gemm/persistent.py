@@ -124,7 +124,7 @@ def _add(
             schedule = schedule.balanced(cut, parts)
             clusters = most if rounds > 1 else min(cut, most // parts) * parts
             variant = replace(variant, is_balanced=True)
-            workspace = job.plan.workspace(partials_shape(cut * parts, config), job.sums)
+            workspace = job.plan.workspace(partials_shape(cut, parts, config), job.sums)
             partials = Use(workspace, 4, True).argument("regular")
         last = job.ends_argument, partials, schedule.argument()
         start(job, variant, clusters * config.cluster, last)

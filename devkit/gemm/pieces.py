@@ -65,12 +65,18 @@ class Piece(NamedTuple):
 
 
 @inlined
+def cut_tile(plan: Schedule, work: int) -> int:
+    """Return which of the cut tiles some work belongs to."""
+    return int32((work - plan.whole) * plan.inverse >> _INVERSE_BITS)
+
+
+@inlined
 def _cut(plan: Schedule, work: int) -> tuple[int, int, int]:
     """Return the tile, first step and steps of some work that comes after the whole tiles.
 
     After a division, ptxas would no longer keep the main loop's counters in uniform registers.
     """
-    tile = int32((work - plan.whole) * plan.inverse >> _INVERSE_BITS)
+    tile = cut_tile(plan, work)
     part = int32(work - plan.whole - tile * plan.parts)
     steps = plan.share + (part < plan.surplus) if tile < plan.cut else 0
     return plan.whole + tile, part * plan.share + min(part, plan.surplus), steps

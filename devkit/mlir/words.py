@@ -27,8 +27,10 @@ def leaves_of(llvm_type: ir.Type) -> list[ir.IntType]:
 
 
 def held_layout(llvm_type: ir.Type) -> ir.VectorType:
+    """Pad to a power of two, or LLVM stores three lanes as a vector and ignores their alignment."""
     leaves = leaves_of(llvm_type)
-    return ir.VectorType(ir.IntType(max([8, *(leaf.width for leaf in leaves)])), len(leaves) or 1)
+    count = 1 << max(len(leaves) - 1, 0).bit_length()
+    return ir.VectorType(ir.IntType(max([8, *(leaf.width for leaf in leaves)])), count)
 
 
 def _split(builder: ir.IRBuilder, value: ir.Value) -> Iterator[ir.Value]:

@@ -119,6 +119,16 @@ def test_values_that_meet_after_a_branch_or_a_loop():
         assert_array_equal(out, [-6 * x[0] - y[0], 11 * x[1] + y[1]])
 
 
+@pytest.mark.parametrize("kind", [dk.uint8x3, dk.vector(np.float16, 6)], ids=str)
+def test_no_access_is_wider_than_its_types_alignment(kind):
+    @cuda.jit
+    def kernel(x, step):
+        x[cuda.grid(1)] = x[cuda.grid(1) + 1] + step
+
+    summary = dk.summary(kernel, dk.view(np.zeros(4 * kind.size, kind.real_dtype), kind), kind(1))
+    assert max(summary.stores["global"] | summary.loads["global"]) == 8 * kind.numba_type.alignment
+
+
 def test_values_in_globals_loops_tuples_and_device_functions():
     @cuda.jit
     def kernel(x, turns, out):

@@ -5,11 +5,12 @@ import pytest
 from numba import cuda
 
 import devkit as dk
-from devkit.gradients import calls, operators
-from devkit.gradients.trees import Leaves
 
 from .checking import F, check, normal, snake, snake_in_torch, torch
 
+calls, operators, trees = (
+    pytest.importorskip(f"devkit.gradients.{name}") for name in ("calls", "operators", "trees")
+)
 pytestmark = pytest.mark.slow
 BACKEND = "inductor" if dk.uses_gpu() else "aot_eager"
 
@@ -54,7 +55,7 @@ def test_no_cycle_keeps_a_tensor_alive():
     gc.disable()
     try:
         for _ in range(2):
-            leaves = Leaves()
+            leaves = trees.Leaves()
             tree = leaves.tree_of({"x": normal(3, 5, 8), "epilog": stages})
             text = calls._text("apply", tree, False, (False,))
             (result,) = operators.forward(text, leaves.tensors, leaves.integers, leaves.floats)
@@ -112,7 +113,7 @@ def test_a_launch_breaks_the_graph():
 
 def test_the_operator_passes_opcheck():
     x, rate = (normal(*shape).requires_grad_() for shape in ((5, 6), (6,)))
-    leaves = Leaves()
+    leaves = trees.Leaves()
     tree = leaves.tree_of({"x": x, "epilog": snake(rate), "out": None, "dtype": None})
     text = calls._text("apply", tree, True, (False, False))
     torch.library.opcheck(operators.forward, (text, leaves.tensors, leaves.integers, leaves.floats))

@@ -30,7 +30,11 @@ PRODUCERS = {
     "compressed MXFP8": (MX8, {"w.weight": MX8.data.view(E4M3), "w.weight_scale": MX8.scales}),
     "compressed NVFP4": (
         NV4,
-        {"w.weight_packed": NV4.data, "w.weight_scale": NV_SCALES, "w.weight_global_scale": 1 / T},
+        {
+            "w.weight_packed": NV4.data,
+            "w.weight_scale": NV_SCALES,
+            "w.weight_global_scale": np.reciprocal(T),
+        },
     ),
     "ModelOpt": (NV4, {"w.weight": NV4.data, "w.weight_scale": NV_SCALES, "w.weight_scale_2": T}),
     "DeepSeek": (FP8, {"w.weight": CODES, "w.weight_scale_inv": FP8.scales}),

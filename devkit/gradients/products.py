@@ -133,26 +133,25 @@ def _turned(x: Factor) -> Factor:
     return x.mH if isinstance(x, torch.Tensor) else x.mT  # type: ignore[union-attr]
 
 
-def _factor_gradient(
-    left: Factor, right: Factor, like: torch.Tensor, options: Arguments
-) -> torch.Tensor:
-    """Return left @ right, summed over the batches that `like` lacks, and laid out as it is."""
-    if like.stride(-2) == 1 and like.stride(-1) > 1:
-        return _in_rows(_turned(right), _turned(left), like.mT, options).mT
-    return _in_rows(left, right, like, options)
-
-
 def _shaped(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """Reshape only where the shape changes, since each of torch's calls costs the host."""
     return x if x.shape == shape else x.reshape(shape)
 
 
-def _in_rows(left: Factor, right: Factor, like: torch.Tensor, options: Arguments) -> torch.Tensor:
+def _factor_gradient(
+    left: Factor, right: Factor, like: torch.Tensor, options: Arguments
+) -> torch.Tensor:
+    """Return left @ right, summed over the batches that `like` lacks.
+
+    Where it is real and needs no sum, it is laid out as `like` is.
+    """
     shapes = _shape_of(left)[:-2], _shape_of(right)[:-2]
     is_summed = any(shapes) and math.prod(np.broadcast_shapes(*shapes)) != like.shape[:-2].numel()
     if is_summed or any(isinstance(x, torch.Tensor) and x.is_complex() for x in (left, right)):
         each = matmul(left, right, dtype=widened(natural_dtype(left, right)), **options)
         return (each if like.is_complex() else each.real).sum_to_size(like.shape).to(like.dtype)
+    if like.stride(-2) == 1 and like.stride(-1) > 1:  # `_turned` would conjugate a complex product.
+        return _factor_gradient(_turned(right), _turned(left), like.mT, options).mT
     return _shaped(matmul(left, right, dtype=like.dtype, **options), like.shape)
 
 

@@ -23,6 +23,11 @@ def test_factors_that_broadcast(a, b, dtype):
     check(dk.matmul, torch.matmul, a, b, dtype=dtype)
 
 
+def test_complex_factors_that_are_transposed():
+    shapes = (5, 4), (3, 5)
+    check(lambda a, b: dk.matmul(a.T, b.T), lambda a, b: a.T @ b.T, *shapes, dtype=torch.complex64)
+
+
 def test_scales_c_and_an_epilog():
     def ours(a, w, rows, columns, c, b):
         return dk.matmul(

@@ -176,8 +176,9 @@ def _for_hopper(job: Job) -> Iterator[Config]:
         yield from _SKINNY
     if is_direct or job.is_worth_a_copy:
         has_pairs = 64 < job.a.lines <= _MOST_ROWS_IN_PAIRS and not (job.is_fp8 or job.ends)
-        is_plain = isinstance(job.weights, PlainWeights)
-        yield from _by_estimate(job, _HOPPER + _LOW_PAIRS * has_pairs + _TALL * is_plain)
+        # The swapped kernel would first copy a transposed a, which the estimates do not count.
+        has_tall = isinstance(job.weights, PlainWeights) and job.a.is_k_major
+        yield from _by_estimate(job, _HOPPER + _LOW_PAIRS * has_pairs + _TALL * has_tall)
     if is_decoded:
         yield from _by_estimate(job, _SWAPPED)
 

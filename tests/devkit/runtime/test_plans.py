@@ -46,6 +46,12 @@ def names(plan):
     return " ".join(launch.name.removeprefix("matmul_") for launch in plan.launches)
 
 
+def test_a_transposed_a_is_not_copied_for_the_sake_of_a_tile():
+    b = on_card(4096, 14336).moveaxis(0, 1)
+    assert names(product_plan(on_card(160, 14336), b)) == "swapped"
+    assert names(product_plan(on_card(14336, 160).moveaxis(0, 1), b)) == "hopper"
+
+
 def test_a_plan_names_every_address_and_scalar():
     x, b = on_card(4, 72, offset=2), on_card(64)
     x = replace(x, shape=(4, 64))

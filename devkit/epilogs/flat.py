@@ -7,7 +7,7 @@ An operand that broadcasts is read at `place // inner % extent`, for the result'
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -60,6 +60,14 @@ def _after(n: np.uint32, divisor: Divisor) -> np.uint32:
     return min(np.uint32(n + 1), np.uint32(n + 1 - divisor[0]))
 
 
+class DeviceOperand(Protocol):
+    """An `Operand` inside a kernel."""
+
+    flat_elements: DeviceArray
+    flat_inner: Divisor
+    flat_extent: Divisor
+
+
 class FlatType(Bundle):
     """The type of an operand at a flat position. It has none of an array's attributes."""
 
@@ -79,10 +87,10 @@ def _load(operand: FlatType, at: Position, lanes: types.Type) -> DeviceFunction:
     def element(elements: DeviceArray, place: int) -> hints.Vector:
         return wide(load(elements, place, 1)[0])
 
-    def whole(operand: "Operand", at: hints.Position) -> hints.Vector:
+    def whole(operand: DeviceOperand, at: hints.Position) -> hints.Vector:
         return wide(load(operand.flat_elements, in_one_row(at).column, count))
 
-    def cyclic(operand: "Operand", at: hints.Position) -> hints.Vector:
+    def cyclic(operand: DeviceOperand, at: hints.Position) -> hints.Vector:
         elements, extent = operand.flat_elements, operand.flat_extent
         place = _divmod(in_one_row(at).column, extent)[1]
         if never_wraps or np.uint32(place + count) <= extent[0]:
@@ -92,7 +100,7 @@ def _load(operand: FlatType, at: Position, lanes: types.Type) -> DeviceFunction:
             v, place = v.replace(lane, element(elements, place)[0]), _after(place, extent)
         return v
 
-    def stretched(operand: "Operand", at: hints.Position) -> hints.Vector:
+    def stretched(operand: DeviceOperand, at: hints.Position) -> hints.Vector:
         elements, extent = operand.flat_elements, operand.flat_extent
         turns, past = _divmod(in_one_row(at).column, operand.flat_inner)
         place, left = _divmod(turns, extent)[1], np.int32(operand.flat_inner[0] - past)
@@ -100,7 +108,7 @@ def _load(operand: FlatType, at: Position, lanes: types.Type) -> DeviceFunction:
             steps < left, element(elements, place), element(elements, _after(place, extent))
         )
 
-    def stuttering(operand: "Operand", at: hints.Position) -> hints.Vector:
+    def stuttering(operand: DeviceOperand, at: hints.Position) -> hints.Vector:
         v = wide(0)
         for lane in unroll(count):
             turns = _divmod(in_one_row(at).column + lane, operand.flat_inner)[0]
@@ -119,10 +127,10 @@ FlatType.storer = staticmethod(inlined(lambda o, at, v: store(o.flat_elements, i
 
 @dataclass(frozen=True)
 class Operand(Composite):
-    """An operand at a flat position, on the host and, with device arrays, in a kernel."""
+    """An operand at a flat position, on the host."""
 
     pattern: Pattern
-    flat_elements: Any  # This is an `Array` on the host, and a device array in a kernel.
+    flat_elements: Array
     flat_inner: Divisor
     flat_extent: Divisor
 

@@ -1,6 +1,6 @@
 """Loading only those rows of a tile that exist, since TMA is slow to fill in the others.
 
-An operand that is lower than a tile has a clipped map. The last tile of a higher one comes in
+An operand with fewer rows than a tile has a clipped map. With more rows, its last tile comes in
 several boxes. The rows that are not loaded keep what the stage held, and their sums are not stored.
 """
 

@@ -238,7 +238,7 @@ def kernel(variant: Variant, config: SwappedConfig, decoder: Weights) -> CUDADis
     )
     memory, warps, helpers = config.memory(decoder), config.warps, _HELPERS * decoder.is_scaled
     a_ring, raw_ring, (a_stages, raw_stages) = memory.a_ring, memory.raw_ring, memory[:2]
-    meetings, is_short_of_registers = memory.meetings, config.rows > 128 and warps > 4
+    meetings, is_short_of_registers = memory.meetings, config.rows > 128
 
     @cuda.jit(launch_bounds=(config.threads, 1))
     def matmul_swapped(

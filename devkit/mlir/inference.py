@@ -60,7 +60,10 @@ def is_bridged_operator(function: object, args: Sequence[Type]) -> bool:
 
 
 def is_bridged_store(given: Sequence[Type]) -> bool:
-    """That compiler has two bfloat16 types, and cannot store one in an array of the other."""
+    """Return whether numba-cuda compiles `target[index] = value`, given those three types.
+
+    The MLIR compiler has two bfloat16 types, and cannot store one in an array of the other.
+    """
     both = {getattr(given[0], "dtype", None), given[-1]}
     return both == BFLOAT16_TYPES or any(isinstance(t, Opaque) for t in given)
 

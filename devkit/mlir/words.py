@@ -27,7 +27,11 @@ def leaves_of(llvm_type: ir.Type) -> list[ir.IntType]:
 
 
 def held_layout(llvm_type: ir.Type) -> ir.VectorType:
-    """Pad to a power of two, or LLVM stores three lanes as a vector and ignores their alignment."""
+    """Return the vector type that holds a value of `llvm_type`.
+
+    Its length is a power of two. LLVM would store a vector of three lanes whole, in accesses that
+    are wider than the value's alignment.
+    """
     leaves = leaves_of(llvm_type)
     count = 1 << max(len(leaves) - 1, 0).bit_length()
     return ir.VectorType(ir.IntType(max([8, *(leaf.width for leaf in leaves)])), count)

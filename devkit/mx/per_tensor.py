@@ -69,6 +69,8 @@ class FP8Array(Composite):
     The values are `data` times `scale`. `scale` and `amax` are arrays of one float32.
     """
 
+    __array_ufunc__ = None  # This makes `x @ q` a TypeError, as it is for an `MXArray`.
+
     data: LibraryArray
     scale: LibraryArray
     amax: LibraryArray

@@ -57,7 +57,7 @@ class Form(NamedTuple):
     lanes: int
     turns: int
     sums: tuple[bool, bool]  # whether the weight, and the bias, get a gradient
-    registers: int  # Knowing a thread's, the plan can start just the blocks that fit.
+    registers: int  # A thread has so many, from which the plan knows how many blocks fit.
     team: Team | None
 
 
@@ -105,7 +105,11 @@ _add_parts.starts_early = True
 
 
 def _totaller(team: Team | None) -> DeviceFunction:
-    """Return `total(both, lap)`. A cluster adds only the first, and its laps alternate slots."""
+    """Return `total(both, lap)`, which adds up a pair of sums over the threads of a row.
+
+    A cluster adds only the first, since only LayerNorm needs the second and it takes no cluster.
+    `lap` is 0 and 1 in turn, so that a block never overwrites a sum that another is still reading.
+    """
     add, across = operator.add, across_row(team)
     if team:
         return inlined(lambda both, lap: both.replace(0, across(both[0], add, 0, lap)))

@@ -30,6 +30,9 @@ MISTAKES = {
     r"for an MX result": lambda: dk.matmul(X, X.T, dtype="mxfp8"),
     r"an instance such as mx.DType": lambda: dk.softmax(X, dtype=dk.mx.DType),
     r"'MXArray' does not support ufuncs|for @: .* 'MXArray'": lambda: X @ dk.mx.quantize(X).T,
+    r"'FP8Array' does not support ufuncs|for @: .* 'FP8Array'": lambda: (
+        X @ dk.mx.quantize_per_tensor(X.T)
+    ),
     r"needs a number of lanes": lambda: dk.summary(cuda.jit(lambda x: print(dk.load(x, 0))), X[0]),
     r"T is for matrices": lambda: dk.mx.quantize(X[0]).T,
 }
@@ -37,7 +40,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_gets_one_line(message):
-    with pytest.raises((TypeError, ValueError, dk.KernelTypeError), match=message) as raised:
+    with pytest.raises((TypeError, ValueError), match=message) as raised:
         MISTAKES[message]()
     assert "\n" not in str(raised.value)
 

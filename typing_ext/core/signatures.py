@@ -5,7 +5,7 @@ A device function is defined by a rule, whose own annotations are those of Numba
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar, cast
 
 from .hints import DeviceArray, DeviceMXArray, Position, Vector
 
@@ -22,9 +22,9 @@ Result = Any  # The type of a result follows from those of the arguments when a 
 def called_as(signature: Function) -> Callable[[Callable[..., object]], Function]:
     """Decorate a device function, so that it shows this signature and keeps its docstring."""
 
-    def decorate(function: Any) -> Function:
-        function.__signature__ = inspect.signature(signature)
-        return function
+    def decorate(function: Callable[..., object]) -> Function:
+        vars(function)["__signature__"] = inspect.signature(signature)
+        return cast(Function, function)
 
     return decorate
 

@@ -1,11 +1,14 @@
 """Where an index outside an axis lands, for each of `np.pad`'s modes."""
 
+from typing import get_args
+
 from llvmlite import ir
 
 from ..codegen.softfloat import I64
+from ..core.signatures import Mode
 from .transfer import branch
 
-MODES = "constant", "edge", "wrap", "reflect", "symmetric"
+MODES = get_args(Mode)
 # By mode that mirrors: how many of the two ends its period does not repeat.
 _SKIPPED_ENDS = {"reflect": 2, "symmetric": 0}
 

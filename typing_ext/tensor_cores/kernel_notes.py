@@ -16,8 +16,9 @@ _POINTER = ir.LiteralStructType([ir.ArrayType(I8, DESCRIPTOR_BYTES)]).as_pointer
 class Descriptor(types.Type):
     """The type of a CUtensorMap parameter, whose boxes are `rows` high and one panel wide.
 
-    If it `rounds`, loads round float32 to TF32. If it `is_clipped`, a box is no higher than the
-    array, and a load leaves the tile's other rows as they were.
+    If it `rounds`, loads round float32 to TF32, which the tensor cores would cut off instead.
+    If it `is_clipped`, a box has no more rows than the array, and a load leaves the tile's other
+    rows as they were.
     """
 
     def __init__(self, rows: int, rounds: bool = False, is_clipped: bool = False) -> None:

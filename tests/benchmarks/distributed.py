@@ -8,7 +8,7 @@ from devkit.runtime.arrays import require
 from samples.timing import median_seconds
 
 from .bandwidth import inputs
-from .matmul import in_a_graph
+from .graphs import graph_of
 from .registry import Measurement, benchmark
 
 RANKS = 8
@@ -71,7 +71,8 @@ def collective_kernels():
     buffers = [x.new_empty(count * size, dtype=torch.uint8) for count in (RANKS, 1)]
     moved = {name: size for name, (_, size) in kernel_calls(x, out, buffers).items()}
     calls = {
-        name: in_a_graph(lambda n=name: kernel_calls(x, out, buffers)[n][0]()) for name in moved
+        name: graph_of([lambda n=name: kernel_calls(x, out, buffers)[n][0]()] * 16).replay
+        for name in moved
     }
     assert torch.equal(out, dk.mx.quantize(x).dequantize(x.dtype))
     seconds = {name: time / 16 for name, time in median_seconds(calls, repeats=2).items()}

@@ -5,7 +5,8 @@ import statistics
 import devkit as dk
 from samples.timing import median_seconds
 
-from .matmul import check, in_a_graph
+from .graphs import graph_of
+from .matmul import check
 from .registry import Measurement, benchmark
 
 # These are the experts, their mean number of rows, K and N.
@@ -33,7 +34,8 @@ def timed(layer, format=None):
         "devkit": lambda: dk.matmul(x, own, groups=ends),
         "torch": lambda: torch._grouped_mm(x, w, ends),
     }
-    times = median_seconds({n: in_a_graph(call, CALLS) for n, call in calls.items()}, repeats=2)
+    replays = {name: graph_of([call] * CALLS).replay for name, call in calls.items()}
+    times = median_seconds(replays, repeats=2)
     return {f"{name}, {' x '.join(map(str, layer))}": t / CALLS for name, t in times.items()}
 
 

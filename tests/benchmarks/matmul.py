@@ -11,6 +11,7 @@ from devkit.gemm.configs import WarpsConfig
 from devkit.runtime.calls import forget_plans
 from samples.timing import median_seconds
 
+from .graphs import graph_of
 from .mx_in_torch import compiled, torchao_mx
 from .registry import Measurement, benchmark
 
@@ -248,23 +249,12 @@ def few_rows():
     }
 
 
-def in_a_graph(call, count=16):
-    """So that the host's speed plays no part."""
-    import torch
-
-    call()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for _ in range(count):
-            call()
-    return graph.replay
-
-
 @benchmark
 def matmul_mx_small_m():
     calls = few_rows()
     seconds = median_seconds(calls, repeats=64)
     graphs = median_seconds(
-        {f"{name}, in a graph": in_a_graph(call) for name, call in calls.items()}
+        {f"{name}, in a graph": graph_of([call] * 16).replay for name, call in calls.items()}
     )
     seconds |= {name: time / 16 for name, time in graphs.items()}
     ratio = seconds["cuBLAS, bfloat16"] / seconds["devkit"]

@@ -7,6 +7,7 @@ import statistics
 import devkit as dk
 from samples.timing import median_seconds
 
+from .graphs import graph_of
 from .registry import Measurement, benchmark
 
 MLP_SIZES = (8192, 4096, 14336), (16384, 1024, 2816)
@@ -100,18 +101,6 @@ def row_gradients(name, shape):
     return checked({who: functools.partial(backward, y) for who, y in results.items()})
 
 
-def in_a_graph(call, count):
-    """Capture on the current stream, where the forward pass ran and so the backward pass will."""
-    import torch
-
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    for _ in range(count):
-        call()
-    graph.capture_end()
-    return graph
-
-
 @benchmark
 def rows_backward():
     import torch
@@ -121,10 +110,11 @@ def rows_backward():
 
     microseconds, ratios, eager_ratios = {}, [], []
     for name, shape in itertools.product(ROW_JOBS, SHAPES["rows"]):
-        with torch.cuda.stream(torch.cuda.Stream()):
+        # A backward pass runs on its forward pass's stream, so the capture must be there too.
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
             calls = row_gradients(name, shape)
             eager_ratios.append(ratio_of(in_turns(lambda f: eager_microseconds(f, 20), calls)))
-            graphs = {who: in_a_graph(call, 4) for who, call in calls.items()}
+            graphs = {who: graph_of([call] * 4, stream) for who, call in calls.items()}
             times = in_turns(lambda graph: replay_microseconds(graph) / 4, graphs)
         ratios.append(ratio_of(times))
         label = f"{name} {shape[0]} x {shape[1]}"

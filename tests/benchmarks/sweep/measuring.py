@@ -6,6 +6,8 @@ from collections import defaultdict
 
 import torch
 
+from ..graphs import graph_of
+
 ROTATED_BYTES, MOST_COPIES, ROUNDS = 200e6, 16, 6
 
 
@@ -20,16 +22,6 @@ def error_of(got, expected):
         return max(error_of(g, e) for g, e in zip(got, expected, strict=True))
     got = got.dequantize() if not isinstance(got, torch.Tensor) else got
     return ((got.to(expected.dtype) - expected).norm() / expected.norm()).item()
-
-
-def graph_of(calls):
-    for call in calls:
-        call()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for call in calls:
-            call()
-    return graph
 
 
 def replay_microseconds(graph):

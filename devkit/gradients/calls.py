@@ -1,5 +1,7 @@
 """Where a call that torch must know of comes in. torch.compile traces `call`."""
 
+import functools
+
 import torch
 from torch.autograd.function import FunctionCtx
 
@@ -8,10 +10,30 @@ from ..runtime.arrays.tensors import untraced
 from ..runtime.recording import DEFAULTS, OPERATIONS
 from . import operators
 from .autocast import following_autocast
-from .execution import Call, as_quantized, refuse_second_derivatives, stand_in
+from .execution import Call, Tensors, as_quantized, refuse_second_derivatives, stand_in
+from .replay import Inputs
+from .rule import is_last_backward
 from .trees import Arguments, Leaves, Tree
 
 Outlines = tuple[tuple[torch.dtype, int], ...]  # These are each tensor's dtype and rank.
+Layouts = tuple[tuple[torch.Size, torch.dtype, tuple[int, ...]], ...]  # These end in strides.
+
+
+def _forward(call: Call, tensors: Tensors) -> tuple[torch.Tensor, Inputs, Layouts]:
+    """Return the result, the tensors to save, and the layouts of the inputs and the result."""
+    outputs = call.outputs(tensors)
+    layouts = tuple([(x.shape, x.dtype, x.stride()) for x in (*tensors, outputs[0])])
+    return outputs[0], call.saved(tensors, outputs), layouts
+
+
+def _backward(
+    call: Call, layouts: Layouts, wanted: tuple[bool, ...], inputs: Inputs
+) -> tuple[torch.Tensor | None, ...]:
+    """Return each input's gradient or None, from the result's gradient and the saved tensors."""
+    g, *kept = inputs
+    saved = [stand_in(*layouts[place]) if x is None else x for place, x in enumerate(kept)]
+    found = iter(call.gradients(saved, g, wanted))
+    return tuple([next(found) if is_wanted else None for is_wanted in wanted])
 
 
 class _Recorded(torch.autograd.Function):
@@ -19,25 +41,21 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: FunctionCtx, call: Call, *tensors: torch.Tensor) -> torch.Tensor:
-        outputs = call.outputs(tensors)
-        saved = call.saved(tensors, outputs)
-        ctx.save_for_backward(*saved)
-        ctx.call, ctx.outlines = (
-            call,
-            [(x.shape, x.dtype, x.stride()) for x in (*tensors, outputs[0])],
+        result, saved, layouts = call.replayed(
+            functools.partial(_forward, call), tensors, "forward"
         )
-        return outputs[0]
+        ctx.save_for_backward(*saved)
+        ctx.call, ctx.layouts = call, layouts
+        return result
 
     @staticmethod
     def backward(ctx: FunctionCtx, g: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        refuse_second_derivatives(ctx.call.name)
-        saved, wanted = list(ctx.saved_tensors), ctx.needs_input_grad[1:]
-        for place, outline in enumerate(ctx.outlines):
-            if saved[place] is None:
-                saved[place] = stand_in(*outline)
+        call, layouts, wanted = ctx.call, ctx.layouts, ctx.needs_input_grad[1:]
+        refuse_second_derivatives(call.name)
+        run = functools.partial(_backward, call, layouts, wanted)
         with torch._C._DisableAutocast():
-            found = iter(ctx.call.gradients(saved, g, wanted))
-        return None, *(next(found) if is_wanted else None for is_wanted in wanted)
+            inputs = g, *ctx.saved_tensors
+            return None, *call.replayed(run, inputs, layouts, wanted, is_last_backward())
 
 
 @torch.compiler.assume_constant_result

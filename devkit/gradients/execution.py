@@ -22,6 +22,7 @@ from ..runtime.arrays.trees import Composite
 from ..runtime.recording import DEFAULTS
 from .elementwise import Apply, Quantize, Swiglu
 from .products import Matmul
+from .replay import Inputs, replayed
 from .rows import CrossEntropy, Rows
 from .rule import Outline, Rule, computed, dtype_of, format_of
 from .trees import Arguments, Tree, rebuilt
@@ -116,6 +117,13 @@ class Call:
                 _FACTS.clear()
             return _FACTS.setdefault(key, find())
         return _FACTS[key]
+
+    def replayed(self, run: Callable[[Inputs], Fact], inputs: Inputs, *facts: Hashable) -> Fact:
+        """Run a pass of this call, or replay it. `facts` are all else that it depends on."""
+        if self.others:
+            return run(inputs)
+        numbers = *self.integers, *map(float.hex, self.floats)  # Zeros of two signs are equal.
+        return replayed(run, inputs, self.name, self.tree, self.records, numbers, *facts)
 
     def outputs(self, tensors: Tensors, computes: bool = True) -> list[torch.Tensor]:
         """Make the outputs, and write them if the call `computes`. With `out`, there are none."""

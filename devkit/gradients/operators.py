@@ -40,7 +40,8 @@ def _outputs(
 ) -> list[Tensor]:
     name, tree, records, written = _parsed(text)
     own = [x.clone() if is_written else x for x, is_written in zip(tensors, written, strict=True)]
-    outputs = Call(name, tree, records, integers, floats).outputs(own, computes)
+    call = Call(name, tree, records, integers, floats)
+    outputs = call.replayed(call.outputs, own, "outputs") if computes else call.outputs(own, False)
     return outputs + [x for x, is_written in zip(own, written, strict=True) if is_written]
 
 
@@ -81,8 +82,13 @@ def backward(
 ) -> list[Tensor]:
     tensors, (name, tree, *_) = _inputs(saved, is_kept, extents), _parsed(text)
     (context := contextvars.copy_context()).run(IN_AN_OPERATOR.set, True)
+    call = Call(name, tree, True, integers, floats)
+
+    def gradients(inputs: Sequence[Tensor]) -> list[Tensor]:
+        return call.gradients(inputs[1:], inputs[0], wanted)
+
     with _leaving_no_cycles():
-        found = context.run(Call(name, tree, True, integers, floats).gradients, tensors, g, wanted)
+        found = context.run(call.replayed, gradients, [g, *tensors], "gradients", *wanted)
     # A graph expects the strides of the fake tensors, and results that share no memory.
     seen, made = {g.untyped_storage().data_ptr()}, []
     for gradient, like in zip(found, _like([x.to("meta") for x in tensors], wanted), strict=True):

@@ -221,7 +221,7 @@ class MXArray(Composite):
 
     def _moved(self, source: int, destination: int, axis: int) -> "MXArray":
         def moved(array: LibraryArray) -> ArrayLike:
-            if is_tracing():
+            if hasattr(array, "movedim"):  # torch can trace its own method.
                 return array.movedim(source, destination)
             return restrided(arrays.require("", array).moveaxis(source, destination))
 

@@ -7,6 +7,7 @@ depend on an address or a value. Options reach it as they are, and are part of t
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from .arrays import staging, tensors, trees
@@ -27,6 +28,18 @@ _cache: dict[Hashable, Any] = {}
 MISSED = repeats.MISSED
 native = repeats.NativePath(_cache)
 forget_plans = _cache.clear
+Runner = Callable[[Operation, Arguments, Arguments], object]
+_runner = ContextVar[Runner | None]("runner", default=None)
+
+
+@contextlib.contextmanager
+def running_with(runner: Runner | None) -> Iterator[None]:
+    """Hand this thread's calls to another function, or with None make them as usual."""
+    token = _runner.set(runner)
+    try:
+        yield
+    finally:
+        _runner.reset(token)
 
 
 @contextlib.contextmanager
@@ -100,7 +113,7 @@ def run(operation: Operation, arguments: Arguments, options: Arguments, out: obj
     """Make the call, and return `out` if the caller gave one, or else the plan's value."""
     if tensors.is_tracing():
         return tensors.untraced(run, operation, arguments, options, out)
-    value = native.repeat(operation, arguments, options)
+    value = (_runner.get() or native.repeat)(operation, arguments, options)
     if value is MISSED:
         value = run_in_python(operation, arguments, options)
     return value if out is None else out

@@ -18,7 +18,13 @@ def normal(*shape, dtype=torch.float32):
 
 
 def check(ours, theirs, *shapes, dtype=torch.float32):
+    """Compare three calls on different values, since the third replays the second."""
     torch.manual_seed(0)
+    for _ in range(3):
+        _check_once(ours, theirs, shapes, dtype)
+
+
+def _check_once(ours, theirs, shapes, dtype):
     narrow = [normal(*shape, dtype=dtype).requires_grad_() for shape in shapes]
     wide = [
         x.detach().to(torch.promote_types(dtype, torch.float64)).requires_grad_() for x in narrow

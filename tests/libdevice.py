@@ -11,7 +11,8 @@ from typing_ext.codegen.models import struct_of
 from typing_ext.codegen.registers import join, split
 from typing_ext.codegen.softfloat import I32, I64
 
-IS_CUDA_12 = nvrtc._get_nvrtc_version()[0] == 12
+CUDA_VERSION = nvrtc._get_nvrtc_version()
+IS_CUDA_12 = CUDA_VERSION[0] == 12
 
 
 def _multiply_add(builder, *words):
@@ -35,7 +36,8 @@ def libdevice_itself():
     usual = definitions.lookup
 
     def lookup(name):
-        if IS_CUDA_12 and name == "__nv_pow":  # It shifts by 64 or more, which only PTX defines.
+        # In 12 and 13.0, but not in 13.5, pow shifts by 64 or more, which only PTX defines.
+        if CUDA_VERSION < (13, 5) and name == "__nv_pow":
             return usual(name)
         for piece, (word, arity, emit) in _DOUBLE_WORDS.items():
             if piece in name:

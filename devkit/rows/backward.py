@@ -9,7 +9,8 @@ cluster of blocks, or read twice.
 
 import functools
 import operator
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from numba import cuda
 
@@ -19,7 +20,6 @@ from typing_ext.core.formats import Format
 from typing_ext.core.hints import DeviceArray, Index, Vector
 from typing_ext.language.unroll import unroll
 from typing_ext.memory.access import load, store
-from typing_ext.memory.atomics import atomic_add
 from typing_ext.memory.edges import load_runs, readable_column, trimmed
 from typing_ext.memory.regular import index_into
 from typing_ext.threads.shuffles import shuffle_xor
@@ -28,7 +28,7 @@ from typing_ext.vectors.classes import vector
 from typing_ext.vectors.rearrange import concat
 
 from ..memory.sizes import ceil_div, round_up
-from ..reduce.warp import thread_rank
+from ..reduce.warp import thread_rank, warp_reduce
 from ..runtime.arrays import Array
 from ..runtime.arrays.results import Allocation
 from ..runtime.device.geometry import MAX_GRID, Dim3, Team
@@ -36,13 +36,11 @@ from ..runtime.device.target import Target
 from ..runtime.operations.plan import LaunchPlan
 from ..runtime.operations.tiling import THREADS, WARP, Use, cover
 from ..tile.early_start import follow_earlier_kernel, prefetch
-from .backward_sharing import Kind, share_rows
+from .backward_sharing import Kind, Phase, Spread, share_phases
 from .runs import OptionalArray
 from .teams import across_row, announce_start, await_starts
 
-# A launch does the "whole" job, or for long rows first their "totals" and then the "rest".
-Phase = Literal["whole", "totals", "rest"]
-_REGISTERS, _REGISTERS_FOR_TOTALS = 65536, 80
+_REGISTERS = 65536
 _SHARE_IN_CLUSTERS = 0.85  # Clusters cannot fill every multiprocessor.
 _ADDING_THREADS, _ADDED_LANES = 256, 8
 _in_block = across_row(None)
@@ -59,6 +57,7 @@ class Form(NamedTuple):
     sums: tuple[bool, bool]  # whether the weight, and the bias, get a gradient
     registers: int  # A thread has so many, from which the plan knows how many blocks fit.
     team: Team | None
+    holds_weight: bool
 
 
 @specialised
@@ -71,29 +70,40 @@ def _weighted(g: types.Type, weight: types.Type, column: types.Type) -> DeviceFu
 
 
 @inlined
-def _post_columns(parts: DeviceArray, number: int, column: int, v: Vector) -> None:
+def _post_columns(parts: DeviceArray, column: int, v: Vector) -> None:
     """Add the sums of the rows that share a warp, and write them as a part of their own."""
     distance, warps = cuda.blockDim.x, max(1, cuda.blockDim.y * cuda.blockDim.x >> 5)
     while distance < WARP:
         v += shuffle_xor(v, distance)
         distance *= 2
     part = cuda.blockIdx.y * warps + (thread_rank() >> 5) if distance == WARP else cuda.blockIdx.y
-    if cuda.laneid < cuda.blockDim.x and column < parts.shape[2]:
-        store(parts, (number, part, column), v)
+    if cuda.laneid < cuda.blockDim.x and column < parts.shape[1]:
+        store(parts, (part, column), v)
+
+
+@inlined
+def _over_blocks(totals: DeviceArray, row: int, both: Vector) -> Vector:
+    """Add to `both` the pair of sums that each block found in its share of the row."""
+    for block in range(cuda.laneid, totals.shape[1], WARP):
+        both += load(totals, (row, block, 0), 2)
+    return warp_reduce(both, operator.add)
 
 
 @cuda.jit(launch_bounds=_ADDING_THREADS)
-def _add_parts(parts: DeviceArray, dw: DeviceArray, db: DeviceArray) -> None:
+def _add_parts(
+    weight_parts: DeviceArray, bias_parts: DeviceArray, dw: DeviceArray, db: DeviceArray
+) -> None:
     """Add up the columns' partial sums. The threads along x share a run of columns."""
     follow_earlier_kernel()
     number, column = (
         cuda.blockIdx.y,
         (cuda.blockIdx.x * cuda.blockDim.y + cuda.threadIdx.y) * _ADDED_LANES,
     )
-    total = load(parts, (0, 0, 0), _ADDED_LANES).dtype(0)
-    count = parts.shape[1] if column < parts.shape[2] else 0
+    parts = bias_parts if number else weight_parts
+    total = load(parts, (0, 0), _ADDED_LANES).dtype(0)
+    count = parts.shape[0] if column < parts.shape[1] else 0
     for part in range(cuda.threadIdx.x, count, cuda.blockDim.x):
-        total += load(parts, (number, part, column), _ADDED_LANES)
+        total += load(parts, (part, column), _ADDED_LANES)
     total = _in_block(total, operator.add, 0, 0)
     if cuda.threadIdx.x == 0 and number == 0:
         store(dw, column, total)
@@ -118,8 +128,17 @@ def _totaller(team: Team | None) -> DeviceFunction:
 
 @functools.cache
 def _kernel(form: Form) -> CUDADispatcher:
-    kind, phase, precision, lanes, turns, (sums_weight, sums_bias), registers, team = form
-    bias_part = int(sums_weight)
+    (
+        kind,
+        phase,
+        precision,
+        lanes,
+        turns,
+        (sums_weight, sums_bias),
+        registers,
+        team,
+        holds_weight,
+    ) = form
     real, values = precision.dtype.type, vector(precision.dtype, lanes)
     is_norm, has_mean, pair = kind != "softmax", kind == "layer_norm", vector(precision.dtype, 2)
     finds_totals, writes = phase != "rest", phase != "totals"
@@ -133,7 +152,8 @@ def _kernel(form: Form) -> CUDADispatcher:
         dx: DeviceArray,
         statistics: DeviceArray,
         totals: DeviceArray,
-        parts: DeviceArray,
+        weight_parts: DeviceArray,
+        bias_parts: DeviceArray,
         extents: Index,
     ) -> None:
         if is_cluster:
@@ -147,6 +167,7 @@ def _kernel(form: Form) -> CUDADispatcher:
             for_weight[turn] = for_bias[turn] = values(0)
         top, share = cuda.blockIdx.y * cuda.blockDim.y, real(1) / real(length if is_norm else 1)
         lap = 0
+        ws = load_runs(weight, first, lanes, step, turns) if holds_weight else ()
         if is_cluster:
             await_starts()
         while top < rows:
@@ -162,25 +183,27 @@ def _kernel(form: Form) -> CUDADispatcher:
                         prefetch(g, (ahead, first + turn * step))
             factor = statistics[row, 0] if is_norm else real(1)
             mean = statistics[row, 1] if has_mean else real(0)
-            both = pair(0) if finds_totals else load(totals, (row, 0), 2)
+            both = pair(0) if finds_totals else _over_blocks(totals, row, pair(0))
             if finds_totals:
                 for turn in unroll(turns):
                     column = first + turn * step
                     if column < length:
                         u = trimmed((values(xs[turn]) - mean) * factor, x, column, length)
-                        p = trimmed(_weighted(values(gs[turn]), weight, column), x, column, length)
+                        v = values(gs[turn])
+                        p = v * values(ws[turn]) if holds_weight else _weighted(v, weight, column)
+                        p = trimmed(p, x, column, length)
                         both += concat((p * u).sum(), p.sum() if has_mean else real(0))
                 both, lap = of_row(both, lap), lap ^ 1
             if not writes:
                 if cuda.threadIdx.x == 0:
-                    atomic_add(totals, (row, 0), both)
+                    store(totals, (row, cuda.blockIdx.x, 0), both)
             elif is_row:
                 along, shift = both[0] * share, both[1] * share
                 for turn in unroll(turns):
                     column = first + turn * step
                     if column < length:
                         u, v = (values(xs[turn]) - mean) * factor, values(gs[turn])
-                        p = _weighted(v, weight, column)
+                        p = v * values(ws[turn]) if holds_weight else _weighted(v, weight, column)
                         found = fma(u, -along, p - shift) * factor if is_norm else u * (p - along)
                         store(dx, (row, column), found)
                         if sums_weight:
@@ -190,19 +213,36 @@ def _kernel(form: Form) -> CUDADispatcher:
             top += cuda.gridDim.y * cuda.blockDim.y
         for turn in unroll(turns):
             if sums_weight:
-                _post_columns(parts, 0, first + turn * step, for_weight[turn])
+                _post_columns(weight_parts, first + turn * step, for_weight[turn])
             if sums_bias:
-                _post_columns(parts, bias_part, first + turn * step, for_bias[turn])
+                _post_columns(bias_parts, first + turn * step, for_bias[turn])
 
     rows_backward.starts_early, rows_backward.team = True, team
     return rows_backward
 
 
-def _parts_for(plan: LaunchPlan, form: Form, blocks: int, block: Dim3, columns: int) -> Array:
-    """Return the workspace for the columns' sums, of which each block or each warp has a part."""
-    each = block[0] * block[1] // WARP if block[0] <= WARP else 1
-    shape = sum(form.sums), blocks * each, round_up(columns, max(form.lanes, _ADDED_LANES))
+def _parts_for(plan: LaunchPlan, form: Form, count: int, columns: int) -> Array:
+    """Return a workspace for so many partial sums of each column."""
+    shape = count, round_up(columns, max(form.lanes, _ADDED_LANES))
     return Use(plan.workspace(shape, form.precision), form.lanes, True).argument("regular")
+
+
+def _add_up(plan: LaunchPlan, parts: list[Array], sums: list[Array]) -> None:
+    """Add the launch that turns each workspace of partial sums into its gradient."""
+    dw, db = (Use(other, 1, True).argument("A") for other in (sums[0], sums[-1]))
+    sharers = 1 << (parts[0].shape[0] // 4).bit_length()
+    sharers = sharers if sharers <= WARP else _ADDING_THREADS
+    runs = _ADDING_THREADS // sharers
+    grid = ceil_div(dw.shape[0], runs * _ADDED_LANES), len(sums)
+    plan.launch(_add_parts, grid, (sharers, runs), (parts[0], parts[-1], dw, db))
+
+
+def _blocks_down(target: Target, spread: Spread, block: Dim3, rows: int, keeps_sums: bool) -> int:
+    """Return how many blocks divide the rows. If they keep sums, all of them run at once."""
+    resident = _REGISTERS // (spread.registers * block[0] * block[1]) * target.multiprocessors
+    resident = int(resident * _SHARE_IN_CLUSTERS) if spread.team else resident
+    most = max(resident // spread.blocks, 1) if keeps_sums else MAX_GRID[1]
+    return 1 if spread.takes_all_rows else min(ceil_div(rows, block[1]), most)
 
 
 def plan_backward(
@@ -227,32 +267,31 @@ def plan_backward(
         for other in others:
             plan.zero(other)
         return plan
-    lanes, turns, width, across, team, registers = share_rows(target, x, kind, len(others))
-    block = width, THREADS // width if width <= WARP else 1, 1
-    is_read_twice = across > 1 and not team
-    totals = plan.workspace((rows if is_read_twice else 1, 2), precision)
-    if is_read_twice:
-        plan.zero(totals)
-    read = Use(x, lanes), Use(g, lanes), Use(weight, lanes) if weight else ()
-    by_row = [Use(a, 1, a is totals).argument("A") for a in (statistics or totals, totals)]
-    phases: list[Phase] = ["totals", "rest"] if is_read_twice else ["whole"]
-    for phase in phases:
+    phases = share_phases(target, x, kind, len(others))
+    shape = (rows, phases["totals"].blocks, 2) if "totals" in phases else (1, 1, 2)
+    totals = Use(plan.workspace(shape, precision), 2, True).argument("regular")
+    by_row = Use(statistics or plan.workspace((1, 2), precision), 1).argument("A"), totals
+    # A weight that is wider than x would take more registers than a thread has to spare.
+    is_narrow = weight is not None and weight.dtype.itemsize <= x.dtype.itemsize
+    for phase, spread in phases.items():
+        lanes, turns, width, across, team, registers, holds_weight, _ = spread
         sums = (False, False) if phase == "totals" else (bool(summed[0]), bool(summed[1]))
-        own = _REGISTERS_FOR_TOTALS if phase == "totals" else registers
-        form = Form(kind, phase, precision, lanes, turns, sums, own, team)
-        resident = _REGISTERS // (own * width * block[1]) * target.multiprocessors
-        resident = int(resident * _SHARE_IN_CLUSTERS) if team else resident
-        down = min(
-            ceil_div(rows, block[1]), max(resident // across, 1) if any(sums) else MAX_GRID[1]
-        )
-        parts = _parts_for(plan, form, down, block, columns)
-        args = *read, Use(dx, lanes, True), *by_row, parts
+        holds_weight &= is_narrow
+        form = Form(kind, phase, precision, lanes, turns, sums, registers, team, holds_weight)
+        block = width, THREADS // width if width <= WARP else 1, 1
+        down = _blocks_down(target, spread, block, rows, any(sums))
+        # Each block has partial sums of its own, or each warp if rows are short.
+        count = down * (THREADS // WARP if width <= WARP else 1) * any(sums)
+        parts = [
+            _parts_for(plan, form, count, columns) for _ in range(sum(sums) or 1) if count != 1
+        ]
+        # A single part needs no workspace, since it is the gradient itself.
+        written: Sequence[Array | Use] = parts or [
+            Use(other.with_axes_added([-2]), lanes, True) for other in others
+        ]
+        read = Use(x, lanes), Use(g, lanes), Use(weight, lanes) if weight else ()
+        args = *read, Use(dx, lanes, True), *by_row, written[0], written[-1]
         cover(plan, _kernel(form), args, (1, down * block[1], across * width), block)
-    if others:
-        dw, db = (Use(other, 1, True).argument("A") for other in (others[0], others[-1]))
-        sharers = 1 << (parts.shape[1] // 4).bit_length()
-        sharers = sharers if sharers <= WARP else _ADDING_THREADS
-        runs = _ADDING_THREADS // sharers
-        grid = ceil_div(columns, runs * _ADDED_LANES), len(others)
-        plan.launch(_add_parts, grid, (sharers, runs), (parts, dw, db))
+        if count > 1:
+            _add_up(plan, parts, others)
     return plan

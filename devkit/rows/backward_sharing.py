@@ -14,10 +14,15 @@ from .sharing import has_clusters
 from .teams import MOST_CLUSTERED
 
 Kind = Literal["rms_norm", "layer_norm", "softmax"]
+# A launch does the "whole" job, or for long rows first their "totals" and then the "rest".
+Phase = Literal["whole", "totals", "rest"]
 _FEWEST_THREADS, _THREADS_OF_LONG_ROWS = 4, 256
+# Up to so many long rows are quickest if one narrow block takes all of them, for its columns.
+_FEW_ROWS, _THREADS_OF_FEW_ROWS = 8, 128
 # A thread has so many registers with a small and with a large share, by the sums that it keeps.
 _REGISTERS = {0: (64, 80), 1: (80, 128), 2: (128, 168)}
 _REGISTERS_IN_THE_WIDEST_BLOCK = {0: 64, 1: 128, 2: 128}
+_REGISTERS_FOR_TOTALS = 80
 
 
 class Spread(NamedTuple):
@@ -29,9 +34,11 @@ class Spread(NamedTuple):
     blocks: int
     team: Team | None
     registers: int
+    holds_weight: bool = False  # A thread keeps its runs of the weight in registers, for every row.
+    takes_all_rows: bool = False  # Each column's sums are then those of a single block.
 
 
-def share_rows(target: Target, x: Array, kind: Kind, sums: int) -> Spread:
+def _share_rows(target: Target, x: Array, kind: Kind, sums: int) -> Spread:
     """Choose for rows of whose columns so many `sums` are kept.
 
     A thread's small share of a row is 32 bytes, and its large one 64.
@@ -42,6 +49,7 @@ def share_rows(target: Target, x: Array, kind: Kind, sums: int) -> Spread:
     runs = ceil_div(x.shape[1], lanes)
     threads, blocks = ceil_div(runs, small), 1
     team: Team | None = None
+    is_low = is_aligned and sums > 0 and x.shape[0] <= _FEW_ROWS
     if not is_aligned or not sums:
         is_large = threads > WARP and (sums < 2 or threads <= MOST_THREADS)
     else:
@@ -49,7 +57,7 @@ def share_rows(target: Target, x: Array, kind: Kind, sums: int) -> Spread:
     width = ceil_div(threads, 2) if is_large else threads
     if width > MOST_THREADS:
         blocks = ceil_div(width, _THREADS_OF_LONG_ROWS)
-        gains = kind != "layer_norm" and (is_aligned or not sums)
+        gains = kind != "layer_norm" and (is_aligned or not sums) and not is_low
         if gains and has_clusters(target) and blocks <= MOST_CLUSTERED:
             team, width = "cluster", ceil_div(width, blocks)
         else:
@@ -64,4 +72,19 @@ def share_rows(target: Target, x: Array, kind: Kind, sums: int) -> Spread:
         registers = _REGISTERS[sums][0]
     if width > MOST_THREADS * 3 // 4:
         registers = _REGISTERS_IN_THE_WIDEST_BLOCK[sums]
-    return Spread(lanes, turns, width, blocks, team, registers)
+    holds_weight = sums > 0 and (is_aligned or width <= WARP)
+    return Spread(lanes, turns, width, blocks, team, registers, holds_weight, is_low and blocks > 1)
+
+
+def share_phases(target: Target, x: Array, kind: Kind, sums: int) -> dict[Phase, Spread]:
+    """Return the launches of a backward pass in order, each with its way of sharing a row."""
+    spread = _share_rows(target, x, kind, sums)
+    if spread.blocks == 1 or spread.team:
+        return {"whole": spread}
+    totals = spread._replace(
+        registers=_REGISTERS_FOR_TOTALS, holds_weight=False, takes_all_rows=False
+    )
+    if spread.takes_all_rows:
+        blocks = ceil_div(x.shape[1], spread.lanes * _THREADS_OF_FEW_ROWS)
+        spread = spread._replace(turns=1, width=_THREADS_OF_FEW_ROWS, blocks=blocks)
+    return {"totals": totals, "rest": spread}

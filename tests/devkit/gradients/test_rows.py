@@ -2,7 +2,7 @@ import pytest
 
 import devkit as dk
 from devkit.memory.sizes import round_up
-from devkit.rows.backward_sharing import share_rows
+from devkit.rows.backward_sharing import share_phases
 from tests.devkit.runtime.test_plans import H100, on_card
 
 from .checking import DEVICE, F, check, normal, on_a_gpu, snake, snake_in_torch, torch
@@ -16,6 +16,7 @@ SHAPES = [
         ((999, 1001), torch.float16),
         ((700, 16384), torch.bfloat16),
         ((9, 50257), torch.float32),
+        ((8, 128256), torch.bfloat16),  # One block takes all rows, and writes the sums itself.
         ((300, 40000), torch.bfloat16),  # Each cluster takes many rows.
     ),
 ]
@@ -27,6 +28,31 @@ def test_layer_norm(shape, dtype):
         return F.layer_norm(x, shape[-1:], w, b)
 
     check(dk.layer_norm, theirs, shape, shape[-1:], shape[-1:], dtype=dtype)
+
+
+@pytest.mark.parametrize("shape", [(1, 300), (1, 301), (3, 20000), (10, 140001)])
+def test_single_and_long_rows_repeat_bit_for_bit(shape):
+    def gradients(norm, inputs):
+        return torch.autograd.grad(norm(*inputs), inputs, g.to(inputs[0].dtype))
+
+    g, x, w, b = normal(*shape), normal(*shape), normal(shape[1]), normal(shape[1])
+    inputs = [t.requires_grad_() for t in (x, w, b)]
+    found = gradients(dk.layer_norm, inputs)
+    torch.testing.assert_close(gradients(dk.layer_norm, inputs), found, rtol=0, atol=0)
+    wide = [t.detach().double().requires_grad_() for t in inputs]
+    expected = gradients(lambda x, w, b: F.layer_norm(x, shape[1:], w, b), wide)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
+def test_a_bias_with_no_weight_or_a_frozen_one():
+    frozen = normal(20)
+    for weight in None, frozen:
+        check(
+            lambda x, b, w=weight: dk.layer_norm(x, w, b),
+            lambda x, b, w=weight: F.layer_norm(x, (20,), None if w is None else w.double(), b),
+            (6, 20),
+            (20,),
+        )
 
 
 @pytest.mark.parametrize("shape, dtype", [SHAPES[0], *SHAPES[2:]])
@@ -56,9 +82,10 @@ def test_softmax_and_cross_entropy(shape, dtype):
 @pytest.mark.parametrize("kind, sums", [("softmax", 0), ("rms_norm", 1), ("layer_norm", 2)])
 def test_every_length_is_covered_by_blocks_that_fit(kind, sums):
     for length in (*range(1, 1100, 7), *range(1024, 300_000, 1028)):
-        spread = share_rows(H100, on_card(2, length), kind, sums)
-        assert spread.lanes * spread.turns * spread.width * spread.blocks >= length
-        assert spread.registers * round_up(spread.width, 128) <= 65536
+        for rows in 2, 100:
+            for spread in share_phases(H100, on_card(rows, length), kind, sums).values():
+                assert spread.lanes * spread.turns * spread.width * spread.blocks >= length
+                assert spread.registers * round_up(spread.width, 128) <= 65536
 
 
 def test_rows_whose_squares_overflow():

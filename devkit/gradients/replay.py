@@ -151,7 +151,10 @@ def replayed(function: Callable[[Inputs], Result], inputs: Inputs, *facts: Hasha
         _passes.setdefault(key, _SEEN)
         return function(inputs)
     # A tensor that is given twice needs two variables, since the next call may give two tensors.
-    own = [None if x is None else x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    own = list(inputs)
+    for place, x in enumerate(inputs):
+        if x is not None and any(x is earlier for earlier in inputs[:place]):
+            own[place] = x.detach().requires_grad_(x.requires_grad)
     result = (transcript := _Transcript(own)).follow(function, own)
     _passes[key] = transcript.compiled() if transcript.is_complete else _UNREPEATABLE
     return result

@@ -7,6 +7,9 @@ import devkit as dk
 torch = pytest.importorskip("torch")
 F, DEVICE = torch.nn.functional, "cuda" if dk.uses_gpu() else "cpu"
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5, torch.float64: 1e-9}
+joins_while_tracing = pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="before 2.9, torch.compile cannot trace | on an object"
+)
 
 
 def on_a_gpu(*cases):

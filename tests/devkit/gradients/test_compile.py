@@ -6,7 +6,7 @@ from numba import cuda
 
 import devkit as dk
 
-from .checking import F, check, normal, snake, snake_in_torch, torch
+from .checking import F, check, joins_while_tracing, normal, snake, snake_in_torch, torch
 
 calls, operators, trees = (
     pytest.importorskip(f"devkit.gradients.{name}") for name in ("calls", "operators", "trees")
@@ -34,6 +34,7 @@ def theirs(x, w, b, rate):
     return (3 * snake_in_torch(first * second + b, rate)).softmax(-1)
 
 
+@joins_while_tracing
 def test_dynamic_shapes_take_one_graph():
     function = compiled(ours, dynamic=True)
     check(function, theirs, (5, 8), (12, 8), (6,), (6,))
@@ -42,6 +43,7 @@ def test_dynamic_shapes_take_one_graph():
 
 
 @pytest.mark.gpu
+@joins_while_tracing
 def test_in_cuda_graphs():
     function = compiled(ours, mode="reduce-overhead")
     for _ in range(4):
@@ -88,6 +90,7 @@ def test_quantised_weights_and_results():
     assert torch.equal(compiled(model)(x), model(x))
 
 
+@joins_while_tracing
 def test_side_outputs_and_out_are_written():
     def model(x, copy, out):
         return dk.apply(x, dk.stages.save(copy) | tail, out=out) + 1

@@ -7,7 +7,7 @@ import pytest
 
 import devkit as dk
 
-from .checking import DEVICE, F, check, normal, snake, snake_in_torch, torch
+from .checking import DEVICE, F, check, joins_while_tracing, normal, snake, snake_in_torch, torch
 
 replay = pytest.importorskip("devkit.gradients.replay")
 RULES = pytest.importorskip("devkit.gradients.execution").RULES
@@ -50,6 +50,7 @@ def test_a_quantised_weight_may_be_another_at_each_step():
         check_another()
 
 
+@joins_while_tracing
 def test_compiled_calls_that_quantise_or_write_their_arguments():
     def work(x, out, side):
         dk.apply(x, dk.stages.save(side) | dk.relu, out)

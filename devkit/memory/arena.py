@@ -76,9 +76,15 @@ class Arena:
             if self._freed:
                 self._accept_freed()
             if ready := self._ready.get(rounded):
-                return self._hand_out(ready.pop(), rounded)
+                try:
+                    block = ready.pop()
+                except IndexError:  # The collector is still on, and a finalizer came in between.
+                    pass
+                else:
+                    return self._hand_out(block, rounded)
             was_collecting = gc.isenabled()  # `_exclusively` does this too, but costs a tenth more.
-            gc.disable()
+            if was_collecting:
+                gc.disable()
             try:
                 if not (self._is_guarding or self._is_closed) and (
                     start := self._pool.reuse(rounded)
@@ -212,7 +218,8 @@ class Arena:
             if self._is_closed:
                 raise RuntimeError(f"the memory of GPU {self.driver.device} has been reset")
             was_collecting = gc.isenabled()
-            gc.disable()
+            if was_collecting:  # Otherwise another GPU's arena may be about to turn it on again.
+                gc.disable()
             try:
                 if self._freed:
                     self._accept_freed()
@@ -268,10 +275,14 @@ class Arena:
     def _accept_freed(self) -> None:
         freed, quarantine = self._freed, self._quarantine
         while freed:
-            start = freed.popleft()
+            try:
+                start = freed.popleft()
+            except IndexError:  # A finalizer came in between, and drained the queue.
+                break
             size = self._live.pop(start)[0]
+            block = start, size  # Making this may run a finalizer, which may replace `unfenced`.
             self._live_bytes -= size
-            quarantine.unfenced.append((start, size))
+            quarantine.unfenced.append(block)
             quarantine.unfenced_bytes += size
             if self.journal.is_tracing or logger.isEnabledFor(DEBUG):
                 self._note("free", start, size)

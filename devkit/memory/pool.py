@@ -151,6 +151,7 @@ class Pool:
             size, starts = self.ready.popitem()
             for start in starts:
                 self._store.give(start, size)
+            starts.clear()  # An allocation that a finalizer has interrupted may hold this list.
 
     def _make_room(self, size: int) -> None:
         """Shed idle memory so that `size` more bytes fit the budget, or raise out of memory."""

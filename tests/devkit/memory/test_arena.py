@@ -323,13 +323,14 @@ def test_eight_threads_while_the_collector_frees_and_allocates(arena):
 
     class Garbage:
         def __init__(self, size):
-            self.cycle, self.memory = self, owned(arena, size)
-            self.units = range(self.memory.address, self.memory.address + size, 512)
+            self.cycle, self.start = self, arena.allocate(size)
+            self.units = range(self.start, self.start + size, 512)
             assert all(owners.setdefault(unit, id(self)) == id(self) for unit in self.units)
 
         def __del__(self):
             for unit in self.units:
                 del owners[unit]
+            arena.free(self.start)
             owned(arena, 3000)
 
     def work(seed):
@@ -339,6 +340,7 @@ def test_eight_threads_while_the_collector_frees_and_allocates(arena):
 
     thresholds, interval = gc.get_threshold(), sys.getswitchinterval()
     gc.freeze()
+    gc.collect(2)  # With no old objects counted, full collections run often.
     gc.set_threshold(1, 1, 1)
     sys.setswitchinterval(1e-5)
     try:

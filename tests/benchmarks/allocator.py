@@ -6,6 +6,7 @@ import random
 import statistics
 import sys
 import time
+from collections import defaultdict
 
 import numpy as np
 from numba import cuda
@@ -17,6 +18,7 @@ from .registry import Measurement, benchmark
 MIB = 2**20
 RMM = "RMM pool", "RMM async"
 CONTENDERS = "devkit", "Numba", *RMM
+TURNS = 15
 
 
 def free_bytes():
@@ -76,13 +78,16 @@ def check_distinct_and_usable(manager, sizes):
 
 
 def against_rmm(workloads, meaning, allocator_of=lambda manager: manager.memalloc):
-    times = {}
-    for name in CONTENDERS:
+    """The allocators take turns, since the host's speed drifts by more than they differ."""
+    samples = defaultdict(list)
+    for name in CONTENDERS * TURNS:
         with allocating_with(name) as manager:
             for label, sizes in workloads.items():
                 check_distinct_and_usable(manager, sizes[:4])
                 fewer = sizes[: 20 if name == "Numba" else None]
-                times[f"{name}, {label}"] = microseconds_each(allocator_of(manager), fewer)
+                each = microseconds_each(allocator_of(manager), fewer, rounds=3)
+                samples[f"{name}, {label}"].append(each)
+    times = {name: statistics.median(found) for name, found in samples.items()}
     ratios = [times[f"devkit, {w}"] / min(times[f"{r}, {w}"] for r in RMM) for w in workloads]
     return Measurement(max(ratios), meaning, times)
 

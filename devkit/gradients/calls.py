@@ -16,7 +16,8 @@ from .rule import is_last_backward
 from .trees import Arguments, Leaves, Tree
 
 Outlines = tuple[tuple[torch.dtype, int], ...]  # These are each tensor's dtype and rank.
-Layouts = tuple[tuple[torch.Size, torch.dtype, tuple[int, ...]], ...]  # These end in strides.
+# These are each tensor's shape, dtype and strides.
+Layouts = tuple[tuple[torch.Size, torch.dtype, tuple[int, ...]], ...]
 
 
 def _forward(call: Call, tensors: Tensors) -> tuple[torch.Tensor, Inputs, Layouts]:

@@ -18,6 +18,7 @@ from ..memory.sizes import ceil_div
 from ..mx.array import MXArray
 from ..mx.formats import DType
 from ..mx.layout import TILE_ROWS
+from ..runtime.arrays.tensors import is_plain
 from ..runtime.arrays.trees import Composite
 from ..runtime.recording import DEFAULTS
 from .elementwise import Apply, Quantize, Swiglu
@@ -108,7 +109,7 @@ class Call:
 
     def _known(self, tensors: Tensors, what: str, find: Callable[[], Fact]) -> Fact:
         """Return what follows from the tensors' shapes and types, which eager calls find once."""
-        if self.others or type(tensors[0]) not in (torch.Tensor, torch.nn.Parameter):
+        if self.others or not is_plain(tensors[0]):
             return find()
         outlines = tuple([(x.shape, x.dtype, x.requires_grad) for x in tensors])
         key = what, self.name, self.tree, self.records, outlines, *self.integers, *self.floats
@@ -122,7 +123,7 @@ class Call:
         """Run a pass of this call, or replay it. `facts` are all else that it depends on."""
         if self.others:
             return run(inputs)
-        numbers = *self.integers, *map(float.hex, self.floats)  # Zeros of two signs are equal.
+        numbers = *self.integers, *map(float.hex, self.floats)  # As floats, -0.0 equals 0.0.
         return replayed(run, inputs, self.name, self.tree, self.records, numbers, *facts)
 
     def outputs(self, tensors: Tensors, computes: bool = True) -> list[torch.Tensor]:

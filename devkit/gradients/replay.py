@@ -1,13 +1,15 @@
 """Replaying a forward or backward pass, without the decisions that its rule makes on the way.
 
 Those decisions follow from the call's constants and its tensors' layouts, and cost the host more
-than the launches do. So the second like pass is written down as a straight-line function of calls
-to torch and to `run`, and later ones call that. A pass that looks at anything else is not replayed.
+than the launches do. So when a pass comes a second time with the same constants and layouts, it is
+written down as a straight-line function of calls to torch and to `run`, which later passes call.
+A pass that looks at anything else, such as a tensor's values, is not replayed.
 """
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from types import MethodWrapperType
+from typing import Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,24 +19,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..environment import AUTOTUNE, FORCE_FP32
 from ..runtime import calls
 from ..runtime.arrays import is_array
+from ..runtime.arrays.tensors import is_plain
 from ..runtime.arrays.trees import Composite
 
 Result = TypeVar("Result")
 Inputs = Sequence[Tensor | None]
-_PLAIN = torch.Tensor, torch.nn.Parameter
-# A pass may ask these of a tensor, since its key settles the answers.
-_SETTLED = {
+Replay = Callable[[Inputs], object]
+# A pass may ask a tensor these, since the answers follow from the layouts in the pass's key.
+_LAYOUT_QUERIES = {
     *("shape", "ndim", "stride", "numel", "__len__", "requires_grad"),
     *("dtype", "is_complex", "is_floating_point", "device", "is_meta"),
 }
 _MOST_PASSES = 4096
-_SEEN, _UNREPEATABLE = object(), object()
-_passes: dict[Hashable, Any] = {}
+_passes: dict[Hashable, Replay | Literal["seen once", "unrepeatable"]] = {}
 
 
-def _name_of(function: Any) -> str:
+def _name_of(function: Callable[..., object]) -> str:
     """Return the name of one of torch's functions, or of the property that it gets."""
-    return function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    if isinstance(function, MethodWrapperType) and function.__name__ == "__get__":
+        return getattr(function.__self__, "__name__", "")  # A Python property may have no name.
+    return function.__name__
 
 
 class _Transcript(TorchFunctionMode):
@@ -61,7 +65,7 @@ class _Transcript(TorchFunctionMode):
         self._constants[name := f"c{len(self._constants)}"] = value
         return name
 
-    def _expression(self, value: Any) -> str:
+    def _expression(self, value: object) -> str:
         """Return code that makes a like value from the variables."""
         if isinstance(value, Tensor) and value in self._variables:
             self._last_uses[name := self._variables[value]] = len(self._lines)
@@ -93,15 +97,15 @@ class _Transcript(TorchFunctionMode):
 
     def __torch_function__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         types: object,
-        args: Sequence[Any] = (),
+        args: Sequence[object] = (),
         keywords: dict[str, object] | None = None,
     ) -> object:
         value, name = function(*args, **(keywords or {})), _name_of(function)
         first = value[0] if isinstance(value, tuple) and value else value
         if not isinstance(first, Tensor):
-            self.is_complete &= name in _SETTLED
+            self.is_complete &= name in _LAYOUT_QUERIES
         elif name == "detach" and args[0] in self._variables:  # A pass records no gradients.
             self._variables[value] = self._variables[args[0]]
         elif not first.is_meta:
@@ -117,25 +121,25 @@ class _Transcript(TorchFunctionMode):
         return value
 
     def follow(self, function: Callable[[Inputs], Result], inputs: Inputs) -> Result:
-        """Run the pass."""
+        """Run the pass and write it down. `is_complete` then says whether it can be replayed."""
         with self, calls.running_with(self._run):
             self.is_complete &= torch._C._is_torch_function_mode_enabled()
             result = function(inputs)
         self._lines.append(f"return {self._expression(result)}")
         return result
 
-    def compiled(self) -> Callable[[Inputs], object]:
+    def compiled(self) -> Replay:
         """Return the pass as a function, which drops each tensor after its last use."""
         lines = [f"{self._inputs} = inputs"]
         for number, line in enumerate(self._lines):
             lines += line, *(f"del {x}" for x, last in self._last_uses.items() if last == number)
         exec("\n    ".join(["def replay(inputs):", *lines]), self._constants)
-        return self._constants["replay"]  # type: ignore[return-value]
+        return cast(Replay, self._constants["replay"])
 
 
 def replayed(function: Callable[[Inputs], Result], inputs: Inputs, *facts: Hashable) -> Result:
     """Return `function(inputs)`, which may depend only on the facts and on the inputs' layouts."""
-    if any([type(x) not in _PLAIN for x in inputs if x is not None]):  # noqa: C419
+    if not all(map(is_plain, [x for x in inputs if x is not None])):
         return function(inputs)
     layouts = [
         None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
@@ -144,11 +148,11 @@ def replayed(function: Callable[[Inputs], Result], inputs: Inputs, *facts: Hasha
     key = *facts, *layouts, FORCE_FP32.read(), AUTOTUNE.read()
     found = _passes.get(key)
     if callable(found):
-        return found(inputs)
-    if found is not _SEEN:
+        return cast(Result, found(inputs))
+    if found != "seen once":
         if len(_passes) >= _MOST_PASSES:
             _passes.clear()
-        _passes.setdefault(key, _SEEN)
+        _passes.setdefault(key, "seen once")
         return function(inputs)
     # A tensor that is given twice needs two variables, since the next call may give two tensors.
     own = list(inputs)
@@ -156,5 +160,5 @@ def replayed(function: Callable[[Inputs], Result], inputs: Inputs, *facts: Hasha
         if x is not None and any(x is earlier for earlier in inputs[:place]):
             own[place] = x.detach().requires_grad_(x.requires_grad)
     result = (transcript := _Transcript(own)).follow(function, own)
-    _passes[key] = transcript.compiled() if transcript.is_complete else _UNREPEATABLE
+    _passes[key] = transcript.compiled() if transcript.is_complete else "unrepeatable"
     return result

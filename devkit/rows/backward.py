@@ -57,7 +57,7 @@ class Form(NamedTuple):
     sums: tuple[bool, bool]  # whether the weight, and the bias, get a gradient
     registers: int  # A thread has so many, from which the plan knows how many blocks fit.
     team: Team | None
-    holds_weight: bool
+    holds_weight: bool  # A thread loads its runs of the weight once, and not for every row.
 
 
 @specialised
@@ -83,7 +83,7 @@ def _post_columns(parts: DeviceArray, column: int, v: Vector) -> None:
 
 @inlined
 def _over_blocks(totals: DeviceArray, row: int, both: Vector) -> Vector:
-    """Add to `both` the pair of sums that each block found in its share of the row."""
+    """Return a row's two sums, from the blocks' parts in `totals`. `both` is a pair of zeros."""
     for block in range(cuda.laneid, totals.shape[1], WARP):
         both += load(totals, (row, block, 0), 2)
     return warp_reduce(both, operator.add)
@@ -282,13 +282,14 @@ def plan_backward(
         down = _blocks_down(target, spread, block, rows, any(sums))
         # Each block has partial sums of its own, or each warp if rows are short.
         count = down * (THREADS // WARP if width <= WARP else 1) * any(sums)
-        parts = [
-            _parts_for(plan, form, count, columns) for _ in range(sum(sums) or 1) if count != 1
-        ]
-        # A single part needs no workspace, since it is the gradient itself.
-        written: Sequence[Array | Use] = parts or [
-            Use(other.with_axes_added([-2]), lanes, True) for other in others
-        ]
+        parts: list[Array] = []
+        written: Sequence[Array | Use]
+        if count == 1:  # A single part needs no workspace, since it is the gradient itself.
+            written = [Use(other.with_axes_added([-2]), lanes, True) for other in others]
+        else:  # A kernel that keeps no sums gets one empty workspace.
+            written = parts = [
+                _parts_for(plan, form, count, columns) for _ in range(sum(sums) or 1)
+            ]
         read = Use(x, lanes), Use(g, lanes), Use(weight, lanes) if weight else ()
         args = *read, Use(dx, lanes, True), *by_row, written[0], written[-1]
         cover(plan, _kernel(form), args, (1, down * block[1], across * width), block)

@@ -17,7 +17,7 @@ Kind = Literal["rms_norm", "layer_norm", "softmax"]
 # A launch does the "whole" job, or for long rows first their "totals" and then the "rest".
 Phase = Literal["whole", "totals", "rest"]
 _FEWEST_THREADS, _THREADS_OF_LONG_ROWS = 4, 256
-# Up to so many long rows are quickest if one narrow block takes all of them, for its columns.
+# With up to `_FEW_ROWS` long rows, it is quickest for each block to take a few columns of all rows.
 _FEW_ROWS, _THREADS_OF_FEW_ROWS = 8, 128
 # A thread has so many registers with a small and with a large share, by the sums that it keeps.
 _REGISTERS = {0: (64, 80), 1: (80, 128), 2: (128, 168)}
@@ -49,7 +49,7 @@ def _share_rows(target: Target, x: Array, kind: Kind, sums: int) -> Spread:
     runs = ceil_div(x.shape[1], lanes)
     threads, blocks = ceil_div(runs, small), 1
     team: Team | None = None
-    is_low = is_aligned and sums > 0 and x.shape[0] <= _FEW_ROWS
+    has_few_rows = is_aligned and sums > 0 and x.shape[0] <= _FEW_ROWS
     if not is_aligned or not sums:
         is_large = threads > WARP and (sums < 2 or threads <= MOST_THREADS)
     else:
@@ -57,7 +57,7 @@ def _share_rows(target: Target, x: Array, kind: Kind, sums: int) -> Spread:
     width = ceil_div(threads, 2) if is_large else threads
     if width > MOST_THREADS:
         blocks = ceil_div(width, _THREADS_OF_LONG_ROWS)
-        gains = kind != "layer_norm" and (is_aligned or not sums) and not is_low
+        gains = kind != "layer_norm" and (is_aligned or not sums) and not has_few_rows
         if gains and has_clusters(target) and blocks <= MOST_CLUSTERED:
             team, width = "cluster", ceil_div(width, blocks)
         else:
@@ -73,7 +73,9 @@ def _share_rows(target: Target, x: Array, kind: Kind, sums: int) -> Spread:
     if width > MOST_THREADS * 3 // 4:
         registers = _REGISTERS_IN_THE_WIDEST_BLOCK[sums]
     holds_weight = sums > 0 and (is_aligned or width <= WARP)
-    return Spread(lanes, turns, width, blocks, team, registers, holds_weight, is_low and blocks > 1)
+    return Spread(
+        lanes, turns, width, blocks, team, registers, holds_weight, has_few_rows and blocks > 1
+    )
 
 
 def share_phases(target: Target, x: Array, kind: Kind, sums: int) -> dict[Phase, Spread]:

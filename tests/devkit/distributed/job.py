@@ -158,3 +158,5 @@ print(f"rank {RANK} agrees", flush=True)
 if KIND != "mpi":  # The others leave it to the exit.
     distributed.finalize()
     torch.distributed.destroy_process_group()
+    # Gloo's threads end with the last reference, and can abort a process that exits before them.
+    del group, context

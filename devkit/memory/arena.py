@@ -10,6 +10,7 @@ from logging import DEBUG
 from typing import TypeVar
 
 from .addresses import OutOfAddresses
+from .collector import without_collector
 from .driver import OUT_OF_MEMORY, CudaAPIError, Driver
 from .journal import Journal, Sample, logger
 from .pool import Pool
@@ -82,17 +83,10 @@ class Arena:
                     pass
                 else:
                     return self._hand_out(block, rounded)
-            was_collecting = gc.isenabled()  # `_exclusively` does this too, but costs a tenth more.
-            if was_collecting:
-                gc.disable()
-            try:
-                if not (self._is_guarding or self._is_closed) and (
-                    start := self._pool.reuse(rounded)
-                ):
-                    return self._hand_out(start, rounded)
-            finally:
-                if was_collecting:
-                    gc.enable()
+            if not (self._is_guarding or self._is_closed) and (
+                start := without_collector(self._pool.reuse, rounded)
+            ):
+                return self._hand_out(start, rounded)
         return self._insist(size, self._place, size, rounded)
 
     def open_growable(self, capacity: int) -> int:
@@ -217,16 +211,9 @@ class Arena:
         with self._lock:
             if self._is_closed:
                 raise RuntimeError(f"the memory of GPU {self.driver.device} has been reset")
-            was_collecting = gc.isenabled()
-            if was_collecting:  # Otherwise another GPU's arena may be about to turn it on again.
-                gc.disable()
-            try:
-                if self._freed:
-                    self._accept_freed()
-                return action(*args)
-            finally:
-                if was_collecting:
-                    gc.enable()
+            if self._freed:
+                self._accept_freed()
+            return without_collector(action, *args)
 
     def _insist(self, size: int, action: Callable[..., T], *args: object) -> T:
         """Run an action that needs `size` bytes, and do more to find them each time it cannot."""

@@ -3,13 +3,15 @@
 import gc
 import itertools
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
 from devkit.memory.arena import Arena
 
-from .fake_driver import GRANULE
+from .fake_driver import GRANULE, FakeDriver
 
 pytestmark = pytest.mark.usefixtures("young_collections_only")
 
@@ -68,3 +70,38 @@ def test_the_collector_stays_on_if_another_gpus_arena_turns_it_on_meanwhile(aren
     was_on = gc.isenabled()
     gc.enable()
     assert was_on
+
+
+def test_the_collector_stays_off_until_the_last_of_two_gpus_arenas_is_done():
+    first, second = (Arena(FakeDriver(64 * GRANULE)) for _ in range(2))
+    first_began, second_began = threading.Event(), threading.Event()
+    seen = []
+
+    def hold_first(*_):
+        first_began.set()
+        assert second_began.wait(60)
+
+    def outlast_first(*_):
+        second_began.set()
+        first_call.result(60)
+        seen.append(gc.isenabled())
+
+    with (
+        mock.patch.object(first._pool, "shed", hold_first),
+        mock.patch.object(second._pool, "shed", outlast_first),
+        ThreadPoolExecutor(1) as thread,
+    ):
+        first_call = thread.submit(first.trim)
+        assert first_began.wait(60)
+        second.trim()
+    assert (seen, gc.isenabled()) == ([False], True)
+
+
+def test_a_collector_that_the_user_turned_off_stays_off(arena):
+    gc.disable()
+    try:
+        arena.free(arena.allocate(512))
+        arena.trim()
+        assert not gc.isenabled()
+    finally:
+        gc.enable()

@@ -122,16 +122,17 @@ def device_array():
 @benchmark
 def allocate_flat():
     """With a free block between every ten live ones."""
-    times, sizes = {}, scattered_sizes(50, 16384) * 40
-    for name in ("devkit", *RMM):
-        for count in (100, 100_000):
+    samples, sizes = defaultdict(list), scattered_sizes(50, 16384) * 40
+    held = {count: scattered_sizes(count * 11 // 10, 4096) for count in (100, 100_000)}
+    for name in ("devkit",) * TURNS + RMM:  # The ratio is of devkit's times alone.
+        for count, held_sizes in held.items():
             with allocating_with(name) as manager:
-                blocks = [
-                    manager.memalloc(size) for size in scattered_sizes(count * 11 // 10, 4096)
-                ]
+                blocks = [manager.memalloc(size) for size in held_sizes]
                 del blocks[::11]
-                times[f"{name}, {count} live"] = microseconds_each(manager.memalloc, sizes, 5)
+                each = microseconds_each(manager.memalloc, sizes, rounds=5)
+                samples[f"{name}, {count} live"].append(each)
                 del blocks
+    times = {name: statistics.median(found) for name, found in samples.items()}
     ratio = times["devkit, 100000 live"] / times["devkit, 100 live"]
     return Measurement(ratio, "time with 100,000 live blocks over that with 100", times)
 

@@ -15,7 +15,7 @@ peer's is called equal, and a greater loss is in bold. [Benchmarks](benchmarks.m
 and [benchmarks.json](benchmarks.json) has every timing and version. `make benchmarks` writes this
 page and its charts.
 
-The figures are from an {card}, at commit {commit}.{kept}
+The figures are from an {card}, at commit {commit}.
 
 ## The sweep
 
@@ -31,10 +31,14 @@ Quantised weights save time while a product is bound by memory, which is up to a
 ## Large, regular shapes
 
 Most of the benchmarks below time a job on the shapes that suit every library best. Read the
-peers' figures with two cautions. torch.compile is much faster on an H100 than on an H200 at some
-memory-bound jobs: for bias + GELU it reaches 0.95 of a copy there. And the peer for quantising down
-columns is torchao's general path under torch.compile, which is not tuned for that job:
-torchao 0.18's own kernels for it need sm_100.
+peers' figures with three cautions.
+
+- torch.compile is much faster on an H100 than on an H200 at some memory-bound jobs: for bias + GELU
+  it reaches 0.95 of a copy there.
+- Compiled torchao dequantises at 0.95 to 0.97 of a copy in most runs, which equals devkit. A lower
+  figure in the table is a slow run of the peer, and no lead of devkit's.
+- The peer for quantising down columns is torchao's general path under torch.compile, which is not
+  tuned for that job: torchao 0.18's own kernels for it need sm_100.
 
 ![Each job's speed as a share of the peer's, or of a copy's](performance.svg)
 """
@@ -98,10 +102,7 @@ def section_table(report, jobs):
 
 
 def text(report):
-    kept = " Those that `kept` names in the JSON file are from earlier commits." * (
-        "kept" in report
-    )
-    parts = [INTRODUCTION.format(**report | {"kept": kept, "noise": NOISE}), sweep_table(report)]
+    parts = [INTRODUCTION.format(**report, noise=NOISE), sweep_table(report)]
     parts.append(AFTER_THE_SWEEP.lstrip())
     parts += [f"## {name}\n\n{section_table(report, jobs)}" for name, jobs in SECTIONS.items()]
     return "\n".join(parts)

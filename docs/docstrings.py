@@ -3,11 +3,14 @@
 import importlib
 import inspect
 import re
+import textwrap
 from dataclasses import is_dataclass
 from enum import Enum
 
 MODULES = "", "approx", "cpp", "distributed", "memory", "mx", "nvmath_api", "random", "sparse"
 MODULES += "stages", "testing", "tile"
+# A heading such as "Args:", and the indented lines under it.
+SECTION = re.compile(r"^(Args|Attributes|Example|Raises|Returns):\n((?:\n*    .*)+)", re.MULTILINE)
 
 
 def signature(value):
@@ -20,10 +23,29 @@ def signature(value):
     return "" if hasattr(value, "_steps") else str(inspect.Signature(kept))
 
 
+def section(match):
+    """Make an example a block of code, and named entries a list."""
+    heading, body = match[1], textwrap.dedent(match[2])
+    if heading == "Example":
+        return f"**Example**\n\n```python\n{body}\n```"
+    body = re.sub(r"(`[^`]*`)|<", lambda m: m[1] or "&lt;", body)  # A C++ template is no HTML tag.
+    if heading != "Returns":
+        body = re.sub(r"^(\S[^:]*):", r"- `\1`:", body, flags=re.MULTILINE)
+    return f"**{heading}**\n\n{body}"
+
+
+def description(value):
+    """Return the docstring as Markdown. A constant has only its type's, so show its value."""
+    is_foreign = type(value).__module__.partition(".")[0] not in ("devkit", "typing_ext")
+    if is_foreign and value.__doc__ == type(value).__doc__:
+        return f"`{value!r}`"
+    return SECTION.sub(section, inspect.getdoc(value) or "")
+
+
 def entry(name, value, level="###"):
     is_enum = inspect.isclass(value) and issubclass(value, Enum)
     shown = "" if is_enum else signature(getattr(value, "_fixture_function", value))
-    lines = [f"{level} `{name}`", f"`{name}{shown}`" * bool(shown), inspect.getdoc(value) or ""]
+    lines = [f"{level} `{name}`", f"`{name}{shown}`" * bool(shown), description(value)]
     if is_enum:
         lines.append(", ".join(f"`{member}`" for member in value.__members__))
     elif inspect.isclass(value):

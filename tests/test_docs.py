@@ -46,9 +46,16 @@ def test_a_pages_examples_run(name, tmp_path, monkeypatch):
 
 def test_the_manual_builds_with_no_warning(tmp_path):
     pytest.importorskip("mkdocs")
-    finished = python("-m", "mkdocs", "build", "--quiet", "--strict", "--site-dir", tmp_path)
+    # With --quiet, MkDocs would not count its warnings.
+    finished = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
     assert finished.returncode == 0, finished.stderr
-    assert "fast_accumulation=False" in (tmp_path / "docstrings/index.html").read_text()
+    reference = (tmp_path / "docstrings/index.html").read_text()
+    assert "fast_accumulation=False" in reference
+    assert "<li><code>*pieces</code>: Two or more" in reference
+    assert '<code class="language-python">&gt;&gt;&gt; with emulated():' in reference
+    assert "scale&lt;float, 4&gt;" in reference
+    assert "<p>Args:" not in reference
+    assert "int(x, base=10)" not in reference
 
 
 def test_every_public_name_has_a_docstring():

@@ -63,6 +63,26 @@ def test_no_block_is_handed_out_twice_or_lost(driver):
     assert place > 20
 
 
+@pytest.mark.parametrize("size", [512, 1536, 2 * GRANULE], ids=["ready", "cached", "unmapped"])
+def test_a_finalizer_that_allocates_gets_a_block_of_its_own(driver, size):
+    for place in itertools.count():
+        arena, starts = with_blocks_ready_and_freed(driver), []
+
+        def allocate(arena=arena, starts=starts):
+            starts.append(arena.allocate(size))
+
+        _, was_reached = interrupted(allocate, place, allocate)
+        allocate()
+        assert all(b - a >= size for a, b in itertools.pairwise(sorted(starts))), place
+        assert arena.stats().live_bytes == 512 + len(starts) * size, place
+        assert gc.isenabled(), place
+        arena.close()
+        arena.unreserve()
+        if not was_reached:
+            break
+    assert place > 20
+
+
 @pytest.mark.parametrize("method, args", [("allocate", [512]), ("trim", [])])
 def test_the_collector_stays_on_if_another_gpus_arena_turns_it_on_meanwhile(arena, method, args):
     with mock.patch.object(gc, "isenabled", return_value=False):  # The other arena had it off.

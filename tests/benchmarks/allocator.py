@@ -55,7 +55,7 @@ def allocating_with(name):
         dk.memory.trim()
 
 
-def microseconds_each(allocate, sizes, rounds=9):
+def microseconds_each(allocate, sizes, rounds):
     """Each result is dropped at once."""
 
     def once():

@@ -35,8 +35,8 @@ peers' figures with three cautions.
 
 - torch.compile is much faster on an H100 than on an H200 at some memory-bound jobs: for bias + GELU
   it reaches 0.95 of a copy there.
-- Compiled torchao dequantises at 0.95 to 0.97 of a copy in most runs, which equals devkit. A lower
-  figure in the table is a slow run of the peer, and no lead of devkit's.
+- Compiled torchao dequantises at 0.95 to 0.97 of a copy in most runs, which equals devkit. If the
+  table shows less, the peer ran slowly that time. It does not mean that devkit is faster.
 - The peer for quantising down columns is torchao's general path under torch.compile, which is not
   tuned for that job: torchao 0.18's own kernels for it need sm_100.
 
